@@ -1,0 +1,113 @@
+VERSION := 0.1.0
+GOLANGCI_LINT_VERSION := v2.15.0
+
+BIN := $(CURDIR)/_output/bin
+TOOLS := $(CURDIR)/_output/tools
+TREE := _output/kubernetes
+FORK := $(TOOLS)/fork
+
+# With -trimpath, every checkout shares one build cache.
+export GOFLAGS := $(shell go env GOFLAGS) -trimpath -buildvcs=false
+export CGO_ENABLED := 0
+
+# The race detector needs a C compiler. Without one the same tests run plainly.
+RACE ?= $(shell command -v "$$(go env CC)" >/dev/null && echo 1)
+RACE_TEST := $(if $(RACE),CGO_ENABLED=1 go test -race,go test) -vet=off
+
+# Our tests in upstream's packages are named TestShard…
+OWN_PACKAGES = $$(cd $(CURDIR) && $(FORK) packages own)
+
+# server-ldflags stamps /version. The arguments are a suffix for the release, and a commit.
+server-ldflags = -s -w $$(v=$$($(FORK) version); minor=$${v\#v1.}; for p in k8s.io/component-base/version k8s.io/client-go/pkg/version; do \
+	echo "-X $$p.gitVersion=$$v$(1) -X $$p.gitMajor=1 -X $$p.gitMinor=$${minor%%.*} -X $$p.gitCommit=$(2)"; done)
+
+.DEFAULT_GOAL := build
+.NOTPARALLEL:
+.PHONY: help build server clients stock up demo test test-unit test-integration test-upstream fuzz bench \
+	verify lint vet fork assemble refresh reset export generate clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+build: server clients ## Build everything into _output/bin
+
+server: assemble
+	@echo "Building kube-apiserver (the first build takes several minutes)"
+	@go build -C $(TREE) -ldflags "$(call server-ldflags,+kubeshard.$(VERSION),$$(git -C $(TREE) rev-parse HEAD))" -o $(BIN)/kube-apiserver ./cmd/kube-apiserver
+
+clients:
+	go build -C test -ldflags '-s -w' -o $(BIN)/ ./cmd/kubeshard-up
+
+stock: fork ## Build the unpatched server, kube-apiserver-stock
+	@$(FORK) stock
+	@echo "Building kube-apiserver-stock"
+	@go build -C _output/stock -ldflags "$(call server-ldflags,,)" -o $(BIN)/kube-apiserver-stock ./cmd/kube-apiserver
+
+up: build ## Run a local control plane until Ctrl-C; ARGS go to kubeshard-up
+	@$(BIN)/kubeshard-up $(ARGS)
+
+demo: build ## Show sharding at work, and verify the result
+	@$(BIN)/kubeshard-up demo $(ARGS)
+
+test: test-unit test-integration ## Unit and integration tests
+
+test-unit: assemble
+	$(RACE_TEST) ./...
+	cd $(TREE) && $(RACE_TEST) -run '^(Test|Fuzz)Shard' $$(for p in $(OWN_PACKAGES); do grep -qs '^func \(Test\|Fuzz\)Shard' $$p/*_test.go && echo $$p; done)
+
+test-integration: build
+	go test -C test -vet=off -count=1 -timeout 20m $(ARGS) ./...
+
+test-upstream: assemble ## Upstream's own tests of what we patch
+	go build -C test -o $(TOOLS)/etcd go.etcd.io/etcd/server/v3
+	cd $(TREE) && go test -vet=off -timeout 30m $$(cd $(CURDIR) && $(FORK) packages patched)
+	cd $(TREE) && PATH="$(TOOLS):$$PATH" go test -vet=off -timeout 30m -run Shard ./test/integration/apiserver
+
+FUZZTIME ?= 30s
+fuzz: assemble ## Fuzz the selector parser, alone and against upstream's
+	go test -run '^$$' -fuzz FuzzParse -fuzztime $(FUZZTIME) ./internal/keyspace
+	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard -fuzztime $(FUZZTIME) k8s.io/apiserver/pkg/sharding/shardselector
+
+bench: build stock ## Measure beside stock; ARGS go to test/bench
+	go run -C test ./bench -root $(CURDIR) $(ARGS)
+
+verify: vet lint ## Linter, vet, and a series and generated code that are up to date
+	go mod tidy -diff
+	go mod tidy -C test -diff
+	$(FORK) verify
+
+vet: assemble
+	go vet ./...
+	go vet -C test ./...
+	cd $(TREE) && go vet $(OWN_PACKAGES)
+
+LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+$(LINT):
+	GOBIN=$(dir $@) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+
+lint: assemble $(LINT)
+	$(LINT) run ./...
+	cd test && $(LINT) run ./...
+	git -C $(TREE) diff --diff-filter=A upstream HEAD > _output/own-files.diff
+	cd $(TREE) && $(LINT) run --config $(CURDIR)/.golangci.yml --new-from-patch $(CURDIR)/_output/own-files.diff $(OWN_PACKAGES)
+
+fork:
+	@go build -o $(FORK) ./hack/fork
+
+assemble: fork ## Lay out the patched tree in _output/kubernetes
+	@$(FORK) assemble
+
+refresh: fork ## Save edits in the tree to staging/; PATCH=0003 chooses the patch
+	@$(FORK) refresh -patch '$(PATCH)'
+
+reset: fork ## Discard edits in the tree
+	@$(FORK) reset
+
+export: fork ## Write the series for git am to _output/export
+	@$(FORK) export $(CURDIR)/_output/export
+
+generate: fork ## Run upstream's generators and save their output (needs protoc)
+	@$(FORK) generate
+
+clean: ## Remove what was built, keeping the tree and the local cluster's data
+	rm -rf $(BIN) $(TOOLS) _output/stock _output/export _output/bench

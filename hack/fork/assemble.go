@@ -1,0 +1,225 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+type editPolicy bool
+
+const (
+	keepEdits    editPolicy = true
+	discardEdits editPolicy = false
+)
+
+// assemble makes the tree match staging/. While staging/ is unchanged the tree is
+// left alone, so edits in it are what gets built.
+func (f *fork) assemble(ctx context.Context, policy editPolicy) error {
+	pin, err := f.pinDigest()
+	if err != nil {
+		return err
+	}
+	src, err := f.readSources()
+	if err != nil {
+		return err
+	}
+	was, err := f.readState()
+	if err != nil {
+		return err
+	}
+	if policy == keepEdits && was.Pin != "" {
+		if was.Pin == pin && was.Sources != nil && maps.Equal(was.Sources, src.digests()) {
+			return nil
+		}
+		if err := f.requireNoEdits(ctx); err != nil {
+			return fmt.Errorf("staging/ has changed, but %w", err)
+		}
+	}
+	if was.Pin != pin {
+		if err := f.importUpstream(ctx); err != nil {
+			return err
+		}
+	}
+	if err := f.writeState(state{Pin: pin}); err != nil {
+		return err
+	}
+	applyErr := f.applySeries(ctx, src)
+	// A half-applied series is no edit of the user's, so it is marked as well.
+	if err := f.tree.script(context.WithoutCancel(ctx), []string{"reset", "-q", "--hard"}, []string{"update-ref", assembledRef, "HEAD"}); err != nil || applyErr != nil {
+		return errors.Join(applyErr, err)
+	}
+	return f.writeState(state{Pin: pin, Sources: src.digests()})
+}
+
+// requireNoEdits fails if the tree holds work that staging/ does not.
+func (f *fork) requireNoEdits(ctx context.Context) error {
+	edits, err := f.tree.lines(ctx, "status", "--porcelain", "--untracked-files=all")
+	if err != nil {
+		return err
+	}
+	commits, err := f.tree.lines(ctx, "log", "--format=commit: %s", assembledRef+"...HEAD")
+	if err != nil {
+		return err
+	}
+	if edits = append(edits, commits...); len(edits) > 0 {
+		return fmt.Errorf("_output/kubernetes has unsaved edits:\n  %s\nSave them with `make refresh`, or drop them with `make reset`", strings.Join(edits, "\n  "))
+	}
+	return nil
+}
+
+func (f *fork) importUpstream(ctx context.Context) error {
+	f.logf("Laying out Kubernetes in _output/kubernetes")
+	if err := os.RemoveAll(f.tree.dir); err != nil {
+		return err
+	}
+	if err := f.upstream(ctx, f.staging, f.tree.dir); err != nil {
+		return err
+	}
+	if _, err := f.tree.git(ctx, "init", "-q", "--initial-branch=kubeshard"); err != nil {
+		return err
+	}
+	// The go command may add to go.work.sum, which is nobody's edit.
+	if err := writeFile(filepath.Join(f.tree.dir, ".git", "info", "exclude"), "/go.work.sum\n"); err != nil {
+		return err
+	}
+	return f.tree.script(ctx,
+		[]string{"add", "--force", "--all"},
+		[]string{"rm", "-q", "--cached", "--ignore-unmatch", "go.work.sum"},
+		[]string{"commit", "-q", "-m", "Kubernetes, as pinned"},
+		[]string{"update-ref", upstreamRef, "HEAD"},
+		[]string{"update-ref", assembledRef, "HEAD"})
+}
+
+func (f *fork) applySeries(ctx context.Context, src sources) error {
+	if err := f.tree.script(ctx, []string{"reset", "-q", "--hard", upstreamRef}, []string{"clean", "-fdq"}); err != nil {
+		return err
+	}
+	var patches []string
+	add := []string{"add", "--force", "--"}
+	for _, name := range slices.Sorted(maps.Keys(src)) {
+		if path.Dir(name) == patchDir {
+			patches = append(patches, name)
+			continue
+		}
+		target := filepath.Join(f.tree.dir, treePath(name))
+		if _, err := os.Stat(target); err == nil {
+			return fmt.Errorf("%s would replace upstream's %s: change that file with a patch instead", name, treePath(name))
+		}
+		add = append(add, treePath(name))
+	}
+	for name, content := range src {
+		if path.Dir(name) != patchDir {
+			if err := writeFile(filepath.Join(f.tree.dir, treePath(name)), content); err != nil {
+				return err
+			}
+		}
+	}
+	if err := f.tree.script(ctx, add, []string{"commit", "-q", "--allow-empty", "-m", filesMessage}); err != nil {
+		return err
+	}
+	for _, name := range patches {
+		if _, err := f.tree.pipe(ctx, src[name], "am", "-q", "--keep-cr", "--whitespace=nowarn"); err != nil {
+			_, abortErr := f.tree.git(context.WithoutCancel(ctx), "am", "--quit")
+			return errors.Join(explainFailedPatch(name, src[name], err), abortErr)
+		}
+	}
+	return nil
+}
+
+var failedHunk = regexp.MustCompile(`patch failed: (.+):(\d+)`)
+
+// explainFailedPatch turns git's "file:line" into the hunk that a reader can find in the patch.
+func explainFailedPatch(name, patch string, err error) error {
+	if match := failedHunk.FindStringSubmatch(err.Error()); match != nil {
+		file, line := match[1], match[2]
+		_, section, _ := strings.Cut(patch, "\n+++ b/"+file+"\n")
+		number := 0
+		for text := range strings.Lines(section) {
+			if !strings.HasPrefix(text, "@@ -") {
+				continue
+			}
+			number++
+			if strings.HasPrefix(text, "@@ -"+line+",") || strings.HasPrefix(text, "@@ -"+line+" ") {
+				return fmt.Errorf("%s does not apply to %s: hunk %d (%s) does not match", name, file, number, strings.TrimSpace(text))
+			}
+		}
+	}
+	return fmt.Errorf("%s does not apply: %w", name, err)
+}
+
+// export writes the series, with our files as its first patch, for git am.
+func (f *fork) export(ctx context.Context, dir string) error {
+	if err := f.assemble(ctx, keepEdits); err != nil {
+		return err
+	}
+	if err := f.requireNoEdits(ctx); err != nil {
+		return err
+	}
+	patches, err := f.formatPatches(ctx, upstreamRef, "HEAD")
+	if err != nil {
+		return err
+	}
+	stale, err := filepath.Glob(filepath.Join(dir, "[0-9][0-9][0-9][0-9]-*.patch"))
+	if err != nil {
+		return err
+	}
+	for _, name := range stale {
+		if err := os.Remove(name); err != nil {
+			return err
+		}
+	}
+	for name, content := range patches {
+		if err := writeFile(filepath.Join(dir, name), content); err != nil {
+			return err
+		}
+	}
+	f.logf("Wrote %d patches. In a Kubernetes checkout, run: git am %s/*.patch", len(patches), dir)
+	return nil
+}
+
+// formatPatches renders the commits after from, by file name.
+func (f *fork) formatPatches(ctx context.Context, from, to string) (sources, error) {
+	dir, err := os.MkdirTemp("", "kubeshard-patches")
+	if err != nil {
+		return nil, err
+	}
+	defer os.RemoveAll(dir)
+	files, err := f.tree.lines(ctx, "format-patch", "--zero-commit", "--no-signature", "--no-numbered", "--filename-max-length=80", "-o", dir, from+".."+to)
+	if err != nil {
+		return nil, err
+	}
+	patches := sources{}
+	for _, file := range files {
+		data, err := os.ReadFile(file)
+		if err != nil {
+			return nil, err
+		}
+		patches[filepath.Base(file)] = string(data)
+	}
+	return patches, nil
+}
+
+// packages lists, relative to the tree, the Go packages that hold our files or patched ones.
+func (f *fork) packages(ctx context.Context, own bool) ([]string, error) {
+	filter := "M"
+	if own {
+		filter = "A"
+	}
+	files, err := f.tree.changed(ctx, upstreamRef, "HEAD", filter)
+	var packages []string
+	for _, file := range files {
+		if strings.HasSuffix(file, ".go") {
+			packages = append(packages, "./"+path.Dir(file))
+		}
+	}
+	slices.Sort(packages)
+	return slices.Compact(packages), err
+}

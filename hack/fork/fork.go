@@ -1,0 +1,170 @@
+package main
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+)
+
+// The tree is a git repository with this history: upstream, one commit that adds
+// our own files, and one commit for each patch.
+const (
+	upstreamRef  = "refs/tags/upstream"
+	assembledRef = "refs/tags/assembled" // the commit that staging/ describes
+	filesSubject = "Add the sharding implementation"
+	filesMessage = filesSubject + "\n\nThese files are new. The patches that follow hook them into existing code,\nand the series compiles once all of them are applied.\n"
+	patchDir     = "staging/patches"
+)
+
+// A mount places a directory of this repository in the tree.
+type mount struct{ repo, tree string }
+
+// mounts is ordered from the most specific tree directory to the least.
+var mounts = []mount{
+	{"internal/keyspace", "staging/src/k8s.io/apiserver/pkg/sharding/keyspace"},
+	{"staging/src/k8s.io/kubernetes", ""},
+	{"staging/src", "staging/src"},
+}
+
+// treePath says where one of our files goes in the tree.
+func treePath(repoPath string) string {
+	for _, m := range mounts {
+		if rest, ok := strings.CutPrefix(repoPath, m.repo+"/"); ok {
+			return path.Join(m.tree, rest)
+		}
+	}
+	return ""
+}
+
+// repoPath says where a new file of the tree is kept in this repository.
+func repoPath(treePath string) string {
+	for _, m := range mounts {
+		if rest, ok := strings.CutPrefix(treePath, m.tree+"/"); ok {
+			return path.Join(m.repo, rest)
+		}
+	}
+	return path.Join("staging/src/k8s.io/kubernetes", treePath)
+}
+
+// An upstreamSource writes the pinned release into dir.
+type upstreamSource func(ctx context.Context, staging, dir string) error
+
+type fork struct {
+	root, staging, output string
+	tree                  repository
+	upstream              upstreamSource
+	log                   io.Writer
+}
+
+func newFork(root string, upstream upstreamSource, log io.Writer) *fork {
+	output := filepath.Join(root, "_output")
+	return &fork{
+		root:     root,
+		staging:  filepath.Join(root, "staging"),
+		output:   output,
+		tree:     repository{dir: filepath.Join(output, "kubernetes")},
+		upstream: upstream,
+		log:      log,
+	}
+}
+
+func (f *fork) logf(format string, args ...any) {
+	_, _ = fmt.Fprintf(f.log, format+"\n", args...)
+}
+
+// sources maps paths in this repository to their contents.
+type sources map[string]string
+
+// readSources returns the patches and our own files.
+func (f *fork) readSources() (sources, error) {
+	found := sources{}
+	dirs := []string{patchDir}
+	for _, m := range mounts {
+		dirs = append(dirs, m.repo)
+	}
+	root := os.DirFS(f.root)
+	for _, dir := range dirs {
+		err := fs.WalkDir(root, dir, func(name string, entry fs.DirEntry, err error) error {
+			if err != nil || entry.IsDir() || strings.HasPrefix(entry.Name(), ".") {
+				return err
+			}
+			if dir == patchDir && !strings.HasSuffix(name, ".patch") {
+				return nil
+			}
+			data, err := fs.ReadFile(root, name)
+			found[name] = string(data)
+			return err
+		})
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return nil, err
+		}
+	}
+	return found, nil
+}
+
+func (s sources) digests() map[string]string {
+	digests := make(map[string]string, len(s))
+	for name, content := range s {
+		digests[name] = digest(content)
+	}
+	return digests
+}
+
+func digest(content string) string {
+	return fmt.Sprintf("%x", sha256.Sum256([]byte(content)))
+}
+
+// pinDigest identifies the pinned release.
+func (f *fork) pinDigest() (string, error) {
+	mod, err := os.ReadFile(filepath.Join(f.staging, "go.mod"))
+	if err != nil {
+		return "", fmt.Errorf("run this from the root of the repository: %w", err)
+	}
+	sum, err := os.ReadFile(filepath.Join(f.staging, "go.sum"))
+	return digest(string(mod) + string(sum)), err
+}
+
+// state records what the tree was made from, so that an edit on either side can
+// be told from a stale copy.
+type state struct {
+	Pin     string
+	Sources map[string]string // digests; nil unless the whole series is applied
+}
+
+func (f *fork) statePath() string { return filepath.Join(f.tree.dir, ".git", "kubeshard.json") }
+
+func (f *fork) readState() (state, error) {
+	var s state
+	data, err := os.ReadFile(f.statePath())
+	if errors.Is(err, fs.ErrNotExist) {
+		return s, nil
+	}
+	if err != nil {
+		return s, err
+	}
+	err = json.Unmarshal(data, &s)
+	return s, err
+}
+
+func (f *fork) writeState(s state) error {
+	data, err := json.Marshal(s)
+	if err != nil {
+		return err
+	}
+	return writeFile(f.statePath(), string(data))
+}
+
+func writeFile(name, content string) error {
+	if err := os.MkdirAll(filepath.Dir(name), 0o755); err != nil {
+		return err
+	}
+	return os.WriteFile(name, []byte(content), 0o644)
+}

@@ -1,0 +1,127 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+const kubernetesModule = "k8s.io/kubernetes"
+
+// module holds the fields that we use of the go command's JSON output.
+type module struct{ Path, Version, Dir, Sum, Error string }
+
+func goCommand(ctx context.Context, dir string, args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, "go", args...)
+	cmd.Dir, cmd.Stderr = dir, os.Stderr
+	return cmd
+}
+
+func pinnedModules(ctx context.Context, staging string) ([]module, error) {
+	out, err := goCommand(ctx, staging, "mod", "edit", "-json").Output()
+	if err != nil {
+		return nil, fmt.Errorf("reading staging/go.mod: %w", err)
+	}
+	var file struct{ Require []module }
+	err = json.Unmarshal(out, &file)
+	return file.Require, err
+}
+
+func pinnedVersion(ctx context.Context, staging string) (string, error) {
+	modules, err := pinnedModules(ctx, staging)
+	if err != nil {
+		return "", err
+	}
+	for _, m := range modules {
+		if m.Path == kubernetesModule {
+			return m.Version, nil
+		}
+	}
+	return "", errors.New("staging/go.mod does not require " + kubernetesModule)
+}
+
+// download fetches modules into the module cache.
+func download(ctx context.Context, modules []module) ([]module, error) {
+	args := []string{"mod", "download", "-json"}
+	for _, m := range modules {
+		args = append(args, m.Path+"@"+m.Version)
+	}
+	// Outside any module, so that the go command edits no go.sum.
+	out, runErr := goCommand(ctx, os.TempDir(), args...).Output()
+	var downloaded []module
+	for decoder := json.NewDecoder(bytes.NewReader(out)); decoder.More(); {
+		var m module
+		if err := decoder.Decode(&m); err != nil {
+			return nil, err
+		}
+		if m.Error != "" {
+			return nil, fmt.Errorf("downloading %s: %s", m.Path, m.Error)
+		}
+		downloaded = append(downloaded, m)
+	}
+	return downloaded, runErr
+}
+
+// downloadUpstream lays the pinned modules out as a Kubernetes checkout. The
+// checkout has no vendor directory: its go.work and go.sum files pin the rest.
+func downloadUpstream(ctx context.Context, staging, dir string) error {
+	pinned, err := pinnedModules(ctx, staging)
+	if err != nil {
+		return err
+	}
+	modules, err := download(ctx, pinned)
+	if err != nil {
+		return err
+	}
+	sums, err := os.ReadFile(filepath.Join(staging, "go.sum"))
+	if err != nil {
+		return err
+	}
+	for _, m := range modules {
+		if err := checkSum(string(sums), m); err != nil {
+			return err
+		}
+		target := dir
+		if m.Path != kubernetesModule {
+			target = filepath.Join(dir, "staging", "src", m.Path)
+		}
+		if err := os.CopyFS(target, os.DirFS(m.Dir)); err != nil {
+			return err
+		}
+	}
+	return os.RemoveAll(filepath.Join(dir, "vendor"))
+}
+
+func checkSum(goSum string, m module) error {
+	if line := m.Path + " " + m.Version + " " + m.Sum; !slices.Contains(strings.Split(goSum, "\n"), line) {
+		return fmt.Errorf("%s %s has checksum %s, which staging/go.sum does not list", m.Path, m.Version, m.Sum)
+	}
+	return nil
+}
+
+// stock lays out the unpatched release beside the patched one.
+func (f *fork) stock(ctx context.Context) error {
+	pin, err := f.pinDigest()
+	if err != nil {
+		return err
+	}
+	dir := filepath.Join(f.output, "stock")
+	stamp := filepath.Join(dir, ".pin")
+	if have, err := os.ReadFile(stamp); err == nil && string(have) == pin {
+		return nil
+	}
+	if err := os.RemoveAll(dir); err != nil {
+		return err
+	}
+	if err := f.upstream(ctx, f.staging, dir); err != nil {
+		return err
+	}
+	return writeFile(stamp, pin)
+}

@@ -1,0 +1,56 @@
+package controlplane
+
+import (
+	"bytes"
+	"context"
+	"slices"
+
+	dto "github.com/prometheus/client_model/go"
+	"github.com/prometheus/common/expfmt"
+	"github.com/prometheus/common/model"
+	"k8s.io/client-go/kubernetes"
+)
+
+// Metrics is one scrape.
+type Metrics map[string]*dto.MetricFamily
+
+// Get returns the body of a GET as the administrator.
+func (s *Server) Get(ctx context.Context, uri string) ([]byte, error) {
+	client, err := kubernetes.NewForConfig(s.Config())
+	if err != nil {
+		return nil, err
+	}
+	return client.RESTClient().Get().RequestURI(uri).DoRaw(ctx)
+}
+
+// Metrics scrapes the server.
+func (s *Server) Metrics(ctx context.Context) (Metrics, error) {
+	body, err := s.Get(ctx, "/metrics")
+	if err != nil {
+		return nil, err
+	}
+	return ParseMetrics(body)
+}
+
+// ParseMetrics reads Prometheus' text format.
+func ParseMetrics(body []byte) (Metrics, error) {
+	parser := expfmt.NewTextParser(model.UTF8Validation)
+	return parser.TextToMetricFamilies(bytes.NewReader(body))
+}
+
+// Sum adds up the series that have all the labels, each given as "name=value".
+// A histogram counts with the sum of its observations.
+func (m Metrics) Sum(name string, labels ...string) (sum float64) {
+	for _, series := range m[name].GetMetric() {
+		matched := 0
+		for _, pair := range series.GetLabel() {
+			if slices.Contains(labels, pair.GetName()+"="+pair.GetValue()) {
+				matched++
+			}
+		}
+		if matched == len(labels) {
+			sum += series.GetCounter().GetValue() + series.GetGauge().GetValue() + series.GetHistogram().GetSampleSum()
+		}
+	}
+	return sum
+}
