@@ -12,7 +12,7 @@ export CGO_ENABLED := 0
 
 # The race detector needs a C compiler. Without one the same tests run plainly.
 RACE ?= $(shell command -v "$$(go env CC)" >/dev/null && echo 1)
-RACE_TEST := $(if $(RACE),CGO_ENABLED=1 go test -race,go test) -vet=off
+RACE_TEST := $(if $(RACE),CGO_ENABLED=1 go test -race,go test) -vet=off -timeout 3m
 
 # Our tests in upstream's packages are named TestShard…
 OWN_PACKAGES = $$(cd $(CURDIR) && $(FORK) packages own)

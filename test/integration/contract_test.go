@@ -60,7 +60,8 @@ func TestProofInEveryForm(t *testing.T) {
 			a, r := shared(t, source), request{resource: resource, namespace: "proof"}.with("shardSelector", sent)
 			for _, encoding := range []string{"application/json", "application/yaml", "application/cbor", "application/vnd.kubernetes.protobuf"} {
 				for _, as := range []string{"", ";as=Table;g=meta.k8s.io;v=v1", ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1", ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1beta1"} {
-					if strings.HasSuffix(encoding, "protobuf") && (strings.Contains(as, "Table") || as == "" && resource == widgets) {
+					binary := strings.HasSuffix(encoding, "protobuf") || strings.HasSuffix(encoding, "cbor")
+					if binary && strings.Contains(as, "Table") || strings.HasSuffix(encoding, "protobuf") && as == "" && resource == widgets {
 						continue // Upstream does not serve these.
 					}
 					for _, r := range []request{r, r.with("limit", "1"), r.with("fieldSelector", "metadata.name=absent")} {

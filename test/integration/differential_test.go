@@ -26,11 +26,11 @@ func TestDifferential(t *testing.T) {
 			t.Logf("seed %d", *Seed)
 			d := &differential{t: t, rng: rand.New(rand.NewPCG(*Seed, 0)), resource: resource, field: field}
 			d.start()
-			indexed := func() float64 {
+			scanned := func() float64 {
 				return shared(t, "index").metric(t, "apiserver_shard_reads_total", "resource="+resource.Resource, "source=scan")
 			}
 			for _, key := range append(slices.Clone(metadataKeys), "object."+field) {
-				scans := indexed()
+				scans := scanned()
 				for round := range 8 {
 					hash := hashes[round%2]
 					d.checkList(d.randomQuery(key, hash))
@@ -38,7 +38,7 @@ func TestDifferential(t *testing.T) {
 					d.write(3)
 					d.followers[d.rng.IntN(len(d.followers))].restart(d)
 				}
-				if more := indexed() - scans; more > 0 && key != "object.metadata.labels['team']" {
+				if more := scanned() - scans; more > 0 && key != "object.metadata.labels['team']" {
 					t.Errorf("%v reads by %s scanned on the server with the index", more, key)
 				}
 			}
@@ -164,7 +164,7 @@ func (d *differential) randomQuery(key, hash string) query {
 	switch value, name := d.pick("%d-value", 4), d.pick("o%d", 15); {
 	case d.rng.IntN(8) == 0:
 		q.request, filters = q.with("fieldSelector", "metadata.name="+name), append(filters, func(o *object) bool { return o.Name == name })
-	case d.rng.IntN(4) == 0 && (d.resource == widgets || key == "object.metadata.labels['team']" || d.rng.IntN(2) == 0):
+	case d.rng.IntN(4) == 0:
 		q.request, filters = q.with("fieldSelector", d.field+"="+value), append(filters, func(o *object) bool { return o.Spec.NodeName+o.Spec.Color == value })
 	}
 	q.selects = func(o *object) bool {

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
@@ -162,12 +163,11 @@ func TestStockClientsReadDiscoveryAndOpenAPI(t *testing.T) {
 		}
 	}
 	client := Must(discovery.NewDiscoveryClientForConfig(a.Config()))(t)
-	request := client.RESTClient().Get().AbsPath("/api/v1").SetHeader("Accept", runtime.ContentTypeProtobuf)
-	if body := Must(request.DoRaw(t.Context()))(t); !strings.Contains(string(body), "namespacedName(owner)") {
-		t.Error("protobuf discovery has no keys")
-	}
-	if list := Must(request.Do(t.Context()).Get())(t); !strings.Contains(fmt.Sprint(list), "configmaps") {
-		t.Errorf("protobuf discovery decodes as %v", list)
+	var envelope runtime.Unknown
+	var list metav1.APIResourceList
+	Check(t, envelope.Unmarshal(a.fetch(t, http.MethodGet, "/api/v1", "Accept", runtime.ContentTypeProtobuf).body[len("k8s\x00"):]))
+	if err := list.Unmarshal(envelope.Raw); err != nil || len(list.APIResources) < 15 || !strings.Contains(string(envelope.Raw), "namespacedName(owner)") {
+		t.Errorf("protobuf discovery decodes as %v, %v", list, err)
 	}
 	if body := a.fetch(t, http.MethodGet, "/openapi/v3/api/v1").body; !strings.Contains(string(body), "v1.APIResourceSharding") {
 		t.Error("OpenAPI does not describe the sharding entry")

@@ -1,0 +1,85 @@
+// Command bench measures kubeshard beside stock Kubernetes, on servers that it starts
+// on this machine. docs/benchmarks.md describes each suite's method.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+type config struct {
+	root       string
+	pods, runs int
+	shards     []int
+	updateDocs bool
+}
+
+func (c config) binary(name string) string { return filepath.Join(c.root, "_output", "bin", name) }
+
+type suite struct {
+	name string
+	run  func(context.Context, config) (*report, error)
+}
+
+var suites = []suite{
+	{"sync", syncSuite},
+	{"writes", writesSuite},
+	{"compaction", compactionSuite},
+	{"cache", cacheSuite},
+}
+
+func main() {
+	c := config{shards: []int{1, 4, 16, 64, 256, 1024}}
+	var names []string
+	for _, s := range suites {
+		names = append(names, s.name)
+	}
+	flag.StringVar(&c.root, "root", "..", "the root of the repository")
+	flag.IntVar(&c.pods, "pods", 50000, "the size of the collection")
+	flag.IntVar(&c.runs, "runs", 3, "the runs that each median is taken over")
+	flag.BoolVar(&c.updateDocs, "update-docs", false, "write the results into docs/")
+	only := flag.String("only", strings.Join(names, ","), "the suites to run")
+	flag.Parse()
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
+	err := run(ctx, c, strings.Split(*only, ","))
+	stop()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+}
+
+func run(ctx context.Context, c config, names []string) error {
+	if c.pods < 1 || c.runs < 1 {
+		return errors.New("-pods and -runs must be at least 1")
+	}
+	var chosen []suite
+	for _, name := range names {
+		i := slices.IndexFunc(suites, func(s suite) bool { return s.name == name })
+		if i < 0 {
+			return fmt.Errorf("there is no suite %q; see -help", name)
+		}
+		chosen = append(chosen, suites[i])
+	}
+	for _, s := range chosen {
+		logf("== %s", s.name)
+		result, err := s.run(ctx, c)
+		if err != nil {
+			return fmt.Errorf("%s: %w", s.name, err)
+		}
+		fmt.Println(result.markdown())
+		if err := result.save(c, s.name); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func logf(format string, args ...any) { fmt.Fprintf(os.Stderr, format+"\n", args...) }
