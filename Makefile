@@ -23,7 +23,7 @@ server-ldflags = -s -w $$(v=$$($(FORK) version); minor=$${v\#v1.}; for p in k8s.
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: help build server clients stock up demo test test-unit test-integration test-upstream fuzz bench \
+.PHONY: help build server clients replica stock up demo test test-unit test-integration test-upstream test-robustness test-compat fuzz bench \
 	verify lint vet fork assemble refresh reset export generate clean
 
 help: ## List the targets
@@ -36,7 +36,11 @@ server: assemble
 	@go build -C $(TREE) -ldflags "$(call server-ldflags,+kubeshard.$(VERSION),$$(git -C $(TREE) rev-parse HEAD))" -o $(BIN)/kube-apiserver ./cmd/kube-apiserver
 
 clients:
+	go build -ldflags '-s -w' -o $(BIN)/example-controller ./examples/controller
 	go build -C test -ldflags '-s -w' -o $(BIN)/ ./cmd/kubeshard-up
+
+replica:
+	go build -C test -ldflags '-s -w' -o $(TOOLS)/ ./cmd/replica
 
 stock: fork ## Build the unpatched server, kube-apiserver-stock
 	@$(FORK) stock
@@ -55,8 +59,23 @@ test-unit: assemble
 	$(RACE_TEST) ./...
 	cd $(TREE) && $(RACE_TEST) -run '^(Test|Fuzz)Shard' $$(for p in $(OWN_PACKAGES); do grep -qs '^func \(Test\|Fuzz\)Shard' $$p/*_test.go && echo $$p; done)
 
-test-integration: build
-	go test -C test -vet=off -count=1 -timeout 20m $(ARGS) ./...
+# One package at a time: the tests of Leases need their share of the processor.
+test-integration: build replica
+	go test -C test -vet=off -count=1 -p 1 -timeout 20m ./... $(ARGS)
+
+test-robustness: build stock replica ## The long runs: stock servers, 200 faults, 1,024 watchers
+	go test -C test -vet=off -count=1 -timeout 30m ./library -stock -epochs 30 $(ARGS)
+	go test -C test -vet=off -count=1 -timeout 60m -v ./robustness -faults 200 -load 10m $(ARGS)
+
+# compat tests the library with the client libraries at $(1), and the build tags $(2).
+compat = mkdir -p _output/compat && cp go.mod _output/compat/$(1).mod && cp go.sum _output/compat/$(1).sum && \
+	go mod edit $(foreach m,api apimachinery client-go,-replace k8s.io/$(m)=k8s.io/$(m)@$(1)) _output/compat/$(1).mod && \
+	go test -mod=mod -modfile _output/compat/$(1).mod -vet=off ./pkg/shard ./pkg/informer ./pkg/coordinator && \
+	go test -mod=mod -modfile _output/compat/$(1).mod -vet=off -count=1 -v -tags '$(2)' ./hack/compat -kubeshard-up $(BIN)/kubeshard-up
+
+test-compat: build ## The library with client-go v0.36 and v0.38
+	$(call compat,v0.36.6,)
+	export GOTOOLCHAIN=go1.27.3; $(call compat,v0.38.0,clientgo38)
 
 test-upstream: assemble ## Upstream's own tests of what we patch
 	go build -C test -o $(TOOLS)/etcd go.etcd.io/etcd/server/v3
@@ -68,7 +87,7 @@ fuzz: assemble ## Fuzz the selector parser, alone and against upstream's
 	go test -run '^$$' -fuzz FuzzParse -fuzztime $(FUZZTIME) ./internal/keyspace
 	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard -fuzztime $(FUZZTIME) k8s.io/apiserver/pkg/sharding/shardselector
 
-bench: build stock ## Measure beside stock; ARGS go to test/bench
+bench: build stock replica ## Measure beside stock; ARGS go to test/bench
 	go run -C test ./bench -root $(CURDIR) $(ARGS)
 
 verify: vet lint ## Linter, vet, and a series and generated code that are up to date

@@ -27,7 +27,7 @@ func cacheSuite(ctx context.Context, c config) (*report, error) {
 			return nil, err
 		}
 	}
-	line := regexp.MustCompile(`(?m)^BenchmarkShard(\w+/\d+)\S*\s.*?([\d.]+) cpu-ns/op`)
+	line := regexp.MustCompile(`(?m)^BenchmarkShard(\w+/\d+(?:/\w+)?)\S*\s.*?([\d.]+) cpu-ns/op`)
 	runs := map[string][]float64{}
 	for range c.runs {
 		for _, tree := range []string{"stock", "kubernetes"} {
@@ -35,8 +35,8 @@ func cacheSuite(ctx context.Context, c config) (*report, error) {
 			cmd.Dir, cmd.Stderr = filepath.Join(output, tree), os.Stderr
 			out, err := cmd.Output()
 			matches := line.FindAllStringSubmatch(string(out), -1)
-			if err != nil || len(matches) != 4 {
-				return nil, fmt.Errorf("the benchmarks in _output/%s gave %d of 4 results (%s):\n%s", tree, len(matches), cmd.ProcessState, out)
+			if err != nil || len(matches) != 6 {
+				return nil, fmt.Errorf("the benchmarks in _output/%s gave %d of 6 results (%s):\n%s", tree, len(matches), cmd.ProcessState, out)
 			}
 			for _, match := range matches {
 				ns, err := strconv.ParseFloat(match[2], 64)
@@ -60,7 +60,10 @@ func cacheSuite(ctx context.Context, c config) (*report, error) {
 	}
 	add("an event, 1 watcher", "Dispatch/1", "")
 	add("an event, 1,024 watchers", "Dispatch/1024", verdict("50×", theirs("Dispatch/1024") >= 50*mine("Dispatch/1024"))+"; "+growth("Dispatch/1", "Dispatch/1024", 2))
-	add("a shard of 500 in 50,000", "List/50000", "")
-	add("a shard of 500 in 500,000", "List/500000", growth("List/50000", "List/500000", 1.5))
+	for _, which := range [][2]string{{"same", "one shard"}, {"each", "each shard in turn"}} {
+		small, large := "List/50000/"+which[0], "List/500000/"+which[0]
+		add(which[1]+", 500 of 50,000", small, "")
+		add(which[1]+", 500 of 500,000", large, growth(small, large, 1.5))
+	}
 	return result, nil
 }

@@ -120,22 +120,6 @@ func (l *lab) seed(ctx context.Context, prefix string, pods int) error {
 	return nil
 }
 
-func (s *server) collectGarbage(ctx context.Context) error {
-	_, err := s.Get(ctx, "/debug/pprof/heap?gc=1")
-	return err
-}
-
-// liveHeap collects twice, to empty the pools too.
-func (s *server) liveHeap(ctx context.Context) (float64, error) {
-	for range 2 {
-		if err := s.collectGarbage(ctx); err != nil {
-			return 0, err
-		}
-	}
-	metrics, err := s.Metrics(ctx)
-	return metrics.Sum("go_gc_heap_live_bytes"), err
-}
-
 // cpuDuring returns the seconds of processor time that the server uses while work runs.
 func (s *server) cpuDuring(work func() error) (float64, error) {
 	before, err := s.CPU()

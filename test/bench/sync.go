@@ -69,7 +69,7 @@ type samples struct{ cpu, wall []float64 }
 
 // syncAll fetches every shard, four at a time, and adds the cost to into.
 func syncAll(ctx context.Context, s *server, m method, shards, pods int, into *samples) error {
-	if err := s.collectGarbage(ctx); err != nil {
+	if err := s.CollectGarbage(ctx); err != nil {
 		return err
 	}
 	var fetched atomic.Int64

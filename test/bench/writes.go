@@ -93,7 +93,7 @@ func churn(ctx context.Context, rounds int, writers ...*writer) ([]phase, error)
 	}
 	phases := make([]phase, len(writers))
 	for i, w := range writers {
-		heap, err := w.liveHeap(ctx)
+		heap, err := w.LiveHeap(ctx)
 		if err != nil {
 			return nil, err
 		}

@@ -54,3 +54,20 @@ func (m Metrics) Sum(name string, labels ...string) (sum float64) {
 	}
 	return sum
 }
+
+// CollectGarbage runs a collection in the server.
+func (s *Server) CollectGarbage(ctx context.Context) error {
+	_, err := s.Get(ctx, "/debug/pprof/heap?gc=1")
+	return err
+}
+
+// LiveHeap returns the bytes in use. It collects twice, to empty the pools too.
+func (s *Server) LiveHeap(ctx context.Context) (float64, error) {
+	for range 2 {
+		if err := s.CollectGarbage(ctx); err != nil {
+			return 0, err
+		}
+	}
+	metrics, err := s.Metrics(ctx)
+	return metrics.Sum("go_gc_heap_live_bytes"), err
+}

@@ -192,3 +192,6 @@ func Sibling(name string) (string, error) {
 	}
 	return filepath.Join(filepath.Dir(self), name), err
 }
+
+// Kubeconfig returns a copy of the administrator's kubeconfig.
+func (s *Server) Kubeconfig() *clientcmdapi.Config { return s.kubeconfig.DeepCopy() }

@@ -1,0 +1,78 @@
+// Command controller is a sharded controller to copy from. Run as many replicas as you like.
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/klog/v2"
+	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
+
+	"github.com/kubeshard/kubeshard/examples/controller/api"
+	"github.com/kubeshard/kubeshard/pkg/sharded"
+)
+
+func main() {
+	if err := run(); err != nil {
+		fmt.Fprintln(os.Stderr, "example-controller:", err)
+		os.Exit(1)
+	}
+}
+
+func run() error {
+	options := sharded.Options{
+		For:  []client.Object{&api.Bundle{}},
+		Owns: []client.Object{&corev1.ConfigMap{}},
+	}
+	flag.StringVar(&options.Group, "group", "bundles", "the name that the replicas share")
+	flag.StringVar(&options.Namespace, "namespace", "", "the namespace of the group's Leases (default: the pod's)")
+	flag.StringVar(&options.Identity, "identity", "", "this replica's name (default: the host name)")
+	leaseDuration := flag.Duration("lease-duration", 15*time.Second, "how long the others wait for a silent replica; the other timings scale with it")
+	requeue := flag.Duration("requeue-interval", 5*time.Minute, "how often each Bundle is checked without a change; also REQUEUE_INTERVAL")
+	probes := flag.String("probe-address", "0", `the address of /readyz; "0" turns it off`)
+	metricsAddress := flag.String("metrics-address", "0", `the address of /metrics, which has no authentication; "0" turns it off`)
+	if value := os.Getenv("REQUEUE_INTERVAL"); value != "" {
+		if err := flag.Set("requeue-interval", value); err != nil {
+			return fmt.Errorf("REQUEUE_INTERVAL is %q, and must be a duration such as 5m", value)
+		}
+	}
+	klog.InitFlags(nil)
+	flag.Parse()
+	if *requeue <= 0 || *leaseDuration <= 0 {
+		return errors.New("the requeue interval and the Lease duration must be positive")
+	}
+	options.Timings.LeaseDuration, options.Timings.RenewDeadline, options.Timings.RenewPeriod = *leaseDuration, *leaseDuration*2/3, *leaseDuration*2/15
+	ctrl.SetLogger(klog.Background())
+
+	scheme := runtime.NewScheme()
+	config, err := ctrl.GetConfig()
+	if err := errors.Join(err, corev1.AddToScheme(scheme), api.AddToScheme(scheme)); err != nil {
+		return err
+	}
+	mgr, err := sharded.NewManager(config, ctrl.Options{
+		Scheme: scheme, HealthProbeBindAddress: *probes, Metrics: metricsserver.Options{BindAddress: *metricsAddress},
+	}, options)
+	if err != nil {
+		return err
+	}
+	ctx := ctrl.SetupSignalHandler()
+	if err := mgr.GetFieldIndexer().IndexField(ctx, &corev1.ConfigMap{}, ownerIndex, ownerOf); err != nil {
+		return err
+	}
+	if err := sharded.NewControllerManagedBy(mgr).
+		For(&api.Bundle{}).
+		Owns(&corev1.ConfigMap{}).
+		WithOptions(controller.Options{MaxConcurrentReconciles: 4}).
+		Complete(&reconciler{Client: mgr.GetClient(), requeue: *requeue}); err != nil {
+		return err
+	}
+	return mgr.Start(ctx)
+}

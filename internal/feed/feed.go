@@ -1,0 +1,193 @@
+// Package feed turns the requests of a shard whose ranges change into what a Reflector
+// expects: one list, then one watch that never ends.
+//
+// There is one watch on the server, over all the ranges, and every event on it is applied in
+// order. To gain ranges at revision r, the watch is reopened from r with the wider selector,
+// so the part that was kept misses and repeats nothing. Objects of the gained part that change
+// after r arrive on that watch. A list of the gained part, made beside it, supplies the others.
+// Because no object comes from both, nothing has to be merged by version.
+//
+// An expired revision is also handled here. A Reflector's own relist would report
+// the objects of a range lost at the same time as deleted.
+package feed
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	metainternalversion "k8s.io/apimachinery/pkg/apis/meta/internalversion"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// ErrNotOwned is the error for ranges that are not, or no longer, the feed's.
+var ErrNotOwned = errors.New("not in this replica's shard")
+
+// Consumer is what the feed knows of its reader. It must be set before the first List.
+type Consumer struct {
+	// Retain keeps each object, for a store that keeps them too. Otherwise a removal
+	// that the feed makes up carries only the object's name and UID.
+	Retain bool
+	// Transform, if set, is applied once to each object from the server.
+	Transform func(runtime.Object) (runtime.Object, error)
+	// Sent, if set, is told of each change. Either object may be nil.
+	Sent func(before, after runtime.Object)
+	// Flush, if set, returns once the store shows everything that was sent.
+	Flush func(context.Context) error
+	// OnError is given the errors that the feed recovers from, one at a time.
+	OnError func(context.Context, error)
+}
+
+// Feed lists and watches for one Reflector.
+type Feed struct {
+	Consumer
+	source *Source
+	state  state // belongs to the List or the Watch that is running
+	poke   chan struct{}
+	errMu  sync.Mutex
+
+	mu       sync.Mutex
+	desired  shard.Set
+	asked    uint64    // counts changes of desired
+	applied  uint64    // the change up to which lost objects have left the store
+	synced   shard.Set // what the store holds in full
+	barriers []*job    // not yet seen by the loop
+	position string
+	closed   bool
+	changed  chan struct{} // closed and replaced at each change
+}
+
+// New returns a feed of no ranges.
+func New(source *Source, consumer Consumer) *Feed {
+	return &Feed{Consumer: consumer, source: source, poke: make(chan struct{}, 1), changed: make(chan struct{}), asked: 1}
+}
+
+// update changes the shared fields and wakes those who wait for them.
+func (f *Feed) update(change func()) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	change()
+	close(f.changed)
+	f.changed = make(chan struct{})
+}
+
+func (f *Feed) wake() {
+	select {
+	case f.poke <- struct{}{}:
+	default:
+	}
+}
+
+// SetRanges does not block.
+func (f *Feed) SetRanges(ranges shard.Set) {
+	f.update(func() { f.desired, f.asked = ranges, f.asked+1 })
+	f.wake()
+}
+
+// Close releases all who wait, for a feed that will not run again.
+func (f *Feed) Close() { f.update(func() { f.closed = true }) }
+
+// Ranges returns the ranges that were set, and the part of them that the store holds in full.
+func (f *Feed) Ranges() (desired, synced shard.Set) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.desired, f.synced.Intersect(f.desired)
+}
+
+// ResourceVersion returns the revision that the watch would resume from.
+func (f *Feed) ResourceVersion() string {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.position
+}
+
+// await returns once done, which runs under the lock, reports true. It returns nil for a closed feed.
+func (f *Feed) await(ctx context.Context, ranges shard.Set, done func() bool) error {
+	for {
+		f.mu.Lock()
+		closed, owned, ok, changed := f.closed, f.desired.Covers(ranges), done(), f.changed
+		f.mu.Unlock()
+		switch {
+		case closed:
+			return nil
+		case !owned:
+			return ErrNotOwned
+		case ok:
+			return nil
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return fmt.Errorf("waiting for %s: %w", f.source.Resource.GroupResource(), context.Cause(ctx))
+		}
+	}
+}
+
+// WaitForSync returns once the store holds all of ranges, and nothing that was lost before the call.
+func (f *Feed) WaitForSync(ctx context.Context, ranges shard.Set) error {
+	f.mu.Lock()
+	asked := f.asked
+	f.mu.Unlock()
+	return f.await(ctx, ranges, func() bool { return f.applied >= asked && f.synced.Covers(ranges) })
+}
+
+// CatchUp returns once the store shows every write in ranges that had finished before the call.
+func (f *Feed) CatchUp(ctx context.Context, ranges shard.Set) error {
+	if err := f.WaitForSync(ctx, ranges); err != nil || ranges.IsEmpty() {
+		return err
+	}
+	barrier := &job{kind: catchUp, ranges: ranges}
+	f.update(func() { f.barriers = append(f.barriers, barrier) })
+	f.wake()
+	defer barrier.abandoned.Store(true)
+	// If some of it was lost and gained again meanwhile, that part has been listed since.
+	return f.await(ctx, ranges, func() bool { return barrier.done && f.synced.Covers(ranges) })
+}
+
+func (f *Feed) report(ctx context.Context, err error) {
+	if ctx.Err() == nil {
+		f.errMu.Lock()
+		defer f.errMu.Unlock()
+		f.OnError(ctx, err)
+	}
+}
+
+// ListWithContext starts the feed anew, and returns all its objects as one page.
+func (f *Feed) ListWithContext(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
+	ranges, _ := f.Ranges()
+	var result listing
+	if !ranges.IsEmpty() {
+		var err error
+		if result, err = f.list(ctx, ranges, true); err != nil {
+			return nil, err
+		}
+	}
+	f.update(func() {
+		ranges = ranges.Intersect(f.desired)
+		f.synced, f.position = shard.None(), result.resourceVersion
+	})
+	f.state.restart(ranges, result.resourceVersion)
+	list := &metainternalversion.List{ListMeta: metav1.ListMeta{ResourceVersion: result.resourceVersion}}
+	for _, item := range result.items {
+		if ranges.Contains(item.Point) {
+			list.Items = append(list.Items, item.Object)
+			f.remember(item)
+		}
+	}
+	return list, nil
+}
+
+// WatchWithContext goes on from where the list or the last watch ended, whatever the options say.
+func (f *Feed) WatchWithContext(ctx context.Context, _ metav1.ListOptions) (watch.Interface, error) {
+	if f.state.known == nil {
+		return nil, errors.New("a sharded ListerWatcher must list before it watches")
+	}
+	l := &loop{Feed: f, state: &f.state, out: make(chan watch.Event)}
+	l.task = startTask(ctx, l.run)
+	return l, nil
+}

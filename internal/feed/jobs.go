@@ -1,0 +1,234 @@
+package feed
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync/atomic"
+
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+type jobKind int
+
+const (
+	// backfill supplies the objects of gained ranges that the watch will not bring.
+	backfill jobKind = iota
+	// catchUp only learns how far the watch has to get.
+	catchUp
+	// relist replaces the contents of ranges, when there is no revision to watch from.
+	relist
+)
+
+// A job is a list of some ranges, and then a wait until the store is as recent as that list.
+type job struct {
+	kind   jobKind
+	ranges shard.Set // shrinks as ranges are lost
+	since  uint64    // the revision from which the watch covers a backfill's ranges
+
+	listed *listing // nil until the list has returned
+	need   uint64   // the latest revision among the listed items in ranges
+	// stale holds the objects in the store that the list did not find. It is made once the watch reaches need.
+	stale []cache.ObjectName
+
+	abandoned atomic.Bool
+	done      bool // guarded by Feed.mu
+}
+
+type listing struct {
+	items           []Item
+	resourceVersion string
+}
+
+// list reads ranges once, keeping the objects or only what is known about them.
+func (f *Feed) list(ctx context.Context, ranges shard.Set, withObjects bool) (result listing, err error) {
+	err = f.source.List(ctx, ranges, func(page Page) error {
+		result.resourceVersion = page.ResourceVersion
+		for _, item := range page.Items {
+			if item.Revision > parseRevision(page.ResourceVersion) {
+				item.Revision = 0 // A fake client's objects have whatever version a test gave them.
+			}
+			if !withObjects {
+				item.Object = nil
+			} else if err := f.transform(&item); err != nil {
+				return err
+			}
+			result.items = append(result.items, item)
+		}
+		return nil
+	})
+	if err != nil {
+		return result, fmt.Errorf("failed to list %s: %w", f.source.Resource.GroupResource(), err)
+	}
+	return result, nil
+}
+
+func (j *job) narrow(ranges shard.Set) {
+	j.ranges, j.need, j.stale = j.ranges.Intersect(ranges), 0, nil
+	if j.listed != nil {
+		j.listed.items = slices.DeleteFunc(j.listed.items, func(item Item) bool { return !j.ranges.Contains(item.Point) })
+		for _, item := range j.listed.items {
+			j.need = max(j.need, item.Revision)
+		}
+	}
+}
+
+// startFetch lists for the first job that has no list yet. One list runs at a time.
+func (l *loop) startFetch(ctx context.Context) {
+	if l.fetch != nil {
+		return
+	}
+	i := slices.IndexFunc(l.jobs, func(j *job) bool { return j.listed == nil })
+	if i < 0 {
+		return
+	}
+	l.fetching, l.departed = l.jobs[i], map[cache.ObjectName]struct{}{}
+	ranges, withObjects := l.fetching.ranges, l.fetching.kind != catchUp
+	l.fetch = startTask(ctx, func(ctx context.Context) *listing {
+		for failures := 0; pause(ctx, failures); failures++ {
+			result, err := l.list(ctx, ranges, withObjects)
+			if err == nil {
+				return &result
+			}
+			l.report(ctx, err)
+		}
+		return nil
+	})
+}
+
+func (l *loop) stopFetch() {
+	if l.fetch != nil {
+		l.fetch.stop()
+	}
+	l.fetch, l.fetching, l.departed = nil, nil, nil
+}
+
+// finishFetch applies the list of the job that was being fetched.
+func (l *loop) finishFetch(ctx context.Context, result *listing) error {
+	j, departed := l.fetching, l.departed
+	l.stopFetch()
+	if result == nil {
+		return ctx.Err()
+	}
+	result.items = slices.DeleteFunc(result.items, func(item Item) bool { return !j.ranges.Contains(item.Point) })
+	if j.kind == relist {
+		if err := l.replace(ctx, result); err != nil {
+			return err
+		}
+	}
+	for i, item := range result.items {
+		_, known := l.known[item.Name]
+		_, gone := departed[item.Name]
+		if j.kind == backfill && item.Revision <= j.since && !known && !gone {
+			if err := l.put(ctx, item); err != nil {
+				return err
+			}
+		}
+		result.items[i].Object = nil
+	}
+	j.listed = result
+	j.narrow(l.held)
+	return nil
+}
+
+// replace makes the store equal to a list, sending only what differs, and lets the watch start from it.
+func (l *loop) replace(ctx context.Context, result *listing) error {
+	uids := make(map[cache.ObjectName]string, len(result.items))
+	for _, item := range result.items {
+		uids[item.Name] = item.UID
+	}
+	for name, item := range l.known {
+		if uid, listed := uids[name]; !listed || uid != item.UID {
+			if err := l.remove(ctx, item, l.lastState(item, Vanished)); err != nil {
+				return err
+			}
+		}
+	}
+	for _, item := range result.items {
+		if old, known := l.known[item.Name]; !known || old.Revision != item.Revision || item.Revision == 0 {
+			if err := l.put(ctx, item); err != nil {
+				return err
+			}
+		}
+	}
+	l.resumable = true
+	l.advance(result.resourceVersion)
+	for _, j := range l.jobs {
+		j.since = l.revision // Ranges gained during the relist are watched from here.
+	}
+	return nil
+}
+
+// caughtUp reports whether the store is as recent as the job's list, in the job's ranges.
+//
+// A quiet watch may not pass the list's revision for a minute. But each listed
+// version, and the end of each object that was not listed, is an event on that watch.
+func (l *loop) caughtUp(j *job) bool {
+	if j.listed == nil || l.revision < j.need {
+		return false
+	}
+	listedAt := parseRevision(j.listed.resourceVersion)
+	if l.revision >= listedAt {
+		return true
+	}
+	outdated := func(name cache.ObjectName) bool {
+		item, known := l.known[name]
+		return known && item.Revision != 0 && item.Revision <= listedAt && j.ranges.Contains(item.Point)
+	}
+	if j.stale == nil {
+		listed := make(map[cache.ObjectName]bool, len(j.listed.items))
+		for _, item := range j.listed.items {
+			listed[item.Name] = true
+		}
+		for name := range l.known {
+			if !listed[name] && outdated(name) {
+				j.stale = append(j.stale, name)
+			}
+		}
+	}
+	for len(j.stale) > 0 && !outdated(j.stale[0]) {
+		j.stale = j.stale[1:]
+	}
+	return len(j.stale) == 0
+}
+
+// settle ends the jobs that are done or unwanted, and publishes what is synced.
+func (l *loop) settle(ctx context.Context) error {
+	var ended []*job
+	l.jobs = slices.DeleteFunc(l.jobs, func(j *job) bool {
+		over := j.ranges.IsEmpty() && j.kind != relist || j.abandoned.Load() || l.caughtUp(j)
+		if over {
+			ended = append(ended, j)
+		}
+		return over
+	})
+	if slices.Contains(ended, l.fetching) {
+		l.stopFetch()
+	}
+	if len(ended) == 0 && !l.dirty {
+		return nil
+	}
+	if err := l.flush(ctx); err != nil {
+		l.jobs = append(l.jobs, ended...)
+		return err
+	}
+	synced := l.held
+	for _, j := range l.jobs {
+		if j.kind == backfill {
+			synced = synced.Difference(j.ranges)
+		}
+	}
+	l.dirty = false
+	l.update(func() {
+		l.applied = l.taken
+		if l.resumable {
+			l.synced = synced
+		}
+		for _, j := range ended {
+			j.done = true
+		}
+	})
+	return nil
+}

@@ -1,0 +1,286 @@
+package feed
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/kubeshard/kubeshard/internal/keyspace"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// state is what the consumer has been given.
+type state struct {
+	held  shard.Set
+	known map[cache.ObjectName]Item
+	blank runtime.Object // an empty object of the consumer's type
+	jobs  []*job
+
+	// While resumable, every event in held up to the revision has been applied.
+	resumable       bool
+	resourceVersion string
+	revision        uint64
+
+	taken uint64 // the change of ranges that held reflects
+	dirty bool   // set if there is something to publish
+}
+
+func (s *state) restart(ranges shard.Set, resourceVersion string) {
+	// Those who wait to catch up must not be forgotten.
+	jobs := slices.DeleteFunc(s.jobs, func(j *job) bool { return j.kind != catchUp })
+	*s = state{
+		held: ranges, known: map[cache.ObjectName]Item{}, jobs: jobs, dirty: true,
+		resumable: !ranges.IsEmpty(), resourceVersion: resourceVersion, revision: parseRevision(resourceVersion),
+	}
+}
+
+// loop is one Watch of the consumer's.
+type loop struct {
+	*Feed
+	*state
+	task *task[error]
+	out  chan watch.Event
+
+	fetch    *task[*listing]
+	fetching *job
+	// departed holds the objects that the watch has shown to be gone since the fetch began.
+	departed map[cache.ObjectName]struct{}
+
+	dial     *task[connection] // set for as long as the connection lasts
+	conn     connection
+	failures int
+}
+
+type connection struct {
+	stream  watch.Interface
+	request request
+	opened  time.Time
+	err     error
+}
+
+// ResultChan implements watch.Interface.
+func (l *loop) ResultChan() <-chan watch.Event { return l.out }
+
+// Stop implements watch.Interface. It returns once all goroutines have ended.
+func (l *loop) Stop() { _ = l.task.stop() } // The loop fails only when it is stopped.
+
+func (l *loop) run(ctx context.Context) error {
+	defer close(l.out)
+	defer l.disconnect()
+	defer l.stopFetch()
+	err := l.takeRequests(ctx)
+	for err == nil {
+		if err = l.settle(ctx); err != nil {
+			break
+		}
+		l.connect(ctx)
+		l.startFetch(ctx)
+		err = l.step(ctx)
+	}
+	return err
+}
+
+func (l *loop) step(ctx context.Context) error {
+	var fetched <-chan *listing
+	var dialled <-chan connection
+	var events <-chan watch.Event
+	if l.fetch != nil {
+		fetched = l.fetch.result
+	}
+	if l.conn.stream != nil {
+		events = l.conn.stream.ResultChan()
+	} else if l.dial != nil {
+		dialled = l.dial.result
+	}
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-l.poke:
+		return l.takeRequests(ctx)
+	case result := <-fetched:
+		return l.finishFetch(ctx, result)
+	case l.conn = <-dialled:
+		if l.conn.stream == nil {
+			l.connectionEnded(ctx, l.conn.err)
+		}
+	case event, open := <-events:
+		switch {
+		case !open:
+			l.connectionEnded(ctx, nil)
+		case event.Type == watch.Error:
+			l.connectionEnded(ctx, apierrors.FromObject(event.Object))
+		default:
+			return l.handle(ctx, event)
+		}
+	}
+	return nil
+}
+
+// takeRequests applies the latest ranges, and queues the barriers.
+func (l *loop) takeRequests(ctx context.Context) error {
+	var desired shard.Set
+	var asked uint64
+	l.update(func() {
+		desired, asked, l.synced = l.desired, l.asked, l.synced.Intersect(l.desired)
+		l.jobs, l.barriers = append(l.jobs, l.barriers...), nil
+	})
+	for _, j := range l.jobs {
+		j.narrow(desired)
+	}
+	if !desired.Equal(l.held) {
+		if err := l.reshard(ctx, desired); err != nil {
+			return err
+		}
+	}
+	l.taken, l.dirty = asked, true
+	return nil
+}
+
+func (l *loop) reshard(ctx context.Context, desired shard.Set) error {
+	kept := l.held.Intersect(desired)
+	for _, item := range l.known {
+		if !kept.Contains(item.Point) {
+			if err := l.remove(ctx, item, l.lastState(item, Evicted)); err != nil {
+				return err
+			}
+		}
+	}
+	gained := desired.Difference(l.held)
+	l.held = desired
+	switch {
+	case kept.IsEmpty():
+		l.startOver() // A list is all that the new ranges need, and it gives a recent revision.
+	case !gained.IsEmpty():
+		l.jobs = append(l.jobs, &job{kind: backfill, ranges: gained, since: l.revision})
+	}
+	// An unfiltered watch already brings the new ranges, and a fake client's could not be resumed.
+	if !l.conn.request.local {
+		l.disconnect()
+	}
+	return nil
+}
+
+// startOver gives up the revision, and queues a list of everything ahead of all other jobs.
+func (l *loop) startOver() {
+	l.disconnect()
+	l.stopFetch()
+	l.resumable = false
+	l.jobs = slices.DeleteFunc(l.jobs, func(j *job) bool { return j.kind != catchUp })
+	for _, j := range l.jobs {
+		j.listed = nil
+	}
+	if !l.held.IsEmpty() {
+		l.jobs = slices.Insert(l.jobs, 0, &job{kind: relist, ranges: l.held})
+	}
+}
+
+func (l *loop) connect(ctx context.Context) {
+	if l.dial != nil || !l.resumable {
+		return
+	}
+	ranges, from, failures := l.held, l.resourceVersion, l.failures
+	l.dial = startTask(ctx, func(ctx context.Context) connection {
+		if !pause(ctx, failures) {
+			return connection{err: ctx.Err()}
+		}
+		stream, request, err := l.source.watch(ctx, ranges, from)
+		if err != nil {
+			return connection{err: err}
+		}
+		return connection{stream: stream, request: request, opened: time.Now()}
+	})
+}
+
+func (l *loop) disconnect() {
+	// Stopping the stream first keeps it from reporting the cancellation as an error.
+	if l.conn.stream != nil {
+		l.conn.stream.Stop()
+	}
+	if l.dial != nil {
+		if late := l.dial.stop(); late.stream != nil {
+			late.stream.Stop()
+		}
+	}
+	l.dial, l.conn = nil, connection{}
+}
+
+func (l *loop) connectionEnded(ctx context.Context, err error) {
+	if l.failures++; l.conn.stream != nil && time.Since(l.conn.opened) > 10*time.Second {
+		l.failures = 0
+	}
+	l.disconnect()
+	l.source.forgetServer()
+	if err != nil {
+		l.report(ctx, err)
+	}
+	if needsRelist(err) {
+		l.startOver()
+	}
+}
+
+func (l *loop) advance(resourceVersion string) {
+	if resourceVersion == "" {
+		return
+	}
+	l.resourceVersion, l.revision = resourceVersion, parseRevision(resourceVersion)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.position = resourceVersion
+}
+
+// handle applies one event. It gives the same result whether or not the server filtered.
+func (l *loop) handle(ctx context.Context, event watch.Event) error {
+	accessor, err := meta.Accessor(event.Object)
+	if err != nil {
+		l.connectionEnded(ctx, err)
+		return nil
+	}
+	resourceVersion := accessor.GetResourceVersion()
+	if event.Type == watch.Bookmark {
+		if proof := accessor.GetAnnotations()[keyspace.ProofAnnotation]; proof != "" && proof == l.conn.request.selector {
+			_ = l.source.note(ctx, Server) // Only Local can be an error.
+		}
+		l.advance(resourceVersion)
+		return l.bookmark(ctx)
+	}
+	item, err := l.source.locate(event.Object)
+	if err == nil && !l.conn.request.covers.Contains(item.Point) {
+		err = l.source.note(ctx, Local)
+	}
+	old, known := l.known[item.Name]
+	mine := l.held.Contains(item.Point)
+	if err == nil && mine {
+		err = l.transform(&item)
+	}
+	if err != nil {
+		l.connectionEnded(ctx, err) // The event comes again after a pause, so it is not lost.
+		return nil
+	}
+	l.failures = 0
+	switch {
+	case mine && event.Type != watch.Deleted:
+		err = l.put(ctx, item)
+	case known && mine:
+		err = l.remove(ctx, old, item.Object)
+	case known:
+		// Its key changed. A server that filters would send the old state at this revision.
+		last := l.lastState(old, Deleted)
+		lastMeta, _ := meta.Accessor(last)
+		lastMeta.SetResourceVersion(resourceVersion)
+		err = l.remove(ctx, old, last)
+	}
+	if err != nil {
+		return err
+	}
+	if l.departed != nil && (!mine || event.Type == watch.Deleted) {
+		l.departed[item.Name] = struct{}{}
+	}
+	l.advance(resourceVersion)
+	return nil
+}

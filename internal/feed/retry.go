@@ -1,0 +1,52 @@
+package feed
+
+import (
+	"context"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+)
+
+// pause waits longer for each failure in a row, and not at all for none. It returns false if ctx ends.
+func pause(ctx context.Context, failures int) bool {
+	if failures > 0 {
+		delay := min(100*time.Millisecond<<min(failures-1, 10), 5*time.Second)
+		select {
+		case <-time.After(wait.Jitter(delay, 1)):
+		case <-ctx.Done():
+		}
+	}
+	return ctx.Err() == nil
+}
+
+// needsRelist reports whether a watch cannot resume from its revision.
+func needsRelist(err error) bool {
+	return apierrors.IsResourceExpired(err) || apierrors.IsGone(err) || apierrors.HasStatusCause(err, metav1.CauseTypeResourceVersionTooLarge)
+}
+
+func isDenied(err error) bool { return apierrors.IsForbidden(err) || apierrors.IsNotFound(err) }
+
+// A task is a goroutine that delivers one result, unless it is stopped.
+type task[T any] struct {
+	result chan T
+	cancel context.CancelFunc
+}
+
+// startTask runs work, whose context lasts until stop is called.
+func startTask[T any](ctx context.Context, work func(context.Context) T) *task[T] {
+	ctx, cancel := context.WithCancel(ctx)
+	t := &task[T]{result: make(chan T, 1), cancel: cancel}
+	go func() {
+		defer close(t.result)
+		t.result <- work(ctx)
+	}()
+	return t
+}
+
+// stop waits for the goroutine, and returns its result unless that was already received.
+func (t *task[T]) stop() T {
+	t.cancel()
+	return <-t.result
+}

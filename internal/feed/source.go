@@ -1,0 +1,273 @@
+package feed
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/kubeshard/kubeshard/internal/capability"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+const (
+	pageSize = 500
+	// discoveryLifetime bounds how long it takes a new request to notice an upgraded server.
+	discoveryLifetime = time.Minute
+)
+
+// Mode says who filtered the latest response.
+type Mode string
+
+// A stock server filters custom resources and metadata-only lists without saying so, hence Unproven.
+const (
+	Server   Mode = "server"
+	Unproven Mode = "unproven"
+	Local    Mode = "local"
+)
+
+// ErrNotFiltered is the error of a Source that may not fall back.
+var ErrNotFiltered = errors.New("the API server does not filter by this shard selector")
+
+// Source makes sharded requests to any server. A selector only ever saves work:
+// each object that arrives is located and tested again, so it does not matter
+// which server behind a load balancer answers which page.
+type Source struct {
+	ListWatch cache.ListerWatcherWithContext
+	Resource  schema.GroupVersionResource
+	Locator   shard.Locator
+	// Discovery is nil for a fake client. No selector is then sent.
+	Discovery     rest.Interface
+	Tweak         func(*metav1.ListOptions)
+	RequireServer bool
+	OnMode        func(context.Context, Mode)
+
+	mu           sync.Mutex
+	sharding     capability.Sharding
+	discoveredAt time.Time
+}
+
+// Item is an object that has been located.
+type Item struct {
+	Object   runtime.Object
+	Name     cache.ObjectName
+	UID      string
+	Revision uint64 // 0 if the object has none, as with a fake client
+	Point    uint64
+}
+
+func parseRevision(resourceVersion string) uint64 {
+	revision, _ := strconv.ParseUint(resourceVersion, 10, 64)
+	return revision
+}
+
+func (s *Source) locate(obj runtime.Object) (Item, error) {
+	accessor, err := meta.Accessor(obj)
+	if err != nil {
+		return Item{}, err
+	}
+	point, err := s.Locator.Point(accessor)
+	return Item{obj, cache.MetaObjectToName(accessor), string(accessor.GetUID()), parseRevision(accessor.GetResourceVersion()), point}, err
+}
+
+// A request is the selector that is sent for some ranges.
+type request struct {
+	selector string    // empty if none is sent
+	covers   shard.Set // what the selector asks for, which may be more than is wanted
+	local    bool      // set if a selector is needed and cannot be sent
+}
+
+var unfiltered = request{covers: shard.All(), local: true}
+
+func (s *Source) plan(ctx context.Context, ranges shard.Set) (request, error) {
+	if ranges.Equal(shard.All()) {
+		return request{covers: ranges}, nil
+	}
+	sharding, err := s.discover(ctx)
+	if err != nil {
+		return request{}, err
+	}
+	if !sharding.Supports(s.Locator) {
+		return unfiltered, s.note(ctx, Local)
+	}
+	// A long label key reaches the limit on bytes before that on ranges.
+	for limit := sharding.MaxRanges; limit > 0; limit /= 2 {
+		covers := coarsen(ranges, limit)
+		if text, err := (shard.Selector{Key: s.Locator.Key(), Hash: s.Locator.Hash(), Ranges: covers}).Text(); err == nil {
+			return request{selector: text, covers: covers}, nil
+		}
+	}
+	return unfiltered, s.note(ctx, Local)
+}
+
+// coarsen fills the smallest gaps until the set has at most limit ranges.
+func coarsen(set shard.Set, limit int) shard.Set {
+	ranges := set.Ranges()
+	if len(ranges) <= limit {
+		return set
+	}
+	gaps := make([]shard.Range, len(ranges)-1)
+	for i := range gaps {
+		gaps[i] = shard.Range{First: ranges[i].Last + 1, Last: ranges[i+1].First - 1}
+	}
+	slices.SortFunc(gaps, func(a, b shard.Range) int { return cmp.Compare(a.Last-a.First, b.Last-b.First) })
+	return set.Union(shard.NewSet(gaps[:len(ranges)-limit]...))
+}
+
+func (s *Source) discover(ctx context.Context) (capability.Sharding, error) {
+	s.mu.Lock()
+	sharding, fresh := s.sharding, time.Since(s.discoveredAt) < discoveryLifetime
+	s.mu.Unlock()
+	if fresh || s.Discovery == nil {
+		return sharding, nil
+	}
+	entries, err := capability.Discover(ctx, s.Discovery, s.Resource.GroupVersion())
+	if err != nil && !isDenied(err) {
+		return sharding, err
+	}
+	sharding, advertised := entries[s.Resource.Resource]
+	if !advertised {
+		// A server that does not apply these ignores them.
+		sharding = capability.Upstream
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.sharding, s.discoveredAt = sharding, time.Now()
+	return sharding, nil
+}
+
+// forgetServer is called when the next request may meet a different server.
+func (s *Source) forgetServer() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.discoveredAt = time.Time{}
+}
+
+func (s *Source) note(ctx context.Context, mode Mode) error {
+	if mode == Local && s.RequireServer {
+		return fmt.Errorf("%w: %s by %s with %s", ErrNotFiltered, s.Resource.GroupResource(), s.Locator.Key(), s.Locator.Hash())
+	}
+	if s.OnMode != nil {
+		s.OnMode(ctx, mode)
+	}
+	return nil
+}
+
+// send makes a call with the request's selector, and again without it if the server refuses that.
+func send[T any](ctx context.Context, s *Source, r *request, options metav1.ListOptions, call func(context.Context, metav1.ListOptions) (T, error)) (T, error) {
+	if s.Tweak != nil {
+		var selectors metav1.ListOptions
+		s.Tweak(&selectors)
+		options.LabelSelector, options.FieldSelector = selectors.LabelSelector, selectors.FieldSelector
+	}
+	options.ShardSelector = r.selector
+	result, err := call(ctx, options)
+	if r.selector == "" || !capability.IsRejection(err) {
+		return result, err
+	}
+	if err := s.note(ctx, Local); err != nil {
+		return result, err
+	}
+	*r, options.ShardSelector = unfiltered, ""
+	return call(ctx, options)
+}
+
+// Page is the wanted part of one response.
+type Page struct {
+	Items           []Item
+	ResourceVersion string
+}
+
+// List reads the current objects in ranges, which must not be empty. It holds one page at a time,
+// and each item is a copy that keeps no page alive.
+func (s *Source) List(ctx context.Context, ranges shard.Set, each func(Page) error) (err error) {
+	defer func() {
+		if err != nil {
+			s.forgetServer()
+		}
+	}()
+	r, err := s.plan(ctx, ranges)
+	if err != nil {
+		return err
+	}
+	for options := (metav1.ListOptions{Limit: pageSize}); ; {
+		list, err := send(ctx, s, &r, options, s.ListWatch.ListWithContext)
+		if err != nil {
+			return err
+		}
+		listMeta, err := meta.ListAccessor(list)
+		if err != nil {
+			return err
+		}
+		page, mode := Page{ResourceVersion: listMeta.GetResourceVersion()}, r.modeOf(listProof(list))
+		if err := meta.EachListItemWithAlloc(list, func(obj runtime.Object) error {
+			item, err := s.locate(obj)
+			if ranges.Contains(item.Point) {
+				page.Items = append(page.Items, item)
+			} else if !r.covers.Contains(item.Point) {
+				mode = Local
+			}
+			return err
+		}); err != nil {
+			return err
+		}
+		if err := s.note(ctx, mode); err != nil {
+			return err
+		}
+		if options.Continue = listMeta.GetContinue(); options.Continue == "" {
+			return each(page)
+		}
+		if err := each(page); err != nil {
+			return err
+		}
+	}
+}
+
+func (r request) modeOf(proof string) Mode {
+	switch {
+	case r.local:
+		return Local
+	case proof == r.selector:
+		return Server
+	default:
+		return Unproven
+	}
+}
+
+func listProof(list runtime.Object) (proof string) {
+	switch list := list.(type) {
+	case *unstructured.UnstructuredList:
+		proof, _, _ = unstructured.NestedString(list.Object, "metadata", "shardInfo", "selector")
+	case metav1.ShardedListInterface:
+		if info := list.GetShardInfo(); info != nil {
+			proof = info.Selector
+		}
+	}
+	return proof
+}
+
+// watch opens a watch that covers ranges. Its events may include other objects.
+func (s *Source) watch(ctx context.Context, ranges shard.Set, resourceVersion string) (watch.Interface, request, error) {
+	r, err := s.plan(ctx, ranges)
+	if err != nil {
+		return nil, r, err
+	}
+	stream, err := send(ctx, s, &r, metav1.ListOptions{
+		Watch: true, ResourceVersion: resourceVersion, AllowWatchBookmarks: true, TimeoutSeconds: new(300 + rand.Int64N(300)),
+	}, s.ListWatch.WatchWithContext)
+	return stream, r, err
+}

@@ -1,0 +1,60 @@
+package leases
+
+import (
+	"errors"
+	"maps"
+	"testing"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/kubeshard/kubeshard/internal/slots"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+func stored(name, record, sum string) *coordinationv1.Lease {
+	return &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{
+		"kubeshard.io/format": "1", "kubeshard.io/record": record, "kubeshard.io/checksum": sum,
+	}}}
+}
+
+// These are Leases as format 1 stores them. Every later version must read them.
+var (
+	memberV1 = stored("g.a", `{"identity":"pod-1","key":"namespacedName(object)","hash":"xxh64","duration":"15s","claims":"0-1,4095-4095","state":"leaving","replaces":"g.b"}`, "0315938a")
+	planV1   = stored("g.plan", `{"members":{"g.a":{"slots":"0-1,4095-4095","duration":"15s"}}}`, "e272514e")
+)
+
+func TestFormat1(t *testing.T) {
+	var claims slots.Set
+	for _, slot := range []int{0, 1, 4095} {
+		claims.Add(slot)
+	}
+	duration := metav1.Duration{Duration: 15 * time.Second}
+	want := Member{Identity: "pod-1", Key: shard.NamespacedName, Hash: shard.XXH64, Duration: duration, Claims: claims, State: Leaving, Replaces: "g.b"}
+	if got, err := Read[Member](memberV1); err != nil || got != want {
+		t.Errorf("read %+v, %v", got, err)
+	}
+	if got, err := Read[Plan](planV1); err != nil || !maps.Equal(got.Members, map[string]Share{"g.a": {claims, duration}}) {
+		t.Errorf("read %+v, %v", got, err)
+	}
+	written := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: "g.a"}}
+	if Write(written, "g", want); !maps.Equal(written.Annotations, memberV1.Annotations) {
+		t.Errorf("wrote %v", written.Annotations)
+	}
+}
+
+func TestDamageIsNoticed(t *testing.T) {
+	for annotation, value := range map[string]string{formatAnnotation: "x", recordAnnotation: `{"claims":""}`, checksumAnnotation: ""} {
+		lease := memberV1.DeepCopy()
+		lease.Annotations[annotation] = value
+		if _, err := Read[Member](lease); err == nil || errors.Is(err, ErrFormat) {
+			t.Errorf("%s=%s: %v", annotation, value, err)
+		}
+	}
+	newer := memberV1.DeepCopy()
+	newer.Annotations[formatAnnotation] = "2"
+	if _, err := Read[Member](newer); !errors.Is(err, ErrFormat) {
+		t.Errorf("format 2: %v", err)
+	}
+}

@@ -1,0 +1,117 @@
+package coordinator
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// Cache is what must be ready before work on a range starts. *informer.Shard is one.
+type Cache interface {
+	// SetRanges must not block.
+	SetRanges(shard.Set)
+	// WaitForSync returns once the cache holds the ranges.
+	WaitForSync(context.Context, shard.Set) error
+	// CatchUp returns once the cache shows every earlier write in the ranges.
+	CatchUp(context.Context, shard.Set) error
+}
+
+// Timings may differ between replicas. A zero value takes its default.
+type Timings struct {
+	// RenewPeriod is the time between renewals. The default is 2s.
+	RenewPeriod time.Duration
+	// RenewDeadline is how long a replica works on without a renewal. The default is 10s.
+	RenewDeadline time.Duration
+	// LeaseDuration is how long the others wait before they take over. The default is 15s.
+	// What it has over RenewDeadline is the time that cancelled work has to stop.
+	LeaseDuration time.Duration
+	// DrainTimeout is how long work may hold up a handoff before it is cancelled. The default is 30s.
+	DrainTimeout time.Duration
+	// ShutdownTimeout is how long a stopping replica waits for its successors. The default is 20s.
+	ShutdownTimeout time.Duration
+}
+
+// Options configures a Coordinator. Namespace and Group are required.
+type Options struct {
+	// Namespace holds the Leases.
+	Namespace string
+	// Group names the replicas that share the work. It must be a DNS label.
+	Group string
+	// Identity names this replica to people. It need not be unique. The default is the host name.
+	Identity string
+	// Key and Hash say how the points given to Begin are computed. Replicas that
+	// differ refuse to work together. The default is shard.NamespacedName, with its default hash.
+	Key  shard.Key
+	Hash shard.Hash
+
+	// Cache, if set, is given the ranges that the replica owns or is about to. Start it with none.
+	Cache Cache
+	// OnGain is called when Begin starts to succeed for some ranges: enqueue their objects.
+	// OnLoss is called when all work on some ranges has ended, before the Cache drops them.
+	// Both run between renewals, so they must be quick.
+	OnGain, OnLoss func(shard.Set)
+
+	Timings Timings
+	// Metrics defaults to Prometheus' default registry.
+	Metrics prometheus.Registerer
+}
+
+func (o *Options) complete() error {
+	var problems []error
+	for what, name := range map[string]string{"Namespace": o.Namespace, "Group": o.Group} {
+		if len(validation.IsDNS1123Label(name)) > 0 {
+			problems = append(problems, fmt.Errorf("%s is %q, and must be 1 to 63 lower-case letters, digits and inner hyphens", what, name))
+		}
+	}
+	if o.Identity == "" {
+		host, err := os.Hostname()
+		o.Identity, problems = host, append(problems, err)
+	}
+	locator, err := shard.NewLocator(cmp.Or(o.Key, shard.NamespacedName), o.Hash)
+	o.Key, o.Hash = locator.Key(), locator.Hash()
+	if o.Cache == nil {
+		o.Cache = noCache{}
+	}
+	for _, hook := range []*func(shard.Set){&o.OnGain, &o.OnLoss} {
+		if *hook == nil {
+			*hook = func(shard.Set) {}
+		}
+	}
+	if o.Metrics == nil {
+		o.Metrics = prometheus.DefaultRegisterer
+	}
+	return errors.Join(append(problems, err, o.Timings.complete())...)
+}
+
+func (t *Timings) complete() error {
+	t.RenewPeriod = cmp.Or(t.RenewPeriod, 2*time.Second)
+	t.RenewDeadline = cmp.Or(t.RenewDeadline, 10*time.Second)
+	t.LeaseDuration = cmp.Or(t.LeaseDuration, 15*time.Second)
+	t.DrainTimeout = cmp.Or(t.DrainTimeout, 30*time.Second)
+	t.ShutdownTimeout = cmp.Or(t.ShutdownTimeout, 20*time.Second)
+	var problems []error
+	if min(t.RenewPeriod, t.RenewDeadline, t.LeaseDuration, t.DrainTimeout, t.ShutdownTimeout) < 0 {
+		problems = append(problems, errors.New("no timing may be negative"))
+	}
+	if t.RenewDeadline < 3*t.RenewPeriod {
+		problems = append(problems, fmt.Errorf("RenewDeadline (%v) must be at least three times RenewPeriod (%v), to survive one failed renewal", t.RenewDeadline, t.RenewPeriod))
+	}
+	if t.LeaseDuration < t.RenewDeadline+t.RenewDeadline/5 {
+		problems = append(problems, fmt.Errorf("LeaseDuration (%v) must be at least 1.2 times RenewDeadline (%v), for work to stop before another replica starts", t.LeaseDuration, t.RenewDeadline))
+	}
+	return errors.Join(problems...)
+}
+
+type noCache struct{}
+
+func (noCache) SetRanges(shard.Set)                          {}
+func (noCache) WaitForSync(context.Context, shard.Set) error { return nil }
+func (noCache) CatchUp(context.Context, shard.Set) error     { return nil }

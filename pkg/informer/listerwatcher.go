@@ -1,0 +1,76 @@
+package informer
+
+import (
+	"context"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/kubeshard/kubeshard/internal/feed"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// ListerWatcher feeds one shard to one cache.Reflector, for programs with a store of their own.
+//
+// It keeps no objects. When it evicts one, or finds one gone that the server did not report,
+// the store's Delete gets only the namespace, name and UID. IsEviction tells which.
+// Errors after the first list go to cache.DefaultWatchErrorHandler, and are retried.
+type ListerWatcher struct {
+	shard   *Shard
+	feed    *feed.Feed
+	locator shard.Locator
+	mode    *modeTracker
+	// reflector never runs. Error handlers want one, to name the type.
+	reflector *cache.Reflector
+}
+
+// NewListerWatcher joins the Shard until Close is called.
+func NewListerWatcher(s *Shard, config Config) (*ListerWatcher, error) {
+	source, err := s.source(config)
+	if err != nil {
+		return nil, err
+	}
+	lw := &ListerWatcher{shard: s, locator: source.Locator, mode: &modeTracker{gauge: s.modes, source: source, logged: map[feed.Mode]bool{}}}
+	source.OnMode = lw.mode.set
+	lw.feed = feed.New(source, feed.Consumer{OnError: func(ctx context.Context, err error) { cache.DefaultWatchErrorHandler(ctx, lw.reflector, err) }})
+	lw.reflector = cache.NewReflectorWithOptions(lw, config.Source.Object, nil, cache.ReflectorOptions{Name: "sharded " + config.Resource.GroupResource().String()})
+	s.add(lw.feed)
+	return lw, nil
+}
+
+// Close leaves the Shard, whose WaitForSync would otherwise wait for a Reflector that has stopped.
+func (lw *ListerWatcher) Close() {
+	lw.shard.remove(lw.feed)
+	lw.mode.set(context.Background(), "")
+}
+
+// ListWithContext returns the whole shard as one generic list. It ignores the options.
+func (lw *ListerWatcher) ListWithContext(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+	return lw.feed.ListWithContext(ctx, options)
+}
+
+// WatchWithContext goes on from where the list or the last watch ended. It ignores the options.
+func (lw *ListerWatcher) WatchWithContext(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+	return lw.feed.WatchWithContext(ctx, options)
+}
+
+// List implements cache.Lister.
+func (lw *ListerWatcher) List(options metav1.ListOptions) (runtime.Object, error) {
+	return lw.ListWithContext(context.Background(), options)
+}
+
+// Watch implements cache.Watcher.
+func (lw *ListerWatcher) Watch(options metav1.ListOptions) (watch.Interface, error) {
+	return lw.WatchWithContext(context.Background(), options)
+}
+
+// IsWatchListSemanticsUnSupported makes the Reflector call List, whether WatchList is on or off.
+func (lw *ListerWatcher) IsWatchListSemanticsUnSupported() bool { return true }
+
+// IsEviction reports whether the argument of a store's Delete left because its range did. The object still exists.
+func IsEviction(obj any) bool {
+	accessor, ok := obj.(metav1.Object)
+	return ok && feed.RemovalOf(accessor) == feed.Evicted
+}

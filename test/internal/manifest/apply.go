@@ -1,0 +1,194 @@
+package manifest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+	"time"
+
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/discovery"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/restmapper"
+
+	"github.com/kubeshard/kubeshard/test/internal/workload"
+)
+
+// Workers is the usual bound on concurrent requests.
+const Workers = 16
+
+var namespaceKind = schema.GroupKind{Kind: "Namespace"}
+
+// phases orders kinds. What others need comes first, and what could refuse others comes last. The rest is 0.
+var phases = map[schema.GroupKind]int{
+	namespaceKind:       -1,
+	crdKind.GroupKind(): -1,
+	{Group: "scheduling.k8s.io", Kind: "PriorityClass"}:                               -1,
+	{Group: "node.k8s.io", Kind: "RuntimeClass"}:                                      -1,
+	{Group: "apiregistration.k8s.io", Kind: "APIService"}:                             1,
+	{Group: "admissionregistration.k8s.io", Kind: "MutatingWebhookConfiguration"}:     1,
+	{Group: "admissionregistration.k8s.io", Kind: "ValidatingWebhookConfiguration"}:   1,
+	{Group: "admissionregistration.k8s.io", Kind: "MutatingAdmissionPolicyBinding"}:   1,
+	{Group: "admissionregistration.k8s.io", Kind: "ValidatingAdmissionPolicyBinding"}: 1,
+}
+
+type target struct {
+	resource   schema.GroupVersionResource
+	namespaced bool
+}
+
+type applier struct {
+	dynamic   *dynamic.DynamicClient
+	discovery *discovery.DiscoveryClient
+	// targets holds the kinds that the manifests define, and then those that they use.
+	targets map[schema.GroupVersionKind]target
+}
+
+// Apply applies the objects by server-side apply. It sends nothing if one of them has no
+// place to go. If the server refuses some, it finishes their phase and reports them together.
+func Apply(ctx context.Context, config *rest.Config, objects []Object, workers int) (err error) {
+	a := &applier{targets: map[schema.GroupVersionKind]target{}}
+	if a.dynamic, err = dynamic.NewForConfig(config); err != nil {
+		return err
+	}
+	if a.discovery, err = discovery.NewDiscoveryClientForConfig(config); err != nil {
+		return err
+	}
+	defined, err := a.define(objects)
+	if err != nil {
+		return err
+	}
+	if objects, err = a.place(ctx, objects); err != nil {
+		return fmt.Errorf("nothing was applied:\n%w", err)
+	}
+	for phase := -1; phase <= 1; phase++ {
+		batch := slices.DeleteFunc(slices.Clone(objects), func(o Object) bool { return phases[o.GroupVersionKind().GroupKind()] != phase })
+		problems := make([]error, len(batch))
+		_ = workload.Parallel(ctx, workers, len(batch), func(ctx context.Context, i int) error {
+			o := batch[i]
+			client := a.dynamic.Resource(a.targets[o.GroupVersionKind()].resource).Namespace(o.GetNamespace())
+			if _, err := client.Apply(ctx, o.GetName(), o.Unstructured, metav1.ApplyOptions{FieldManager: "kubeshard-up", Force: true}); err != nil {
+				problems[i] = fmt.Errorf("%s: %w", o.Source, err)
+			}
+			return ctx.Err()
+		})
+		if err := errors.Join(append(problems, ctx.Err())...); err != nil {
+			return fmt.Errorf("the server refused some objects:\n%w", err)
+		}
+		if phase == -1 {
+			if err := a.waitUntilServed(ctx, defined); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// define notes the kinds of the CRDs among the objects, and returns where each is defined.
+func (a *applier) define(objects []Object) (map[schema.GroupVersionKind]string, error) {
+	defined := map[schema.GroupVersionKind]string{}
+	for _, o := range objects {
+		if o.GroupVersionKind() != crdKind {
+			continue
+		}
+		var crd apiextensionsv1.CustomResourceDefinition
+		if err := runtime.DefaultUnstructuredConverter.FromUnstructured(o.Object, &crd); err != nil {
+			return nil, fmt.Errorf("%s: %w", o.Source, err)
+		}
+		for _, version := range crd.Spec.Versions {
+			if gv := (schema.GroupVersion{Group: crd.Spec.Group, Version: version.Name}); version.Served {
+				a.targets[gv.WithKind(crd.Spec.Names.Kind)] = target{gv.WithResource(crd.Spec.Names.Plural), crd.Spec.Scope == apiextensionsv1.NamespaceScoped}
+				defined[gv.WithKind(crd.Spec.Names.Kind)] = o.Source
+			}
+		}
+	}
+	return defined, nil
+}
+
+func (a *applier) mapper() (meta.RESTMapper, error) {
+	groups, err := restmapper.GetAPIGroupResources(a.discovery)
+	return restmapper.NewDiscoveryRESTMapper(groups), err
+}
+
+// place finds each object's resource and namespace, and drops exact repeats.
+func (a *applier) place(ctx context.Context, objects []Object) ([]Object, error) {
+	mapper, err := a.mapper()
+	if err != nil {
+		return nil, err
+	}
+	existing, err := a.dynamic.Resource(schema.GroupVersionResource{Version: "v1", Resource: "namespaces"}).List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return nil, err
+	}
+	namespaces := map[string]bool{"": true}
+	for _, name := range []string{metav1.NamespaceDefault, metav1.NamespaceSystem, metav1.NamespacePublic} {
+		namespaces[name] = true
+	}
+	for _, namespace := range existing.Items {
+		namespaces[namespace.GetName()] = true
+	}
+	for _, o := range objects {
+		if o.GroupVersionKind().GroupKind() == namespaceKind {
+			namespaces[o.GetName()] = true
+		}
+	}
+	var placed []Object
+	var problems []error
+	seen := map[[4]string]Object{}
+	for _, o := range objects {
+		gvk := o.GroupVersionKind()
+		if _, known := a.targets[gvk]; !known {
+			mapping, err := mapper.RESTMapping(gvk.GroupKind(), gvk.Version)
+			if err != nil {
+				problems = append(problems, fmt.Errorf("%s: the server has no kind %q in %q, and no CRD here defines it", o.Source, gvk.Kind, gvk.GroupVersion()))
+				continue
+			}
+			a.targets[gvk] = target{mapping.Resource, mapping.Scope.Name() == meta.RESTScopeNameNamespace}
+		}
+		if !a.targets[gvk].namespaced {
+			o.SetNamespace("")
+		} else if o.GetNamespace() == "" {
+			o.SetNamespace(metav1.NamespaceDefault)
+		}
+		id := [4]string{gvk.Group, gvk.Kind, o.GetNamespace(), o.GetName()}
+		switch first, repeated := seen[id]; {
+		case !namespaces[o.GetNamespace()]:
+			problems = append(problems, fmt.Errorf("%s: the namespace %q does not exist, and no manifest here creates it", o.Source, o.GetNamespace()))
+		case !repeated:
+			seen[id], placed = o, append(placed, o)
+		case !reflect.DeepEqual(first.Object, o.Object):
+			problems = append(problems, fmt.Errorf("%s: %s %q is also in %s, with other contents", o.Source, gvk.Kind, o.GetName(), first.Source))
+		}
+	}
+	return placed, errors.Join(problems...)
+}
+
+// waitUntilServed reads discovery, where asking for the resource itself would fail until it is served.
+func (a *applier) waitUntilServed(ctx context.Context, defined map[schema.GroupVersionKind]string) error {
+	var missing error
+	err := wait.PollUntilContextTimeout(ctx, 25*time.Millisecond, 30*time.Second, true, func(context.Context) (bool, error) {
+		if len(defined) == 0 {
+			return true, nil
+		}
+		mapper, err := a.mapper()
+		for gvk, source := range defined {
+			if mapping, _ := mapper.RESTMapping(gvk.GroupKind(), gvk.Version); mapping == nil || mapping.Resource != a.targets[gvk].resource {
+				missing = fmt.Errorf("%s: %s is still not served; the CRD's names may clash with another's", source, gvk.Kind)
+				return false, err
+			}
+		}
+		return true, err
+	})
+	if err != nil {
+		return errors.Join(missing, err)
+	}
+	return nil
+}

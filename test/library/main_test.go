@@ -1,0 +1,190 @@
+// Package library tests the client library against real API servers.
+package library
+
+import (
+	"bytes"
+	"context"
+	"flag"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/prometheus/client_golang/prometheus"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"github.com/kubeshard/kubeshard/test/internal/controlplane"
+	. "github.com/kubeshard/kubeshard/test/internal/testenv"
+)
+
+var withStock = flag.Bool("stock", false, "also test against kube-apiserver-stock")
+
+var (
+	sharedCluster *controlplane.Cluster
+	sharedServers = map[string]*controlplane.Server{}
+	serversMu     sync.Mutex
+	names         atomic.Int32
+	configMaps    = corev1.SchemeGroupVersion.WithResource("configmaps")
+)
+
+func TestMain(m *testing.M) { os.Exit(Main(m, &sharedCluster)) }
+
+// server returns one of "on", "off", "stock" and "stock-off", which share an etcd.
+func server(t *testing.T, name string) *controlplane.Server {
+	t.Helper()
+	serversMu.Lock()
+	defer serversMu.Unlock()
+	if sharedServers[name] == nil {
+		options := controlplane.ServerOptions{Binary: Binary("kube-apiserver")}
+		if name == "stock" || name == "stock-off" {
+			if !*withStock {
+				t.Skip("needs -stock")
+			}
+			options.Binary += "-stock"
+		}
+		if name == "off" || name == "stock-off" {
+			options.Flags = []string{controlplane.GateOff}
+		}
+		sharedServers[name] = Must(sharedCluster.StartServer(t.Context(), options))(t)
+	}
+	return sharedServers[name]
+}
+
+func admin(t *testing.T) *kubernetes.Clientset {
+	t.Helper()
+	return Must(kubernetes.NewForConfig(server(t, "on").Config()))(t)
+}
+
+// newNamespace makes a namespace with n ConfigMaps.
+func newNamespace(t *testing.T, n int) string {
+	t.Helper()
+	name, client := fmt.Sprint("test-", names.Add(1)), admin(t)
+	Must(client.CoreV1().Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{}))(t)
+	for i := range n {
+		Must(client.CoreV1().ConfigMaps(name).Create(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{
+			Name: fmt.Sprint("c", i), Labels: map[string]string{"parity": fmt.Sprint(i % 2)},
+		}}, metav1.CreateOptions{}))(t)
+	}
+	return name
+}
+
+// network is a client's load balancer over some servers, with faults.
+type network struct {
+	servers []*controlplane.Server
+
+	mu       sync.Mutex
+	requests []call
+	open     []context.CancelFunc
+	// intercept, if set, sees each request first. It may wait, and may answer in the server's place.
+	intercept func(*http.Request) (*http.Response, error)
+}
+
+type call struct {
+	method, path string
+	query        url.Values
+	status       int
+}
+
+func (c call) isWatch() bool { return c.query.Get("watch") == "true" }
+func (c call) isList() bool  { return c.query.Has("limit") }
+
+func newNetwork(t *testing.T, names ...string) *network {
+	t.Helper()
+	n := &network{}
+	for _, name := range names {
+		n.servers = append(n.servers, server(t, name))
+	}
+	return n
+}
+
+func (n *network) config() *rest.Config {
+	config := n.servers[0].Config()
+	config.WarningHandler = rest.NoWarnings{}
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return balancer{n, next} })
+	return config
+}
+
+type balancer struct {
+	*network
+	next http.RoundTripper
+}
+
+func (b balancer) RoundTrip(req *http.Request) (resp *http.Response, err error) {
+	ctx, cancel := context.WithCancel(req.Context())
+	req = req.Clone(ctx)
+	b.mu.Lock()
+	i := len(b.requests)
+	b.requests, b.open = append(b.requests, call{method: req.Method, path: req.URL.Path, query: req.URL.Query()}), append(b.open, cancel)
+	intercept := b.intercept
+	b.mu.Unlock()
+	req.URL.Host = b.servers[(i+i/5)%len(b.servers)].Address() // in no step with a client's own cycle
+	if intercept != nil {
+		resp, err = intercept(req)
+	}
+	if resp == nil && err == nil {
+		resp, err = b.next.RoundTrip(req)
+	}
+	if err == nil {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.requests[i].status = resp.StatusCode
+	}
+	return resp, err
+}
+
+func (n *network) setIntercept(intercept func(*http.Request) (*http.Response, error)) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.intercept = intercept
+}
+
+// disconnect breaks every request in flight.
+func (n *network) disconnect() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, cancel := range n.open {
+		cancel()
+	}
+	n.open = nil
+}
+
+func (n *network) calls() []call {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return slices.Clone(n.requests)
+}
+
+func expired() *http.Response {
+	const body = `{"kind":"Status","apiVersion":"v1","status":"Failure","reason":"Expired","code":410}`
+	return &http.Response{StatusCode: http.StatusGone, Header: http.Header{"Content-Type": {"application/json"}}, Body: io.NopCloser(bytes.NewBufferString(body))}
+}
+
+// background runs a function until the test ends, or until stop is called, and waits for it.
+func background(t *testing.T, run func(context.Context)) (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { run(ctx) })
+	stop = func() {
+		cancel()
+		running.Wait()
+	}
+	t.Cleanup(stop)
+	return stop
+}
+
+func gather(t *testing.T, registry prometheus.Gatherer) controlplane.Metrics {
+	t.Helper()
+	metrics := controlplane.Metrics{}
+	for _, family := range Must(registry.Gather())(t) {
+		metrics[family.GetName()] = family
+	}
+	return metrics
+}

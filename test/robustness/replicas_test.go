@@ -1,0 +1,262 @@
+// Package robustness runs real processes under seeded faults, and checks what they recorded.
+package robustness
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"path/filepath"
+	"slices"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/test/internal/bundles"
+	"github.com/kubeshard/kubeshard/test/internal/controlplane"
+	"github.com/kubeshard/kubeshard/test/internal/history"
+	"github.com/kubeshard/kubeshard/test/internal/tcpproxy"
+	. "github.com/kubeshard/kubeshard/test/internal/testenv"
+)
+
+var faultCount = flag.Int("faults", 11, "the number of faults to inject")
+
+const (
+	leaseDuration = 2 * time.Second
+	parents       = 150
+)
+
+// rig is two API servers on one etcd, some replicas behind a load balancer each, and a writer.
+type rig struct {
+	t       *testing.T
+	rng     *rand.Rand
+	cluster *controlplane.Cluster
+	servers []*controlplane.Server
+	client  kubernetes.Interface
+	fleet   *bundles.Fleet
+	proxies map[*bundles.Replica]*tcpproxy.Proxy
+	log     *history.Log
+	// stopWriter waits for the last write.
+	stopWriter func()
+}
+
+func newRig(t *testing.T, servers int, args ...string) *rig {
+	t.Logf("seed %d", *Seed)
+	dir := t.ArtifactDir()
+	r := &rig{t: t, rng: rand.New(rand.NewPCG(*Seed, 0)), cluster: Cluster(t), proxies: map[*bundles.Replica]*tcpproxy.Proxy{}}
+	for range servers {
+		r.servers = append(r.servers, Server(t, r.cluster))
+	}
+	config := r.servers[0].Config()
+	Check(t, bundles.Install(t.Context(), config))
+	config.Host, config.Timeout = "https://"+r.balancer().Address(), 2*time.Second
+	r.client, r.log = Must(kubernetes.NewForConfig(config))(t), Must(history.Open(filepath.Join(dir, "history")))(t)
+	r.fleet = &bundles.Fleet{Binary: Binary("../tools/replica"), Dir: dir, Server: r.servers[0], Args: append([]string{
+		"--history", filepath.Join(dir, "history"), "--lease-duration", leaseDuration.String(), "--work=30ms", "--requeue=1s",
+	}, args...)}
+	t.Cleanup(r.fleet.Kill)
+
+	objects := Must(bundles.Client(config))(t)
+	Eventually(t, func() error { return bundles.Create(t.Context(), objects, "default", parents, 0, func() {}) })
+	for i := range parents {
+		r.log.Record(history.Event{Kind: history.Wrote, Object: bundles.Name(i), Generation: 1})
+	}
+	ctx, cancel := context.WithCancel(t.Context())
+	var writer sync.WaitGroup
+	writer.Go(func() {
+		rng := rand.New(rand.NewPCG(*Seed, 1))
+		// A write that fails under a fault may or may not be stored. Only confirmed ones are owed a reconcile.
+		for n, live := 1, parents; ctx.Err() == nil; n++ {
+			if i := rng.IntN(live); n%400 == 0 && live > parents*2/3 {
+				live--
+				r.log.Record(history.Event{Kind: history.Deleted, Object: bundles.Name(live)})
+				_ = objects.Namespace("default").Delete(ctx, bundles.Name(live), metav1.DeleteOptions{})
+			} else if generation, err := bundles.SetMessage(ctx, objects.Namespace("default"), i, n); err == nil {
+				r.log.Record(history.Event{Kind: history.Wrote, Object: bundles.Name(i), Generation: generation})
+			}
+			time.Sleep(30 * time.Millisecond)
+		}
+	})
+	r.stopWriter = func() { cancel(); writer.Wait() }
+	t.Cleanup(r.stopWriter)
+	return r
+}
+
+func (r *rig) balancer() *tcpproxy.Proxy {
+	var backends []string
+	for _, s := range r.servers {
+		backends = append(backends, s.Address())
+	}
+	return Must(tcpproxy.Start(r.t.Context(), backends...))(r.t)
+}
+
+func (r *rig) add() *bundles.Replica {
+	proxy := r.balancer()
+	replica := Must(r.fleet.Add(proxy.Address()))(r.t)
+	r.proxies[replica] = proxy
+	// A replica that cannot reach a server at its start exits, to be restarted by its kubelet.
+	Eventually(r.t, func() error {
+		Check(r.t, r.fleet.Crashed())
+		if !slices.ContainsFunc(r.members(), func(m leases.Member) bool { return m.Identity == replica.Identity }) {
+			return errors.New("the new replica has not joined")
+		}
+		return nil
+	})
+	return replica
+}
+
+// members returns the records in the Leases, oldest first, or none if they cannot be read now.
+func (r *rig) members() (members []leases.Member) {
+	list, err := r.client.CoordinationV1().Leases(bundles.LeaseNamespace).List(r.t.Context(), metav1.ListOptions{})
+	if err != nil {
+		return nil
+	}
+	slices.SortStableFunc(list.Items, func(a, b coordinationv1.Lease) int { return a.CreationTimestamp.Compare(b.CreationTimestamp.Time) })
+	for i := range list.Items {
+		if member, err := leases.Read[leases.Member](&list.Items[i]); err == nil && member.Identity != "" {
+			members = append(members, member)
+		}
+	}
+	return members
+}
+
+func (r *rig) anyReplica() *bundles.Replica { return r.fleet.Running[r.rng.IntN(len(r.fleet.Running))] }
+
+func (r *rig) kill(replica *bundles.Replica) {
+	r.fleet.Remove(replica).Kill()
+	r.log.Record(history.Event{Kind: history.Killed, Replica: replica.Identity})
+}
+
+func (r *rig) stop(replica *bundles.Replica) {
+	r.fleet.Remove(replica).Signal(syscall.SIGTERM)
+	if replica.Err() != nil {
+		r.t.Fatal(replica.Failure())
+	}
+}
+
+func (r *rig) sleep(upTo time.Duration) { time.Sleep(time.Duration(r.rng.Int64N(int64(upTo)))) }
+
+func (r *rig) settle() {
+	Eventually(r.t, func() error {
+		Check(r.t, r.fleet.Crashed())
+		_, err := bundles.Shares(r.t.Context(), r.client, r.fleet.Identities())
+		return err
+	})
+}
+
+type fault struct {
+	name   string
+	inject func(*rig)
+}
+
+var faults = []fault{
+	{"scale up", func(r *rig) { r.add() }},
+	{"scale down", func(r *rig) { r.stop(r.anyReplica()) }},
+	{"rolling restart", func(r *rig) {
+		for _, old := range slices.Clone(r.fleet.Running) {
+			r.add()
+			r.stop(old)
+		}
+	}},
+	{"SIGKILL", func(r *rig) { r.kill(r.anyReplica()) }},
+	{"SIGKILL of the planner", func(r *rig) {
+		var planner *bundles.Replica
+		for _, member := range r.members() {
+			if i := slices.Index(r.fleet.Identities(), member.Identity); i >= 0 {
+				planner = cmp.Or(planner, r.fleet.Running[i])
+			}
+		}
+		r.kill(cmp.Or(planner, r.anyReplica()))
+	}},
+	{"SIGKILL in mid-handoff", func(r *rig) {
+		r.settle()
+		giver, taker := r.anyReplica(), r.add()
+		r.sleep(100 * time.Millisecond)
+		r.kill([]*bundles.Replica{giver, taker}[r.rng.IntN(2)])
+	}},
+	{"SIGSTOP past the Lease", func(r *rig) {
+		replica := r.anyReplica()
+		r.log.Record(history.Event{Kind: history.Paused, Replica: replica.Identity})
+		replica.Signal(syscall.SIGSTOP)
+		time.Sleep(leaseDuration + 500*time.Millisecond)
+		r.sleep(time.Second)
+		r.log.Record(history.Event{Kind: history.Resumed, Replica: replica.Identity})
+		replica.Signal(syscall.SIGCONT)
+	}},
+	{"cut off", func(r *rig) {
+		proxy := r.proxies[r.anyReplica()]
+		proxy.Cut(true)
+		r.sleep(2 * leaseDuration)
+		proxy.Cut(false)
+	}},
+	{"Leases deleted", func(r *rig) {
+		Eventually(r.t, func() error {
+			return r.client.CoordinationV1().Leases(bundles.LeaseNamespace).DeleteCollection(r.t.Context(), metav1.DeleteOptions{}, metav1.ListOptions{})
+		})
+	}},
+	{"API server restart", func(r *rig) { Check(r.t, r.servers[r.rng.IntN(len(r.servers))].Restart(r.t.Context())) }},
+	{"etcd restart", func(r *rig) {
+		r.cluster.StopEtcd()
+		r.sleep(time.Second)
+		Check(r.t, r.cluster.StartEtcd(r.t.Context()))
+	}},
+}
+
+func TestReplicasUnderFaults(t *testing.T) {
+	r := newRig(t, 2)
+	injected := map[string]int{}
+	var order []int
+	for n := range *faultCount {
+		for len(r.fleet.Running) < 3 {
+			r.add()
+		}
+		if len(r.fleet.Running) > 5 {
+			r.stop(r.anyReplica())
+		}
+		// Half the faults strike before the group has recovered from the last.
+		if n == 0 || r.rng.IntN(2) == 0 {
+			r.settle()
+		}
+		r.sleep(300 * time.Millisecond)
+		if len(order) == 0 {
+			order = r.rng.Perm(len(faults))
+		}
+		f := faults[order[0]]
+		order = order[1:]
+		injected[f.name]++
+		f.inject(r)
+	}
+	r.settle()
+	r.stopWriter()
+	Eventually(t, func() error { return errors.Join(history.Unreconciled(Must(r.log.Read())(t))...) })
+	for len(r.fleet.Running) > 0 {
+		r.stop(r.anyReplica())
+	}
+	summary, err := history.Check(Must(r.log.Read())(t))
+	t.Logf("%+v after %v", summary, injected)
+	if Check(t, err); summary.Handoffs == 0 || summary.Children < parents {
+		t.Error("the history is too thin to show anything")
+	}
+}
+
+func TestCheckerCatchesABrokenHandoff(t *testing.T) {
+	r := newRig(t, 1, "--break-drain")
+	for range 2 {
+		r.add()
+		r.settle()
+	}
+	Eventually(t, func() error {
+		if _, err := history.Check(Must(r.log.Read())(t)); !errors.Is(err, history.ErrTwoOwners) {
+			return fmt.Errorf("a handoff that does not wait for work went unnoticed: %w", err)
+		}
+		return nil
+	})
+}
