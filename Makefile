@@ -36,6 +36,8 @@ server: assemble
 	@go build -C $(TREE) -ldflags "$(call server-ldflags,+kubeshard.$(VERSION),$$(git -C $(TREE) rev-parse HEAD))" -o $(BIN)/kube-apiserver ./cmd/kube-apiserver
 
 clients:
+	go build -ldflags '-s -w' -o $(BIN)/ ./cmd/kubectl-shard
+	cp cmd/kubectl-shard/kubectl_complete-shard $(BIN)/
 	go build -ldflags '-s -w' -o $(BIN)/example-controller ./examples/controller
 	go build -C test -ldflags '-s -w' -o $(BIN)/ ./cmd/kubeshard-up
 

@@ -57,6 +57,8 @@ type Member struct {
 	State  State     `json:"state,omitempty"`
 	// Replaces names this process's previous Lease, under which it has stopped all work.
 	Replaces string `json:"replaces,omitempty"`
+	// Resources gives the key of each sharded resource, for people and tools.
+	Resources map[string]shard.Key `json:"resources,omitempty"`
 }
 
 // Plan says who should own what, by the names of members' Leases. It also lists everyone who

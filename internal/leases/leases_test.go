@@ -3,6 +3,7 @@ package leases
 import (
 	"errors"
 	"maps"
+	"reflect"
 	"testing"
 	"time"
 
@@ -32,7 +33,7 @@ func TestFormat1(t *testing.T) {
 	}
 	duration := metav1.Duration{Duration: 15 * time.Second}
 	want := Member{Identity: "pod-1", Key: shard.NamespacedName, Hash: shard.XXH64, Duration: duration, Claims: claims, State: Leaving, Replaces: "g.b"}
-	if got, err := Read[Member](memberV1); err != nil || got != want {
+	if got, err := Read[Member](memberV1); err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("read %+v, %v", got, err)
 	}
 	if got, err := Read[Plan](planV1); err != nil || !maps.Equal(got.Members, map[string]Share{"g.a": {claims, duration}}) {

@@ -51,6 +51,8 @@ type Options struct {
 	// differ refuse to work together. The default is shard.NamespacedName, with its default hash.
 	Key  shard.Key
 	Hash shard.Hash
+	// Resources tells `kubectl shard which` the key of each sharded resource, by names such as "deployments.apps".
+	Resources map[string]shard.Key
 
 	// Cache, if set, is given the ranges that the replica owns or is about to. Start it with none.
 	Cache Cache

@@ -164,7 +164,7 @@ func (s *session) follow(ctx context.Context, c *census) {
 
 func (s *session) record() leases.Member {
 	record := leases.Member{
-		Identity: s.options.Identity, Key: s.options.Key, Hash: s.options.Hash, Replaces: s.replaces,
+		Identity: s.options.Identity, Key: s.options.Key, Hash: s.options.Hash, Resources: s.options.Resources, Replaces: s.replaces,
 		Duration: metav1.Duration{Duration: s.options.Timings.LeaseDuration}, Claims: s.wantedClaims(),
 	}
 	if s.leaving() {
@@ -177,11 +177,11 @@ func (s *session) record() leases.Member {
 
 // writeDue returns when our Lease must next be written.
 func (s *session) writeDue(c *census) time.Time {
-	period := s.options.Timings.RenewPeriod
+	period, record := s.options.Timings.RenewPeriod, s.record()
 	switch {
 	case s.failed:
 		return s.attemptedAt.Add(period / 4)
-	case s.record() != s.lease.record:
+	case record.Claims != s.lease.record.Claims || record.State != s.lease.record.State:
 		return s.attemptedAt
 	case c != nil && c.nextExpiry.After(s.attemptedAt) && c.nextExpiry.Before(s.attemptedAt.Add(period)):
 		return c.nextExpiry // Seeing this write come back proves that the silence lasted.

@@ -68,8 +68,12 @@ func NewManager(config *rest.Config, managerOptions manager.Options, options Opt
 		return nil, err
 	}
 	m.shard = informer.NewShard(discoveryClient, shard.None(), informer.Options{Metrics: metrics.Registry, RequireServerFiltering: options.RequireServerFiltering})
+	resources := map[string]shard.Key{}
+	for _, k := range m.kinds {
+		resources[k.resource.GroupResource().String()] = k.locator.Key()
+	}
 	if m.coordinator, err = coordinator.New(leases, coordinator.Options{
-		Namespace: options.Namespace, Group: options.Group, Identity: options.Identity, Key: options.Key, Hash: options.Hash,
+		Namespace: options.Namespace, Group: options.Group, Identity: options.Identity, Key: options.Key, Hash: options.Hash, Resources: resources,
 		Cache: m.shard, OnGain: m.gained, OnLoss: m.lost, Timings: options.Timings, Metrics: metrics.Registry,
 	}); err != nil {
 		return nil, err

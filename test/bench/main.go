@@ -33,9 +33,16 @@ var suites = []suite{
 	{"writes", writesSuite},
 	{"compaction", compactionSuite},
 	{"cache", cacheSuite},
+	{"informer", informerSuite},
+	{"controller", controllerSuite},
+	{"start", startSuite},
 }
 
 func main() {
+	if len(os.Args) == 4 && os.Args[1] == clientCommand {
+		runClient(os.Args[2], os.Args[3])
+		return
+	}
 	c := config{shards: []int{1, 4, 16, 64, 256, 1024}}
 	var names []string
 	for _, s := range suites {

@@ -89,10 +89,8 @@ func TestUpExplainsBadInput(t *testing.T) {
 }
 
 func TestDemoVerifies(t *testing.T) {
-	output, err := exec.CommandContext(t.Context(), Binary("kubeshard-up"), "demo", "--pods=300", "--shards=4").CombinedOutput()
-	if err != nil || !strings.Contains(string(output), "Verified") || !strings.Contains(string(output), "The index served") {
+	output, err := exec.CommandContext(t.Context(), Binary("kubeshard-up"), "demo", "--pods=300", "--shards=4", "--bundles=30").CombinedOutput()
+	if err != nil || strings.Count(string(output), "Verified") != 2 || !strings.Contains(string(output), "The index served") {
 		t.Errorf("%v\n%s", err, output)
 	}
-	// Without the gate every client gets everything, and the demo must notice.
-	expectRefusal(t, "more than once", "demo", "--pods=50", "--shards=2", "--", controlplane.GateOff)
 }

@@ -100,7 +100,7 @@ func TestInformerAgreesWithAModel(t *testing.T) {
 				w := &world{t: t, rng: rand.New(rand.NewPCG(*Seed, uint64(len(servers)+len(key)))), writer: admin(t), ns: newNamespace(t, 0)}
 				if servers == "restarts" {
 					w.net = &network{servers: []*controlplane.Server{Server(t, sharedCluster)}}
-					defer w.net.servers[0].Kill()
+					defer func() { w.net.servers[0].Kill() }()
 				} else {
 					w.net = newNetwork(t, strings.Split(servers, ",")...)
 				}
@@ -165,7 +165,7 @@ func (w *world) randomRanges() (ranges shard.Set) {
 func (w *world) write() {
 	client, name := w.writer.CoreV1().ConfigMaps(w.ns), fmt.Sprint("o", w.rng.IntN(30))
 	c := change{before: w.objects[name]}
-	next := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{"team": fmt.Sprint(w.rng.IntN(40))}}, Data: map[string]string{"n": fmt.Sprint(len(w.changes))}}
+	next := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{"team": fmt.Sprint(w.rng.IntN(400))}}, Data: map[string]string{"n": fmt.Sprint(len(w.changes))}}
 	switch action := w.rng.IntN(4); {
 	case c.before == nil:
 		c.after = Must(client.Create(w.t.Context(), next, metav1.CreateOptions{}))(w.t)

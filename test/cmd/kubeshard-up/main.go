@@ -3,7 +3,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -15,7 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kubeshard/kubeshard/test/internal/controlplane"
-	"github.com/kubeshard/kubeshard/test/internal/demo"
+	"github.com/kubeshard/kubeshard/test/internal/manifest"
 )
 
 func main() {
@@ -61,6 +60,7 @@ func newCommand() *cobra.Command {
 	var choice serverChoice
 	var dir string
 	var port int
+	var paths []string
 	cmd := &cobra.Command{
 		Use:   "kubeshard-up [flags] [-- kube-apiserver flags]",
 		Short: "Run a local Kubernetes control plane with sharding on",
@@ -68,6 +68,9 @@ func newCommand() *cobra.Command {
 There are no nodes and no controller manager: objects are stored, and nothing acts on them.`,
 		Example: `  # Start, keeping the data in ./.kubeshard
   kubeshard-up
+
+  # Start with your CRDs and objects
+  kubeshard-up --apply config/crd --apply samples.yaml
 
   # Scan instead of using the index
   kubeshard-up -- --feature-gates=ShardedWatchCacheIndex=false`,
@@ -79,7 +82,7 @@ There are no nodes and no controller manager: objects are stored, and nothing ac
 			if err != nil {
 				return err
 			}
-			return up(cmd, dir, options)
+			return up(cmd, dir, paths, options)
 		},
 	}
 	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
@@ -90,12 +93,17 @@ There are no nodes and no controller manager: objects are stored, and nothing ac
 	cmd.MarkFlagsMutuallyExclusive("apiserver", "stock")
 	cmd.Flags().StringVar(&dir, "data-dir", ".kubeshard", "the directory for etcd's data, keys, logs and the kubeconfig")
 	cmd.Flags().IntVar(&port, "port", 6443, "the API server's port; 0 picks a free one")
+	cmd.Flags().StringArrayVar(&paths, "apply", nil, "a manifest, or a directory of them, to apply at start; may be repeated")
 	cmd.AddCommand(newDemoCommand(&choice))
 	return cmd
 }
 
-func up(cmd *cobra.Command, dir string, options controlplane.ServerOptions) error {
+func up(cmd *cobra.Command, dir string, paths []string, options controlplane.ServerOptions) error {
 	ctx, began := cmd.Context(), time.Now()
+	objects, err := manifest.Read(paths...)
+	if err != nil {
+		return fmt.Errorf("nothing was started or applied:\n%w", err)
+	}
 	cluster, err := controlplane.Start(ctx, controlplane.Options{Dir: dir})
 	if err != nil {
 		return err
@@ -104,6 +112,12 @@ func up(cmd *cobra.Command, dir string, options controlplane.ServerOptions) erro
 	server, err := cluster.StartServer(ctx, options)
 	if err != nil {
 		return err
+	}
+	if len(paths) > 0 {
+		if err := manifest.Apply(ctx, server.Config(), objects, manifest.Workers); err != nil {
+			return err
+		}
+		fmt.Fprintf(cmd.OutOrStdout(), "Applied %d objects.\n", len(objects))
 	}
 	kubeconfig, err := server.WriteKubeconfig()
 	if err != nil {
@@ -117,43 +131,6 @@ func up(cmd *cobra.Command, dir string, options controlplane.ServerOptions) erro
 	case <-server.Done():
 		return server.Failure()
 	}
-}
-
-func newDemoCommand(choice *serverChoice) *cobra.Command {
-	var sizes demo.Options
-	cmd := &cobra.Command{
-		Use:   "demo [flags] [-- kube-apiserver flags]",
-		Short: "Show sharding on a throwaway control plane, and verify the result",
-		Args:  onlyAfterDash,
-		RunE: func(cmd *cobra.Command, flags []string) error {
-			if sizes.Pods < 1 || sizes.Shards < 1 {
-				return errors.New("--pods and --shards must be at least 1")
-			}
-			options, err := choice.options(0, flags)
-			if err != nil {
-				return err
-			}
-			dir, err := os.MkdirTemp("", "kubeshard-demo")
-			if err != nil {
-				return err
-			}
-			defer os.RemoveAll(dir)
-			fmt.Fprintln(cmd.OutOrStdout(), "Starting etcd and kube-apiserver")
-			cluster, err := controlplane.Start(cmd.Context(), controlplane.Options{Dir: dir, Disposable: true})
-			if err != nil {
-				return err
-			}
-			defer cluster.Stop()
-			server, err := cluster.StartServer(cmd.Context(), options)
-			if err != nil {
-				return err
-			}
-			return demo.Run(cmd.Context(), cmd.OutOrStdout(), server, sizes)
-		},
-	}
-	cmd.Flags().IntVar(&sizes.Pods, "pods", 10000, "the number of pods")
-	cmd.Flags().IntVar(&sizes.Shards, "shards", 16, "the number of clients that share them")
-	return cmd
 }
 
 var shellSafe = regexp.MustCompile(`^[\w./-]+$`)

@@ -21,11 +21,14 @@ func create(ctx context.Context, client kubernetes.Interface, book *ledger, i in
 	return err
 }
 
-// churn updates, replaces and adds pods: a fifth of their number in all.
-func churn(ctx context.Context, out io.Writer, client kubernetes.Interface, book *ledger, pods int) error {
+// churn updates, replaces and adds pods: a fifth of their number in all. It calls halfway once.
+func churn(ctx context.Context, out io.Writer, client kubernetes.Interface, book *ledger, pods int, halfway func()) error {
 	bar := newProgress(out, "Changing pods", max(1, pods/5))
 	return workload.Parallel(ctx, writers, bar.total, func(ctx context.Context, i int) error {
 		defer bar.step()
+		if i == bar.total/2 {
+			halfway()
+		}
 		if i%4 == 1 {
 			return create(ctx, client, book, pods+i)
 		}
@@ -54,8 +57,8 @@ func reportIndex(ctx context.Context, out io.Writer, server *controlplane.Server
 	}
 	const reads, pods = "apiserver_shard_reads_total", "resource=pods"
 	indexed, all := metrics.Sum(reads, pods, "source=index"), metrics.Sum(reads, pods)
-	if all == 0 {
-		fmt.Fprintln(out, "This server has no shard index.")
+	if indexed == 0 {
+		fmt.Fprintln(out, "This server used no shard index.")
 		return nil
 	}
 	fmt.Fprintf(out, "The index served %.0f of %.0f sharded reads, and spared the watchers %.0f events of other shards.\n",

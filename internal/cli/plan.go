@@ -1,0 +1,221 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"slices"
+	"sort"
+	"strings"
+
+	"github.com/spf13/cobra"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/metadata"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/tools/pager"
+
+	"github.com/kubeshard/kubeshard/internal/capability"
+	"github.com/kubeshard/kubeshard/pkg/informer"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+const maxPlannedShards = 65536
+
+type planOptions struct {
+	selection
+	shards    int
+	chunkSize int64
+	format    string
+}
+
+type planResult struct {
+	Collection string         `json:"collection"`
+	Key        shard.Key      `json:"key"`
+	Hash       shard.Hash     `json:"hash"`
+	Objects    int            `json:"objects"`
+	Shards     []plannedShard `json:"shards"`
+	// Largest is the largest shard over the mean.
+	Largest float64      `json:"largest"`
+	Skewed  bool         `json:"skewed"`
+	Better  *alternative `json:"better,omitempty"`
+}
+
+type plannedShard struct {
+	Objects  int    `json:"objects"`
+	Selector string `json:"selector"`
+}
+
+type alternative struct {
+	Key     shard.Key  `json:"key"`
+	Hash    shard.Hash `json:"hash"`
+	Largest float64    `json:"largest"`
+}
+
+func (a *app) planCommand() *cobra.Command {
+	var o planOptions
+	cmd := &cobra.Command{
+		Use:   "plan RESOURCE --shards COUNT",
+		Short: "Show how the real objects would spread over some number of shards",
+		Example: `  kubectl shard plan pods -A --shards 8
+  kubectl shard plan pods -A --shards 4 --key namespace --hash fnv1a
+  kubectl shard plan cm --shards 16 -o json`,
+		Args:              needs("RESOURCE"),
+		ValidArgsFunction: a.completeResources,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			result, err := a.plan(cmd.Context(), args[0], o)
+			if err != nil {
+				return err
+			}
+			if o.format != "" {
+				return encode(a.out, o.format, result)
+			}
+			a.printPlan(result)
+			return nil
+		},
+	}
+	o.addFlags(cmd)
+	cmd.Flags().IntVar(&o.shards, "shards", 0, "the number of shards")
+	cmd.Flags().Int64Var(&o.chunkSize, "chunk-size", 2000, "the number of objects in each request")
+	outputFlag(cmd, &o.format, "json", "yaml")
+	return cmd
+}
+
+// tally counts objects by shard. It is all that a plan keeps in memory.
+type tally struct {
+	locator shard.Locator
+	counts  []int
+}
+
+func (t tally) total() (n int) {
+	for _, count := range t.counts {
+		n += count
+	}
+	return n
+}
+
+func (t tally) largest() float64 {
+	return float64(slices.Max(t.counts)*len(t.counts)) / float64(max(1, t.total()))
+}
+
+// skewed reports whether the largest shard is a fifth above the mean, and more than chance explains.
+func (t tally) skewed() bool {
+	mean := float64(t.total()) / float64(len(t.counts))
+	return t.largest() > 1.2 && float64(slices.Max(t.counts)) > mean+4*math.Sqrt(mean)+2
+}
+
+// candidates returns the chosen key and hash, and then what to suggest, the smallest change first.
+func candidates(chosen shard.Locator, shards int) []tally {
+	tallies := []tally{{chosen, make([]int, shards)}}
+	for _, c := range []alternative{{Key: chosen.Key(), Hash: shard.XXH64}, {Key: shard.NamespacedName}, {Key: shard.UID}} {
+		locator, _ := shard.NewLocator(c.Key, c.Hash) // These are all valid.
+		tallies = append(tallies, tally{locator, make([]int, shards)})
+	}
+	return tallies
+}
+
+func (a *app) plan(ctx context.Context, resource string, o planOptions) (result planResult, err error) {
+	if o.shards < 1 || o.shards > maxPlannedShards || o.chunkSize < 1 {
+		return result, fmt.Errorf("--shards must be from 1 to %d, and --chunk-size at least 1", maxPlannedShards)
+	}
+	locator, err := o.locator()
+	if err != nil {
+		return result, err
+	}
+	c, err := a.resolve(resource, o.allNamespaces)
+	if err != nil {
+		return result, err
+	}
+	entry, err := a.advertised(ctx, c, locator)
+	if err != nil {
+		return result, err
+	}
+	if entry == nil && !capability.Upstream.Supports(locator) {
+		a.err.line(yellow, fmt.Sprintf("The server does not shard by %s with %s: clients would filter locally.", shortKey(locator.Key()), locator.Hash()))
+	}
+	parts, tallies := shard.All().Split(o.shards), candidates(locator, o.shards)
+	if err := a.count(ctx, c, o, parts, tallies); err != nil {
+		return result, err
+	}
+	chosen := tallies[0]
+	result = planResult{Collection: c.String(), Key: locator.Key(), Hash: locator.Hash(), Objects: chosen.total(), Largest: chosen.largest(), Skewed: chosen.skewed()}
+	for i, part := range parts {
+		selector, err := shard.Selector{Key: result.Key, Hash: result.Hash, Ranges: part}.Text()
+		if err != nil {
+			return result, err
+		}
+		result.Shards = append(result.Shards, plannedShard{chosen.counts[i], selector})
+	}
+	if i := slices.IndexFunc(tallies, func(t tally) bool { return !t.skewed() }); i > 0 {
+		result.Better = &alternative{tallies[i].locator.Key(), tallies[i].locator.Hash(), tallies[i].largest()}
+	}
+	return result, nil
+}
+
+func (a *app) count(ctx context.Context, c collection, o planOptions, parts []shard.Set, tallies []tally) error {
+	lister, err := listerOf(c, needsWholeObjects(tallies[0].locator))
+	if err != nil {
+		return err
+	}
+	starts := make([]uint64, len(parts))
+	for i, part := range parts {
+		starts[i] = part.Ranges()[0].First
+	}
+	pages := pager.New(lister.ListWithContext)
+	pages.PageSize, pages.PageBufferSize = o.chunkSize, 0
+	read := int64(0)
+	defer a.err.control("\r\x1b[K")
+	return pages.EachListItem(ctx, metav1.ListOptions{LabelSelector: o.labels}, func(obj runtime.Object) error {
+		if read++; read%o.chunkSize == 0 {
+			a.err.control(fmt.Sprintf("\rRead %d objects", read))
+		}
+		for _, t := range tallies {
+			point, err := t.locator.Point(obj.(metav1.Object))
+			if err != nil {
+				return err
+			}
+			t.counts[sort.Search(len(starts), func(i int) bool { return starts[i] > point })-1]++
+		}
+		return nil
+	})
+}
+
+func listerOf(c collection, wholeObjects bool) (cache.ListerWithContext, error) {
+	if wholeObjects {
+		client, err := dynamic.NewForConfig(c.config)
+		if err != nil {
+			return nil, err
+		}
+		return cache.ToListerWithContext(informer.From(client.Resource(c.Resource).Namespace(c.namespace)).ListWatch), nil
+	}
+	client, err := metadata.NewForConfig(c.config)
+	if err != nil {
+		return nil, err
+	}
+	return cache.ToListerWithContext(informer.From(client.Resource(c.Resource).Namespace(c.namespace)).ListWatch), nil
+}
+
+func (a *app) printPlan(result planResult) {
+	const width = 40
+	fmt.Fprintf(a.out, "%d %s, by %s with %s\n\n", result.Objects, result.Collection, shortKey(result.Key), result.Hash)
+	most := max(1, slices.MaxFunc(result.Shards, func(x, y plannedShard) int { return x.Objects - y.Objects }).Objects)
+	bars, selectors := []row{{cells: []string{"SHARD", "OBJECTS", "SHARE"}}}, []row{{cells: []string{"SHARD", "SELECTOR"}}}
+	for i, s := range result.Shards {
+		name := fmt.Sprintf("%d/%d", i, len(result.Shards))
+		bar := row{cells: []string{name, fmt.Sprint(s.Objects), percent(float64(s.Objects) / float64(max(1, result.Objects))), strings.Repeat("█", (s.Objects*width+most-1)/most)}}
+		if result.Skewed && s.Objects == most {
+			bar.colour = yellow
+		}
+		bars, selectors = append(bars, bar), append(selectors, row{cells: []string{name, s.Selector}})
+	}
+	a.out.table(bars)
+	fmt.Fprintln(a.out)
+	a.out.table(selectors)
+	if result.Skewed {
+		a.out.line(yellow, fmt.Sprintf("\nWarning: skewed. The largest shard has %.1f times the mean.", result.Largest))
+	}
+	if b := result.Better; b != nil {
+		fmt.Fprintf(a.out, "With --key %s --hash %s it would have %.2f times the mean.\n", shortKey(b.Key), b.Hash, b.Largest)
+	}
+}

@@ -1,0 +1,170 @@
+// Package groupstatus describes groups of replicas from their Leases, for people.
+// It judges age by the renewal times in them, and so trusts clocks as the replicas themselves never do.
+package groupstatus
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/slots"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// Group is the replicas that share one line.
+type Group struct {
+	Namespace string               `json:"namespace"`
+	Name      string               `json:"name"`
+	Key       shard.Key            `json:"key"`
+	Hash      shard.Hash           `json:"hash"`
+	Resources map[string]shard.Key `json:"resources,omitempty"`
+	Replicas  []Replica            `json:"replicas"`
+	Handoffs  []Handoff            `json:"handoffs,omitempty"`
+	// Gaps is what no live replica claims.
+	Gaps     Part     `json:"gaps"`
+	Problems []string `json:"problems,omitempty"`
+}
+
+// Part is some of the line.
+type Part struct {
+	Share float64   `json:"share"`
+	Slots slots.Set `json:"slots"`
+}
+
+func partOf(set slots.Set) Part { return Part{set.Fraction(), set} }
+
+// States of a replica.
+const (
+	Active  = "active"
+	Joining = "joining"
+	Leaving = "leaving"
+	Left    = "left"
+	Stale   = "stale"
+)
+
+// Replica is one member.
+type Replica struct {
+	Identity string    `json:"identity"`
+	Lease    string    `json:"lease"`
+	State    string    `json:"state"`
+	Renewed  time.Time `json:"renewed"`
+	Owns     Part      `json:"owns"`
+
+	claims, planned slots.Set
+}
+
+// Live reports whether the replica can be expected to be working.
+func (r Replica) Live() bool { return r.State != Stale && r.State != Left }
+
+// Handoff is slots that the plan gives to another replica than their owner.
+type Handoff struct {
+	From string `json:"from"`
+	To   string `json:"to"`
+	// Phase is "warming" while the new owner syncs, and "draining" while the old one finishes.
+	Phase string `json:"phase"`
+	Part
+}
+
+// Describe sorts Leases into groups, in order of namespace and name.
+func Describe(all []coordinationv1.Lease, now time.Time) []Group {
+	byGroup := map[[2]string][]*coordinationv1.Lease{}
+	for i := range all {
+		id := [2]string{all[i].Namespace, all[i].Labels[leases.GroupLabel]}
+		byGroup[id] = append(byGroup[id], &all[i])
+	}
+	groups := []Group{}
+	for _, id := range slices.SortedFunc(maps.Keys(byGroup), func(a, b [2]string) int { return slices.Compare(a[:], b[:]) }) {
+		g := Group{Namespace: id[0], Name: id[1], Replicas: []Replica{}}
+		g.read(byGroup[id], now)
+		g.divide()
+		groups = append(groups, g)
+	}
+	return groups
+}
+
+func (g *Group) read(own []*coordinationv1.Lease, now time.Time) {
+	var plan leases.Plan
+	var err error
+	if i := slices.IndexFunc(own, func(l *coordinationv1.Lease) bool { return l.Name == leases.PlanName(g.Name) }); i < 0 {
+		g.Problems = append(g.Problems, "there is no plan yet; the replicas wait one Lease duration before they make one")
+	} else if plan, err = leases.Read[leases.Plan](own[i]); err != nil {
+		g.Problems = append(g.Problems, err.Error())
+	}
+	replaced, found := map[string]bool{}, map[string]bool{}
+	for _, lease := range own {
+		if found[lease.Name] = true; lease.Name == leases.PlanName(g.Name) {
+			continue
+		}
+		member, err := leases.Read[leases.Member](lease)
+		if err != nil {
+			g.Problems = append(g.Problems, err.Error())
+			continue
+		}
+		r := Replica{Identity: member.Identity, Lease: lease.Name, State: Active, claims: member.Claims, planned: plan.Members[lease.Name].Slots}
+		if lease.Spec.RenewTime != nil {
+			r.Renewed = lease.Spec.RenewTime.Time
+		}
+		switch {
+		case member.State == leases.Left:
+			r.State = Left
+		case now.Sub(r.Renewed) > member.Duration.Duration*2/3:
+			r.State = Stale
+		case member.State == leases.Leaving:
+			r.State = Leaving
+		case member.Claims.Empty():
+			r.State = Joining
+		}
+		if g.Key == "" || r.State == Active {
+			g.Key, g.Hash, g.Resources = member.Key, member.Hash, member.Resources
+		}
+		g.Replicas, replaced[member.Replaces] = append(g.Replicas, r), true
+	}
+	for i := range g.Replicas {
+		if replaced[g.Replicas[i].Lease] {
+			g.Replicas[i].State = Left
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(plan.Members)) {
+		if !found[name] && !replaced[name] {
+			g.Problems = append(g.Problems, "Lease "+name+" is in the plan but is missing; handoffs wait until it would have expired")
+		}
+	}
+	slices.SortFunc(g.Replicas, func(a, b Replica) int {
+		return cmp.Or(cmp.Compare(a.Identity, b.Identity), cmp.Compare(a.Lease, b.Lease))
+	})
+}
+
+func (g *Group) divide() {
+	var gaps slots.Set
+	for slot := range slots.Count {
+		gaps.Add(slot)
+	}
+	for i := range g.Replicas {
+		r := &g.Replicas[i]
+		owns := r.claims
+		if r.State == Left {
+			owns = slots.Set{}
+		} else if r.Live() {
+			gaps = gaps.Minus(r.claims)
+		}
+		for _, other := range g.Replicas {
+			if other.Lease == r.Lease || other.State == Left || r.State == Left {
+				continue
+			}
+			// Of two claimants, the one that the plan names is still waiting.
+			owns = owns.Minus(r.planned.And(other.claims))
+			moving := r.claims.And(other.planned)
+			for _, h := range []Handoff{{Phase: "warming", Part: partOf(moving.Minus(other.claims))}, {Phase: "draining", Part: partOf(moving.And(other.claims))}} {
+				if h.From, h.To = r.Identity, other.Identity; h.Share > 0 && r.Live() {
+					g.Handoffs = append(g.Handoffs, h)
+				}
+			}
+		}
+		r.Owns = partOf(owns)
+	}
+	g.Gaps = partOf(gaps)
+}
