@@ -23,8 +23,8 @@ server-ldflags = -s -w $$(v=$$($(FORK) version); minor=$${v\#v1.}; for p in k8s.
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: help build server clients replica stock up demo test test-unit test-integration test-upstream test-robustness test-compat fuzz bench \
-	verify lint vet fork assemble refresh reset export generate clean
+.PHONY: help build server clients replica stock kubectl envtest install dist up demo \
+	test test-unit test-integration test-upstream test-robustness test-compat test-tools fuzz bench verify lint vet fork assemble refresh reset export generate clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -33,13 +33,13 @@ build: server clients ## Build everything into _output/bin
 
 server: assemble
 	@echo "Building kube-apiserver (the first build takes several minutes)"
-	@go build -C $(TREE) -ldflags "$(call server-ldflags,+kubeshard.$(VERSION),$$(git -C $(TREE) rev-parse HEAD))" -o $(BIN)/kube-apiserver ./cmd/kube-apiserver
+	@$(CROSS) go build -C $(TREE) -ldflags "$(call server-ldflags,+kubeshard.$(VERSION),$$(git -C $(TREE) rev-parse HEAD))" -o $(BIN)/kube-apiserver ./cmd/kube-apiserver
 
 clients:
-	go build -ldflags '-s -w' -o $(BIN)/ ./cmd/kubectl-shard
+	$(CROSS) go build -ldflags '-s -w' -o $(BIN)/ ./cmd/kubectl-shard
 	cp cmd/kubectl-shard/kubectl_complete-shard $(BIN)/
-	go build -ldflags '-s -w' -o $(BIN)/example-controller ./examples/controller
-	go build -C test -ldflags '-s -w' -o $(BIN)/ ./cmd/kubeshard-up
+	$(CROSS) go build -ldflags '-s -w' -o $(BIN)/example-controller ./examples/controller
+	$(CROSS) go build -C test -ldflags '-s -w' -o $(BIN)/ ./cmd/kubeshard-up
 
 replica:
 	go build -C test -ldflags '-s -w' -o $(TOOLS)/ ./cmd/replica
@@ -48,6 +48,32 @@ stock: fork ## Build the unpatched server, kube-apiserver-stock
 	@$(FORK) stock
 	@echo "Building kube-apiserver-stock"
 	@go build -C _output/stock -ldflags "$(call server-ldflags,,)" -o $(BIN)/kube-apiserver-stock ./cmd/kube-apiserver
+
+kubectl: assemble ## Build kubectl into _output/tools
+	go build -C $(TREE) -ldflags "$(call server-ldflags,,)" -o $(TOOLS)/ ./cmd/kubectl
+
+envtest: server ## Put etcd and the server in _output/envtest, for KUBEBUILDER_ASSETS
+	go build -C test -ldflags '-s -w' -o $(CURDIR)/_output/envtest/etcd go.etcd.io/etcd/server/v3
+	ln -f $(BIN)/kube-apiserver _output/envtest/
+
+# The server stays off the PATH, where it could be taken for another kube-apiserver.
+PREFIX ?= /usr/local
+COMMANDS := kubeshard-up kubectl-shard kubectl_complete-shard
+install: build ## Install under PREFIX (default /usr/local)
+	mkdir -p "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(PREFIX)/lib/kubeshard"
+	install $(addprefix $(BIN)/,$(COMMANDS) kube-apiserver example-controller) "$(DESTDIR)$(PREFIX)/lib/kubeshard"
+	ln -sf $(addprefix ../lib/kubeshard/,$(COMMANDS)) "$(DESTDIR)$(PREFIX)/bin"
+
+PLATFORMS ?= $(shell go env GOHOSTOS)/$(shell go env GOHOSTARCH)
+dist: ## Write archives and checksums to _output/dist; PLATFORMS="linux/arm64 darwin/arm64" for others
+	rm -rf _output/dist
+	set -e; for platform in $(PLATFORMS); do \
+		os=$${platform%/*}; arch=$${platform#*/}; name=kubeshard-$(VERSION)-$$os-$$arch; \
+		$(MAKE) --no-print-directory build CROSS="GOOS=$$os GOARCH=$$arch" BIN=$(CURDIR)/_output/dist/$$name; \
+		cp -R README.md LICENSE NOTICE docs keps _output/dist/$$name; \
+		tar -C _output/dist -czf _output/dist/$$name.tar.gz $$name; rm -r _output/dist/$$name; \
+	done
+	cd _output/dist && $$(command -v sha256sum || echo shasum -a 256) *.tar.gz > SHA256SUMS
 
 up: build ## Run a local control plane until Ctrl-C; ARGS go to kubeshard-up
 	@$(BIN)/kubeshard-up $(ARGS)
@@ -79,14 +105,18 @@ test-compat: build ## The library with client-go v0.36 and v0.38
 	$(call compat,v0.36.6,)
 	export GOTOOLCHAIN=go1.27.3; $(call compat,v0.38.0,clientgo38)
 
-test-upstream: assemble ## Upstream's own tests of what we patch
-	go build -C test -o $(TOOLS)/etcd go.etcd.io/etcd/server/v3
+test-tools: build stock kubectl envtest ## The plugin through kubectl and on a stock server, and envtest
+	go test -C test -vet=off -count=1 ./integration -run 'Plugin|Envtest' -tools $(ARGS)
+
+test-upstream: envtest ## Upstream's own tests of what we patch
 	cd $(TREE) && go test -vet=off -timeout 30m $$(cd $(CURDIR) && $(FORK) packages patched)
-	cd $(TREE) && PATH="$(TOOLS):$$PATH" go test -vet=off -timeout 30m -run Shard ./test/integration/apiserver
+	cd $(TREE) && PATH="$(CURDIR)/_output/envtest:$$PATH" go test -vet=off -timeout 30m -run Shard ./test/integration/apiserver
 
 FUZZTIME ?= 30s
-fuzz: assemble ## Fuzz the selector parser, alone and against upstream's
+fuzz: assemble ## Fuzz each parser, and the selector's against upstream's
 	go test -run '^$$' -fuzz FuzzParse -fuzztime $(FUZZTIME) ./internal/keyspace
+	go test -run '^$$' -fuzz FuzzText -fuzztime $(FUZZTIME) ./internal/slots
+	go test -C test -run '^$$' -fuzz FuzzParse -fuzztime $(FUZZTIME) ./internal/manifest
 	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard -fuzztime $(FUZZTIME) k8s.io/apiserver/pkg/sharding/shardselector
 
 bench: build stock replica ## Measure beside stock; ARGS go to test/bench
@@ -131,4 +161,4 @@ generate: fork ## Run upstream's generators and save their output (needs protoc)
 	@$(FORK) generate
 
 clean: ## Remove what was built, keeping the tree and the local cluster's data
-	rm -rf $(BIN) $(TOOLS) _output/stock _output/export _output/bench
+	rm -rf $(BIN) $(TOOLS) _output/stock _output/export _output/bench _output/envtest _output/dist _output/compat

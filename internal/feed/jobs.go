@@ -84,7 +84,7 @@ func (l *loop) startFetch(ctx context.Context) {
 	if i < 0 {
 		return
 	}
-	l.fetching, l.departed = l.jobs[i], map[cache.ObjectName]struct{}{}
+	l.fetching, l.watched = l.jobs[i], map[cache.ObjectName]struct{}{}
 	ranges, withObjects := l.fetching.ranges, l.fetching.kind != catchUp
 	l.fetch = startTask(ctx, func(ctx context.Context) *listing {
 		for failures := 0; pause(ctx, failures); failures++ {
@@ -102,12 +102,12 @@ func (l *loop) stopFetch() {
 	if l.fetch != nil {
 		l.fetch.stop()
 	}
-	l.fetch, l.fetching, l.departed = nil, nil, nil
+	l.fetch, l.fetching, l.watched = nil, nil, nil
 }
 
 // finishFetch applies the list of the job that was being fetched.
 func (l *loop) finishFetch(ctx context.Context, result *listing) error {
-	j, departed := l.fetching, l.departed
+	j, watched := l.fetching, l.watched
 	l.stopFetch()
 	if result == nil {
 		return ctx.Err()
@@ -120,8 +120,8 @@ func (l *loop) finishFetch(ctx context.Context, result *listing) error {
 	}
 	for i, item := range result.items {
 		_, known := l.known[item.Name]
-		_, gone := departed[item.Name]
-		if j.kind == backfill && item.Revision <= j.since && !known && !gone {
+		_, changed := watched[item.Name]
+		if j.kind == backfill && item.Revision <= j.since && !known && !changed {
 			if err := l.put(ctx, item); err != nil {
 				return err
 			}
@@ -177,7 +177,11 @@ func (l *loop) caughtUp(j *job) bool {
 		item, known := l.known[name]
 		return known && item.Revision != 0 && item.Revision <= listedAt && j.ranges.Contains(item.Point)
 	}
-	if j.stale == nil {
+	for len(j.stale) > 0 && !outdated(j.stale[0]) {
+		j.stale = j.stale[1:]
+	}
+	// The watch may have added others while these left.
+	if len(j.stale) == 0 {
 		listed := make(map[cache.ObjectName]bool, len(j.listed.items))
 		for _, item := range j.listed.items {
 			listed[item.Name] = true
@@ -187,9 +191,6 @@ func (l *loop) caughtUp(j *job) bool {
 				j.stale = append(j.stale, name)
 			}
 		}
-	}
-	for len(j.stale) > 0 && !outdated(j.stale[0]) {
-		j.stale = j.stale[1:]
 	}
 	return len(j.stale) == 0
 }

@@ -49,8 +49,8 @@ type loop struct {
 
 	fetch    *task[*listing]
 	fetching *job
-	// departed holds the objects that the watch has shown to be gone since the fetch began.
-	departed map[cache.ObjectName]struct{}
+	// watched holds the objects that have had an event since the fetch began. A backfill leaves them to the watch.
+	watched map[cache.ObjectName]struct{}
 
 	dial     *task[connection] // set for as long as the connection lasts
 	conn     connection
@@ -278,8 +278,8 @@ func (l *loop) handle(ctx context.Context, event watch.Event) error {
 	if err != nil {
 		return err
 	}
-	if l.departed != nil && (!mine || event.Type == watch.Deleted) {
-		l.departed[item.Name] = struct{}{}
+	if l.watched != nil {
+		l.watched[item.Name] = struct{}{}
 	}
 	l.advance(resourceVersion)
 	return nil

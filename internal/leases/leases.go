@@ -14,6 +14,7 @@ import (
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/kubeshard/kubeshard/internal/slots"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -73,8 +74,9 @@ type Share struct {
 	Duration metav1.Duration `json:"duration"`
 }
 
-func checksum(name, record string) string {
-	return fmt.Sprintf("%08x", crc32.ChecksumIEEE([]byte(name+"\n"+record)))
+// checksum covers the UID, so that a copy restored from a backup is no statement either. A Lease has none until it is created.
+func checksum(name string, uid types.UID, record string) string {
+	return fmt.Sprintf("%08x", crc32.ChecksumIEEE([]byte(name+string(uid)+"\n"+record)))
 }
 
 // Write puts a record into a Lease that already has its name.
@@ -86,17 +88,17 @@ func Write[Record Member | Plan](lease *coordinationv1.Lease, group string, reco
 	metav1.SetMetaDataLabel(&lease.ObjectMeta, GroupLabel, group)
 	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, formatAnnotation, strconv.Itoa(Format))
 	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, recordAnnotation, string(data))
-	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, checksumAnnotation, checksum(lease.Name, string(data)))
+	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, checksumAnnotation, checksum(lease.Name, lease.UID, string(data)))
 }
 
 // Read returns a Lease's record, or an empty one with an error.
 func Read[Record Member | Plan](lease *coordinationv1.Lease) (Record, error) {
 	var record, none Record
-	text := lease.Annotations[recordAnnotation]
+	text, sum := lease.Annotations[recordAnnotation], lease.Annotations[checksumAnnotation]
 	switch format, err := strconv.Atoi(lease.Annotations[formatAnnotation]); {
 	case err == nil && format > Format:
 		return none, fmt.Errorf("%w: Lease %s has format %d, and this program reads format %d", ErrFormat, lease.Name, format, Format)
-	case format != Format || lease.Annotations[checksumAnnotation] != checksum(lease.Name, text):
+	case format != Format || sum != checksum(lease.Name, lease.UID, text) && sum != checksum(lease.Name, "", text):
 		return none, fmt.Errorf("the record in Lease %s is missing or has been changed", lease.Name)
 	}
 	if err := json.Unmarshal([]byte(text), &record); err != nil {

@@ -42,6 +42,8 @@ type Coordinator struct {
 	gate    atomic.Pointer[gate]
 	ready   atomic.Bool
 	wakeUp  chan struct{}
+	// unseenSince is when the first write was sent that no news of the group has followed. It outlasts a session.
+	unseenSince time.Time
 }
 
 // New validates the options. Give the client a rate limit of its own: a renewal

@@ -71,7 +71,7 @@ func (s *session) mayStartPlan(c *census) bool {
 	if c.plan != nil && errors.Is(c.plan.err, leases.ErrFormat) {
 		return false
 	}
-	return c.expired(c.damagedAt, s.longestLease)
+	return c.expired(c.damagedAt, max(c.longestLease, s.options.Timings.LeaseDuration))
 }
 
 func nextPlan(c *census) (plan leases.Plan, changed bool) {

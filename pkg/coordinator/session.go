@@ -1,6 +1,7 @@
 package coordinator
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -27,9 +28,9 @@ type session struct {
 	replaces string
 
 	admitted     bool
+	wasPlanned   bool
 	cached       *slots.Set // what the cache was last given
 	missingSince map[string]time.Time
-	longestLease time.Duration
 
 	attemptedAt time.Time // of the last write
 	failed      bool
@@ -38,7 +39,7 @@ type session struct {
 
 func newSession(c *Coordinator, group *view, replaces string) *session {
 	return &session{
-		Coordinator: c, view: group, gate: newGate(c.wake), replaces: replaces, longestLease: c.options.Timings.LeaseDuration,
+		Coordinator: c, view: group, gate: newGate(c.wake), replaces: replaces,
 		planner: planner{tried: map[string]time.Time{}},
 		lease:   ownLease{client: c.client, group: c.options.Group, name: c.options.Group + "." + strings.ToLower(rand.Text()[:10])},
 	}
@@ -98,10 +99,12 @@ func (s *session) step(ctx context.Context) (next time.Time, err error) {
 	if echo, ok := s.lease.echo(group); ok {
 		c = s.takeCensus(group, echo)
 		s.metrics.unowned.Set(c.unowned(time.Now().Add(-s.options.Timings.RenewDeadline)))
-		if !s.admitted {
+		// Until the plan has named us, a replica that disagrees may yet turn out to be the older.
+		if !s.admitted || !s.wasPlanned {
 			if s.admitted, err = s.admission(c); err != nil {
 				return next, err
 			}
+			_, s.wasPlanned = c.planned()[s.lease.name]
 		}
 	}
 	if !s.admitted {
@@ -114,6 +117,9 @@ func (s *session) step(ctx context.Context) (next time.Time, err error) {
 	if s.admitted && c != nil && s.isPlanner(c) {
 		s.request(ctx, func(ctx context.Context) error { return s.plan(ctx, c) })
 	}
+	if s.isBlind(group) {
+		return time.Now().Add(s.options.Timings.RenewPeriod), nil
+	}
 	if !time.Now().Before(s.writeDue(c)) {
 		err = s.write(ctx)
 	}
@@ -121,6 +127,15 @@ func (s *session) step(ctx context.Context) (next time.Time, err error) {
 		next = s.leaveBy
 	}
 	return next, err
+}
+
+// isBlind reports whether our writes have long stopped coming back on the watch. Such a replica
+// can neither plan nor hand anything over, so it lets its Lease run out until the watch recovers.
+func (s *session) isBlind(group snapshot) bool {
+	if group.changedAt.After(s.unseenSince) {
+		s.unseenSince = time.Time{}
+	}
+	return !s.unseenSince.IsZero() && time.Since(s.unseenSince) > s.options.Timings.LeaseDuration
 }
 
 // follow moves our holdings towards the plan. c is nil if the view lacks our own Lease.
@@ -133,7 +148,6 @@ func (s *session) follow(ctx context.Context, c *census) {
 		give, alone = c.wanted, true
 		for name, p := range c.members {
 			alone = alone && (name == s.lease.name || p.record.State == leases.Leaving)
-			s.longestLease = max(s.longestLease, p.record.Duration.Duration)
 		}
 	}
 	// Without a plan we keep what we work on, and start on nothing.
@@ -200,6 +214,7 @@ func (s *session) write(ctx context.Context) (lost error) {
 		if s.failed = err != nil; err == nil {
 			s.gate.extend(w.sentAt.Add(s.options.Timings.RenewDeadline))
 			s.confirmClaims(record.Claims, w)
+			s.unseenSince = cmp.Or(s.unseenSince, w.sentAt)
 			s.wake() // The view may show the write already.
 		} else if errors.Is(err, ErrLeaseLost) {
 			lost = err

@@ -2,6 +2,7 @@ package coordinator
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"strconv"
 	"sync"
@@ -40,9 +41,13 @@ func observe[Record leases.Member | leases.Plan](before *observed[Record], lease
 		return before
 	}
 	after := &observed[Record]{lease: lease, seenAt: time.Now(), renewed: before != nil}
-	if before != nil && leases.Fingerprint(before.lease) == leases.Fingerprint(lease) {
-		after.record, after.err = before.record, before.err
-	} else {
+	same := before != nil && before.lease.UID == lease.UID && leases.Fingerprint(before.lease) == leases.Fingerprint(lease)
+	switch {
+	case same && before.err == nil:
+		after.record = before.record
+	case before != nil && !same && lease.Spec.RenewTime.Before(before.lease.Spec.RenewTime):
+		after.err = fmt.Errorf("the record in Lease %s was replaced by an older one", lease.Name)
+	default:
 		after.record, after.err = leases.Read[Record](lease)
 	}
 	return after
@@ -54,6 +59,9 @@ type snapshot struct {
 	plan  *observed[leases.Plan] // nil if there is none
 	// damagedAt is when information was last seen to be lost: at the first list, or when a Lease went or broke.
 	damagedAt time.Time
+	changedAt time.Time
+	// longestLease is the longest duration that any Lease has shown, even one that is gone.
+	longestLease time.Duration
 }
 
 func (s snapshot) planned() map[string]leases.Share {
@@ -111,6 +119,7 @@ func (v *view) change(apply func()) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	apply()
+	v.current.changedAt = time.Now()
 	v.wake()
 	return nil
 }
@@ -121,10 +130,14 @@ func (v *view) put(lease *coordinationv1.Lease) {
 		before := v.current.plan
 		v.current.plan = observe(before, lease)
 		broken = v.current.plan != before && v.current.plan.err != nil
+		for _, share := range v.current.planned() {
+			v.current.longestLease = max(v.current.longestLease, share.Duration.Duration)
+		}
 	} else {
 		before := v.current.peers[lease.Name]
 		after := observe(before, lease)
 		v.current.peers[lease.Name], broken = after, after != before && after.err != nil
+		v.current.longestLease = max(v.current.longestLease, after.record.Duration.Duration)
 	}
 	if broken {
 		v.current.damagedAt = time.Now()

@@ -88,8 +88,8 @@ func typedField(value reflect.Value, path []string) (string, error) {
 		}
 		path = path[1:]
 	}
-	switch {
-	case value.Kind() != reflect.String && !(optional && (value.Kind() == reflect.Bool || value.CanInt() || value.CanUint())):
+	switch scalar := value.Kind() == reflect.Bool || value.CanInt() || value.CanUint(); {
+	case value.Kind() != reflect.String && (!optional || !scalar):
 		// The server hashes "" for an absent number and "0" for zero.
 		return "", fmt.Errorf("a %s cannot show whether the field is absent; use a string, a pointer, or unstructured objects", value.Type())
 	case absent:

@@ -104,7 +104,7 @@ func (b *Builder) Build(r reconcile.Reconciler) (controller.Controller, error) {
 	if k == nil || !k.reconciled {
 		return nil, fmt.Errorf("%T is not in sharded.Options.For", b.object)
 	}
-	g := &guard{kind: k, coordinator: m.coordinator, inner: r, deleted: map[types.NamespacedName]uint64{}}
+	g := &guard{kind: k, coordinator: m.coordinator, shard: m.shard, inner: r, deleted: map[types.NamespacedName]uint64{}, parked: map[types.NamespacedName]uint64{}}
 	b.options.NeedLeaderElection = new(false)
 	return b.inner.WithOptions(b.options).WatchesRawSource(source.Func(g.start)).Build(g)
 }

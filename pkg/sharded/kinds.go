@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
@@ -29,7 +30,7 @@ type kind struct {
 	reconciled bool
 
 	mu sync.Mutex
-	// informers hold object's Go type. There is one for each namespace that the cache is limited to.
+	// There is an informer for each form of the type in use, such as its metadata alone, and each namespace that the cache is limited to.
 	informers   []*informer.Informer
 	controllers []*guard // those that have started
 }
@@ -128,11 +129,9 @@ func (m *shardedManager) newInformer(lw toolscache.ListerWatcher, obj runtime.Ob
 		m.GetLogger().Error(err, "Caching all objects of this type")
 		return m.wholeInformer(lw, obj, resync, indexers)
 	}
-	if reflect.TypeOf(obj) == reflect.TypeOf(k.object) {
-		k.mu.Lock()
-		defer k.mu.Unlock()
-		k.informers = append(k.informers, sharded)
-	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.informers = append(k.informers, sharded)
 	return sharded
 }
 
@@ -142,7 +141,23 @@ func (k *kind) parts() ([]*informer.Informer, []*guard) {
 	return slices.Clone(k.informers), slices.Clone(k.controllers)
 }
 
-// objectsIn returns the cached objects in ranges.
+func (k *kind) placedByName() bool {
+	_, ok := k.locator.PointOfName("", "")
+	return ok
+}
+
+// cached returns any form of the object, or nil.
+func (k *kind) cached(name types.NamespacedName) client.Object {
+	informers, _ := k.parts()
+	for _, i := range informers {
+		if item, found, _ := i.GetStore().GetByKey(toolscache.NewObjectName(name.Namespace, name.Name).String()); found {
+			return item.(client.Object)
+		}
+	}
+	return nil
+}
+
+// objectsIn returns the cached objects in ranges, in all their forms.
 func (k *kind) objectsIn(ranges shard.Set) (objects []client.Object) {
 	informers, _ := k.parts()
 	for _, i := range informers {
@@ -169,7 +184,9 @@ func (m *shardedManager) lost(ranges shard.Set) {
 	for _, k := range m.kinds {
 		if k.reconciled && m.options.OnRelease != nil {
 			for _, obj := range k.objectsIn(ranges) {
-				m.options.OnRelease(obj)
+				if reflect.TypeOf(obj) == reflect.TypeOf(k.object) {
+					m.options.OnRelease(obj)
+				}
 			}
 		}
 	}

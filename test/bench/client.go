@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"strings"
 	"sync/atomic"
 	"syscall"
 
@@ -26,6 +27,9 @@ const clientCommand = "informer-process"
 
 // The kinds of client.
 const idleClient, wholeClient, localClient, shardedClient = "idle", "whole", "local", "sharded"
+
+// uncompressed is a suffix for a kind. The server compresses a WatchList's later events, and not a plain watch's.
+const uncompressed = "-uncompressed"
 
 // clientUsage is what a client appends to its output: when it has synced, and then at each SIGUSR1.
 type clientUsage struct {
@@ -56,6 +60,7 @@ func runClient(kind, kubeconfig string) {
 	}
 	config, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
 	must(err)
+	kind, config.DisableCompression = strings.CutSuffix(kind, uncompressed)
 	var read atomic.Int64
 	config.QPS, config.Dial = -1, func(ctx context.Context, network, address string) (net.Conn, error) {
 		conn, err := new(net.Dialer).DialContext(ctx, network, address)

@@ -57,7 +57,7 @@ func measureClients(ctx context.Context, l *lab, w *writer, into map[string][]cl
 		return err
 	}
 	clients := map[string]*process.Process{}
-	for _, kind := range []string{idleClient, wholeClient, localClient, shardedClient} {
+	for _, kind := range []string{idleClient, wholeClient, localClient, shardedClient, wholeClient + uncompressed, localClient + uncompressed, shardedClient + uncompressed} {
 		if clients[kind], err = process.Start(self, []string{clientCommand, kind, kubeconfig}, filepath.Join(l.dir, kind)); err != nil {
 			return err
 		}
@@ -167,12 +167,13 @@ func informerSuite(ctx context.Context, c config) (*report, error) {
 
 	result := newReport("above an idle process", "unsharded informer", "1/16, filtered in the client", "1/16, filtered by the server", "target")
 	for _, measure := range []struct {
-		name, format string
-		of           func(clientUsage) float64
+		name, format, variant string
+		of                    func(clientUsage) float64
 	}{
-		{"bytes received", "%.2f MB", func(u clientUsage) float64 { return u.Bytes / 1e6 }},
-		{"CPU", "%.3f s", func(u clientUsage) float64 { return u.CPU }},
-		{"live heap", "%.1f MB", func(u clientUsage) float64 { return u.Heap / 1e6 }},
+		{"bytes received", "%.2f MB", "", func(u clientUsage) float64 { return u.Bytes / 1e6 }},
+		{"bytes received, with compression off", "%.2f MB", uncompressed, func(u clientUsage) float64 { return u.Bytes / 1e6 }},
+		{"CPU", "%.3f s", "", func(u clientUsage) float64 { return u.CPU }},
+		{"live heap", "%.1f MB", "", func(u clientUsage) float64 { return u.Heap / 1e6 }},
 	} {
 		medianOf := func(kind string) float64 {
 			var values []float64
@@ -181,7 +182,7 @@ func informerSuite(ctx context.Context, c config) (*report, error) {
 			}
 			return median(values)
 		}
-		above := func(kind string) float64 { return medianOf(kind) - medianOf(idleClient) }
+		above := func(kind string) float64 { return medianOf(kind+measure.variant) - medianOf(idleClient) }
 		sixteenths := 16 * above(shardedClient) / above(wholeClient)
 		target := verdict(fmt.Sprintf("%.2f/16 of unsharded, at most 1.25/16", sixteenths), sixteenths <= 1.25)
 		if saving := above(localClient) / above(shardedClient); measure.name == "CPU" {

@@ -56,7 +56,14 @@ func shared(t *testing.T, source string) *api {
 			"etcd": {"--watch-cache=false"},
 			"off":  {controlplane.GateOff},
 		}[source]
-		a := connect(t, Server(t, sharedCluster, append(flags, "--feature-gates=CBORServingAndStorage=true")...))
+		options := controlplane.ServerOptions{Binary: Binary("kube-apiserver"), Flags: append(flags, "--feature-gates=CBORServingAndStorage=true")}
+		if source == "stock" {
+			if !*withTools {
+				t.Skip("needs -tools")
+			}
+			options.Binary += "-stock"
+		}
+		a := connect(t, Must(sharedCluster.StartServer(t.Context(), options))(t))
 		a.installCRD(t, "widgets", "Widget", ".spec.color")
 		sharedAPIs[source] = a
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -38,13 +39,14 @@ func init() { ctrl.SetLogger(logr.Discard()) }
 
 // family is some parents, each with one Secret, and the replicas that reconcile them.
 type family struct {
-	t          *testing.T
-	client     client.Client
-	key        shard.Key
-	newParent  func() client.Object
-	namespaces []string
-	parents    []client.Object
-	leaders    atomic.Int32
+	t           *testing.T
+	client      client.Client
+	key         shard.Key
+	newParent   func() client.Object
+	namespaces  []string
+	parents     []client.Object
+	leaders     atomic.Int32
+	onReconcile func(name string) // optional
 }
 
 // replica records what its Reconcile saw.
@@ -120,6 +122,9 @@ func (f *family) start() *replica {
 					t.Errorf("reconciling %s: %v", request, err)
 				}
 				value = child.Annotations["value"] + shared.Annotations["value"]
+			}
+			if f.onReconcile != nil {
+				f.onReconcile(request.Name)
 			}
 			r.mu.Lock()
 			defer r.mu.Unlock()
@@ -235,5 +240,47 @@ func TestAdapterRefusesWhatCannotWork(t *testing.T) {
 		if _, err := sharded.NewManager(server(t, "on").Config(), ctrl.Options{Metrics: metricsserver.Options{BindAddress: "0"}}, options); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
+	}
+}
+
+func TestDeletionInMidHandoffIsReconciled(t *testing.T) {
+	for _, key := range []shard.Key{shard.NamespacedName, shard.UID} {
+		t.Run(string(key), func(t *testing.T) {
+			f := &family{t: t, key: key, newParent: func() client.Object { return &corev1.ConfigMap{} }, client: Must(client.New(server(t, "on").Config(), client.Options{}))(t)}
+			f.populate()
+			locator := Must(shard.NewLocator(key, ""))(t)
+			moving := f.parents[slices.IndexFunc(f.parents, func(p client.Object) bool { return halves[1].Contains(Must(locator.Point(p))(t)) })]
+			// A reconcile that does not end keeps the object's range between its two owners.
+			var holding atomic.Bool
+			release := make(chan struct{})
+			f.onReconcile = func(name string) {
+				if name == moving.GetName() && !holding.Swap(true) {
+					<-release
+				}
+			}
+			f.start()
+			Eventually(t, func() error {
+				if !holding.Load() {
+					return errors.New("not reconciled yet")
+				}
+				return nil
+			})
+			second := f.start()
+			Eventually(t, func() error {
+				if len(second.snapshot()) == 0 {
+					return errors.New("the rest of the range has not moved yet")
+				}
+				return nil
+			})
+			Check(t, f.client.Delete(t.Context(), moving))
+			time.Sleep(200 * time.Millisecond)
+			close(release)
+			Eventually(t, func() error {
+				if got := second.snapshot()[moving.GetName()]; got != "deleted" {
+					return fmt.Errorf("the new owner saw %q", got)
+				}
+				return nil
+			})
+		})
 	}
 }

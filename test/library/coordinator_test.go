@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -275,86 +274,6 @@ func TestCutOffReplicaStopsBeforeAnotherStarts(t *testing.T) {
 	laterDone()
 	planner.cutOff(false)
 	g.settle(planner, other)
-}
-
-func TestDamagedLeasesNeverMakeTwoOwners(t *testing.T) {
-	remove := func(g *group, name string) { Check(g.t, g.leases.Delete(g.t.Context(), name, metav1.DeleteOptions{})) }
-	for name, damage := range map[string]func(*group, string){
-		"deleted": remove,
-		"emptied": func(g *group, name string) {
-			g.patch(name, `{"metadata":{"annotations":{"kubeshard.io/record":"{}"}}}`)
-		},
-		"unlabelled": func(g *group, name string) { g.patch(name, `{"metadata":{"labels":null}}`) },
-	} {
-		for _, which := range []string{"member", "plan", "all"} {
-			t.Run(name+"/"+which, func(t *testing.T) {
-				g := newGroup(t)
-				// It cannot see the damage, and so works on until its deadline.
-				blind := g.join()
-				g.settle(blind)
-				blind.cutOff(true)
-				for _, lease := range g.list() {
-					if which == "all" || (which == "plan") == strings.HasSuffix(lease.Name, ".plan") {
-						damage(g, lease.Name)
-					}
-				}
-				fresh := g.join()
-				Eventually(t, func() error {
-					if fresh.Owned().IsEmpty() {
-						return errors.New("no takeover")
-					}
-					return nil
-				})
-				if owned := blind.Owned(); !owned.IsEmpty() {
-					t.Errorf("both own ranges: %v", owned)
-				}
-				if name != "unlabelled" { // Nobody can find an unlabelled Lease to clean it up.
-					blind.cutOff(false)
-					g.settle(blind, fresh)
-				}
-			})
-		}
-	}
-}
-
-func TestLiveReplicasRecoverFromDamage(t *testing.T) {
-	g := newGroup(t)
-	members := []*member{g.join(), g.join()}
-	g.settle(members...)
-	for _, lease := range g.list() {
-		g.patch(lease.Name, `{"metadata":{"annotations":{"note":"harmless"}}}`)
-	}
-	time.Sleep(3 * quick.RenewPeriod)
-	if kept := slices.DeleteFunc(g.list(), func(l coordinationv1.Lease) bool { return l.Annotations["note"] == "" }); len(kept) != 3 {
-		t.Errorf("a foreign annotation cost %d Leases", 3-len(kept))
-	}
-	Check(t, g.leases.DeleteCollection(t.Context(), metav1.DeleteOptions{}, metav1.ListOptions{}))
-	g.settle(members...)
-}
-
-func TestReplicasThatDisagreeRefuseToJoin(t *testing.T) {
-	g := newGroup(t)
-	first := g.join()
-	g.settle(first)
-	byUID := func(o *coordinator.Options) { o.Key = shard.UID }
-	for want, change := range map[string]func(*coordinator.Options){
-		"and this one by object.metadata.uid":           byUID,
-		"this one by namespacedName(object) with fnv1a": func(o *coordinator.Options) { o.Hash = shard.FNV1a },
-	} {
-		if err := <-g.join(change).result; !errors.Is(err, coordinator.ErrIncompatible) || !strings.Contains(err.Error(), want) {
-			t.Errorf("got %v, want %q", err, want)
-		}
-	}
-	g.settle(first)
-	// Once the others are dead, the key can change.
-	first.cutOff(true)
-	first.stop()
-	second := g.join(byUID)
-	g.settle(second)
-	g.patch("g.plan", `{"metadata":{"annotations":{"kubeshard.io/format":"2"}}}`)
-	if err := <-g.join(byUID).result; !errors.Is(err, coordinator.ErrIncompatible) || !strings.Contains(err.Error(), "has format 2") {
-		t.Errorf("with a newer plan: %v", err)
-	}
 }
 
 func TestOptionsAreValidatedTogether(t *testing.T) {

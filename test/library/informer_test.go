@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -21,6 +22,7 @@ import (
 	featuretesting "k8s.io/client-go/features/testing"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/metadata"
 	"k8s.io/client-go/metadata/metadatainformer"
 	"k8s.io/client-go/tools/cache"
@@ -261,4 +263,49 @@ func TestDeleteCollectionStaysInTheShard(t *testing.T) {
 			}
 		})
 	}
+}
+
+// heldLists delays the answers to lists while hold is set, so that they are stale when they arrive.
+type heldLists struct {
+	corev1client.ConfigMapInterface
+	hold           *atomic.Bool
+	listed, resume chan struct{}
+}
+
+func (h heldLists) List(ctx context.Context, options metav1.ListOptions) (*corev1.ConfigMapList, error) {
+	list, err := h.ConfigMapInterface.List(ctx, options)
+	if h.hold.Swap(false) {
+		close(h.listed)
+		<-h.resume
+	}
+	return list, err
+}
+
+func TestStaleListDoesNotReviveAnEvictedObject(t *testing.T) {
+	client, namespace := admin(t), newNamespace(t, 0)
+	objects := heldLists{client.CoreV1().ConfigMaps(namespace), &atomic.Bool{}, make(chan struct{}), make(chan struct{})}
+	// With xxh64, team-2 is in the second quarter and team-1 in the third.
+	quarters := shard.All().Split(4)
+	inTeam := func(team string) *corev1.ConfigMap {
+		return &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "mover", Labels: map[string]string{"team": team}}}
+	}
+	Must(objects.Create(t.Context(), inTeam("team-2"), metav1.CreateOptions{}))(t)
+	s := informer.NewShard(client.Discovery(), halves[1], informer.Options{})
+	i := Must(informer.New(s, informer.Config{Resource: configMaps, Source: informer.From(objects), Key: shard.Label("team")}, 0, nil))(t)
+	background(t, i.RunWithContext)
+	Check(t, s.WaitForSync(t.Context(), halves[1]))
+
+	objects.hold.Store(true)
+	s.SetRanges(halves[1].Union(quarters[1]))
+	<-objects.listed
+	Must(objects.Update(t.Context(), inTeam("team-1"), metav1.UpdateOptions{}))(t)
+	Eventually(t, func() error {
+		_, err := i.Get(namespace, "mover")
+		return err
+	})
+	s.SetRanges(quarters[3].Union(quarters[1]))
+	Check(t, s.WaitForSync(t.Context(), quarters[3]))
+	close(objects.resume)
+	Check(t, s.WaitForSync(t.Context(), quarters[1]))
+	expectKeys(t, i.GetStore(), nil)
 }

@@ -15,11 +15,13 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/go-logr/logr"
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
+	"k8s.io/klog/v2"
 
 	"github.com/kubeshard/kubeshard/test/internal/controlplane"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
@@ -35,7 +37,10 @@ var (
 	configMaps    = corev1.SchemeGroupVersion.WithResource("configmaps")
 )
 
-func TestMain(m *testing.M) { os.Exit(Main(m, &sharedCluster)) }
+func TestMain(m *testing.M) {
+	klog.SetLogger(logr.Discard()) // The faults that the tests cause would fill the output.
+	os.Exit(Main(m, &sharedCluster))
+}
 
 // server returns one of "on", "off", "stock" and "stock-off", which share an etcd.
 func server(t *testing.T, name string) *controlplane.Server {
@@ -93,8 +98,7 @@ type call struct {
 	status       int
 }
 
-func (c call) isWatch() bool { return c.query.Get("watch") == "true" }
-func (c call) isList() bool  { return c.query.Has("limit") }
+func (c call) isList() bool { return c.query.Has("limit") }
 
 func newNetwork(t *testing.T, names ...string) *network {
 	t.Helper()
