@@ -84,7 +84,7 @@ demo: build ## Show sharding at work, and verify the result
 test: test-unit test-integration ## Unit and integration tests
 
 test-unit: assemble
-	$(RACE_TEST) ./...
+	$(RACE_TEST) $$(go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./...)
 	cd $(TREE) && $(RACE_TEST) -run '^(Test|Fuzz)Shard' $$(for p in $(OWN_PACKAGES); do grep -qs '^func \(Test\|Fuzz\)Shard' $$p/*_test.go && echo $$p; done)
 
 # One package at a time: the tests of Leases need their share of the processor.
@@ -92,7 +92,7 @@ test-integration: build replica
 	go test -C test -vet=off -count=1 -p 1 -timeout 20m ./... $(ARGS)
 
 test-robustness: build stock replica ## The long runs: stock servers, 200 faults, 1,024 watchers
-	go test -C test -vet=off -count=1 -timeout 30m ./library -stock -epochs 30 $(ARGS)
+	cd test && $(RACE_TEST) -count=1 -timeout 30m ./library -stock -epochs 30 $(ARGS)
 	go test -C test -vet=off -count=1 -timeout 60m -v ./robustness -faults 200 -load 10m $(ARGS)
 
 # compat tests the library with the client libraries at $(1), and the build tags $(2).

@@ -33,16 +33,16 @@ func TestApplyNeedsNoOrderAndRepeatsHarmlessly(t *testing.T) {
 	manifests := writeFiles(t, map[string]string{
 		"a.yaml": "\ufeff---\r\n# empty\r\n---\r\napiVersion: example.kubeshard.io/v1\r\nkind: Bundle\r\nmetadata: {name: b, namespace: shop}\r\nspec: {message: hi}\r\n",
 		"b.json": `{"apiVersion": "v1", "kind": "List", "items": [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "c", "namespace": "shop"}, "data": {"a": "b"}}]}`,
-		"c.yml":  "{apiVersion: v1, kind: Namespace, metadata: {name: shop}}",
+		"c.yml":  "{apiVersion: v1, kind: Namespace, metadata: {name: shop}}\n---\n{apiVersion: v1, kind: Namespace, metadata: {name: generated, creationTimestamp: null}, spec: {}, status: {}}",
 	})
-	audit := writeFiles(t, map[string]string{"policy": "{apiVersion: audit.k8s.io/v1, kind: Policy, omitStages: [RequestReceived], rules: [{level: Metadata}]}"})
+	audit := writeFiles(t, map[string]string{"policy": "apiVersion: audit.k8s.io/v1\nkind: Policy\nomitStages: [RequestReceived]\nrules: [{level: Metadata}]"})
 	dir := t.TempDir()
 	start := func() (objects []unstructured.Unstructured) {
 		up, config := startUp(t, dir, "--port=0", "--apply", manifests, "--apply", filepath.Join(Root(), "examples", "controller", "manifests"),
 			"--", "--audit-policy-file", filepath.Join(audit, "policy"), "--audit-log-path", filepath.Join(audit, "log"))
 		defer up.Stop()
 		client := Must(dynamic.NewForConfig(config))(t)
-		for _, resource := range []schema.GroupVersionResource{bundles.Resource, configMaps, crds, namespaces, {Group: "apps", Version: "v1", Resource: "deployments"}} {
+		for _, resource := range []schema.GroupVersionResource{bundles.Resource, configMaps, crds, namespaces, {Version: "v1", Resource: "serviceaccounts"}, {Group: "apps", Version: "v1", Resource: "deployments"}} {
 			for _, item := range Must(client.Resource(resource).List(t.Context(), metav1.ListOptions{}))(t).Items {
 				if !strings.HasPrefix(item.GetNamespace()+item.GetName(), "kube-") && item.GetName() != "default" {
 					objects = append(objects, item)
@@ -52,8 +52,8 @@ func TestApplyNeedsNoOrderAndRepeatsHarmlessly(t *testing.T) {
 		return objects
 	}
 	first := start()
-	if diff := cmp.Diff(first, start()); diff != "" || len(first) != 6 {
-		t.Errorf("want 6 objects that a second start leaves alone, got %d (-first +second):\n%s", len(first), diff)
+	if diff := cmp.Diff(first, start()); diff != "" || len(first) != 8 {
+		t.Errorf("want 8 objects that a second start leaves alone, got %d (-first +second):\n%s", len(first), diff)
 	}
 	applies := 0
 	for line := range strings.Lines(string(Must(os.ReadFile(filepath.Join(audit, "log")))(t))) {

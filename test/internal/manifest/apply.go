@@ -74,6 +74,7 @@ func Apply(ctx context.Context, config *rest.Config, objects []Object, workers i
 		problems := make([]error, len(batch))
 		_ = workload.Parallel(ctx, workers, len(batch), func(ctx context.Context, i int) error {
 			o := batch[i]
+			claimSomething(o)
 			client := a.dynamic.Resource(a.targets[o.GroupVersionKind()].resource).Namespace(o.GetNamespace())
 			if _, err := client.Apply(ctx, o.GetName(), o.Unstructured, metav1.ApplyOptions{FieldManager: "kubeshard-up", Force: true}); err != nil {
 				problems[i] = fmt.Errorf("%s: %w", o.Source, err)
@@ -90,6 +91,19 @@ func Apply(ctx context.Context, config *rest.Config, objects []Object, workers i
 		}
 	}
 	return nil
+}
+
+// claimSomething gives an object that is only a name, as namespaces often are, an empty field.
+// If an apply owns no field at all, the server takes the next one for the first, and writes.
+func claimSomething(o Object) {
+	for field := range o.Object {
+		if !slices.Contains([]string{"apiVersion", "kind", "metadata", "status"}, field) {
+			return
+		}
+	}
+	if len(o.GetLabels())+len(o.GetAnnotations()) == 0 {
+		o.SetAnnotations(map[string]string{})
+	}
 }
 
 // define notes the kinds of the CRDs among the objects, and returns where each is defined.

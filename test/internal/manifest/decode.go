@@ -85,8 +85,10 @@ func check(u *unstructured.Unstructured) error {
 	if problems := append(unknown, err); errors.Join(problems...) != nil {
 		return fmt.Errorf("%.60q %.100q: %s", gvk.Kind, u.GetName(), strings.ReplaceAll(errors.Join(problems...).Error(), "\n", "; "))
 	}
-	if u.GetName() == "" {
+	if u.GetName() == "" && u.GetGenerateName() != "" {
 		return errors.New("metadata.name is missing; generateName cannot be applied twice with the same result")
+	} else if u.GetName() == "" {
+		return fmt.Errorf("metadata.name is missing from an object of the kind %.60q", gvk.Kind)
 	}
 	return nil
 }
