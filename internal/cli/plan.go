@@ -102,7 +102,8 @@ func (t tally) largest() float64 {
 // skewed reports whether the largest shard is a fifth above the mean, and more than chance explains.
 func (t tally) skewed() bool {
 	mean := float64(t.total()) / float64(len(t.counts))
-	return t.largest() > 1.2 && float64(slices.Max(t.counts)) > mean+4*math.Sqrt(mean)+2
+	deviations := 2 + math.Sqrt(2*math.Log(float64(len(t.counts)))) // The largest of many strays further.
+	return t.largest() > 1.2 && float64(slices.Max(t.counts)) > mean+deviations*math.Sqrt(mean)+1
 }
 
 // candidates returns the chosen key and hash, and then what to suggest, the smallest change first.
