@@ -69,9 +69,9 @@ dist: ## Write archives and checksums to _output/dist; PLATFORMS="linux/arm64 da
 	rm -rf _output/dist
 	set -e; for platform in $(PLATFORMS); do \
 		os=$${platform%/*}; arch=$${platform#*/}; name=kubeshard-$(VERSION)-$$os-$$arch; \
-		$(MAKE) --no-print-directory build CROSS="GOOS=$$os GOARCH=$$arch" BIN=$(CURDIR)/_output/dist/$$name; \
-		cp -R README.md LICENSE NOTICE docs keps _output/dist/$$name; \
-		tar -C _output/dist -czf _output/dist/$$name.tar.gz $$name; rm -r _output/dist/$$name; \
+		$(MAKE) --no-print-directory install CROSS="GOOS=$$os GOARCH=$$arch" BIN=$(CURDIR)/_output/dist/build DESTDIR= PREFIX=_output/dist/$$name; \
+		cp -R README.md LICENSE NOTICE docs keps examples _output/dist/$$name; \
+		tar -C _output/dist -czf _output/dist/$$name.tar.gz $$name; rm -r _output/dist/$$name _output/dist/build; \
 	done
 	cd _output/dist && $$(command -v sha256sum || echo shasum -a 256) *.tar.gz > SHA256SUMS
 

@@ -148,7 +148,7 @@ func (a *app) printGroup(g groupstatus.Group) {
 		a.out.line(yellow, plain(fmt.Sprintf("Handoff: %s from %s to %s, %s", percent(h.Share), h.From, h.To, h.Phase)))
 	}
 	for _, problem := range g.Problems {
-		a.out.line(red, plain("Problem: "+problem))
+		a.out.line(yellow, plain("Note: "+problem))
 	}
 }
 

@@ -90,7 +90,7 @@ func (g *Group) read(own []*coordinationv1.Lease, now time.Time) {
 	var plan leases.Plan
 	var err error
 	if i := slices.IndexFunc(own, func(l *coordinationv1.Lease) bool { return l.Name == leases.PlanName(g.Name) }); i < 0 {
-		g.Problems = append(g.Problems, "there is no plan yet; the replicas wait one Lease duration before they make one")
+		g.Problems = append(g.Problems, "there is no plan yet, which is normal for a new group: its replicas wait one Lease duration")
 	} else if plan, err = leases.Read[leases.Plan](own[i]); err != nil {
 		g.Problems = append(g.Problems, err.Error())
 	}

@@ -241,7 +241,7 @@ func TestPluginShowsAGroup(t *testing.T) {
 	expect("stale")
 	expect("(nobody)")
 	Check(t, client.CoordinationV1().Leases(bundles.LeaseNamespace).Delete(t.Context(), leases.PlanName(bundles.Group), metav1.DeleteOptions{}))
-	expect("Problem: there is no plan")
+	expect("Note: there is no plan")
 }
 
 func TestPluginCompletes(t *testing.T) {

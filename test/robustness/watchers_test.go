@@ -14,8 +14,10 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apimachinery/pkg/watch"
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/client-go/rest"
 
 	"github.com/kubeshard/kubeshard/pkg/shard"
 	"github.com/kubeshard/kubeshard/test/internal/controlplane"
@@ -184,12 +186,15 @@ func TestWatchersUnderLoad(t *testing.T) {
 		Check(t, w.check(writes))
 		events, gaps = events+len(w.seen), gaps+len(w.gaps)-1
 	}
+	transport := Must(rest.TransportFor(watched.Config()))(t) // client-go shares it among equal configurations.
 	// The heap grows with the history of writes, so the start to return to is that of the server without watchers.
 	Eventually(t, func() error {
+		utilnet.CloseIdleConnectionsFor(transport) // Reconnecting opened many, and each holds goroutines in the server.
 		goroutines, heap := usage(t, watched)
 		_, controlHeap := usage(t, control)
-		report := fmt.Errorf("goroutines %v → %v; heap %.1f MB, and %.1f MB without watchers", startGoroutines, goroutines, heap/1e6, controlHeap/1e6)
-		if open := Must(watched.Metrics(t.Context()))(t).Sum("apiserver_watch_shards_total"); goroutines > startGoroutines+20 || heap > controlHeap*1.05 || open != 0 {
+		open := Must(watched.Metrics(t.Context()))(t).Sum("apiserver_watch_shards_total")
+		report := fmt.Errorf("%v open watches; goroutines %v → %v; heap %.1f MB, and %.1f MB without watchers", open, startGoroutines, goroutines, heap/1e6, controlHeap/1e6)
+		if goroutines > startGoroutines+20 || heap > controlHeap*1.05 || open != 0 {
 			return report
 		}
 		t.Logf("%d writes, %d events, %d relists after a 410; %v", len(writes)-loadObjects, events, gaps, report)
