@@ -48,8 +48,7 @@ func plot(title string, shards []int, panels []panel) string {
 		for _, series := range []struct {
 			name, colour string
 			values       []float64
-			labelOffset  float64
-		}{{"stock", "#c2410c", p.stock, -10}, {"kubeshard", "#1d4ed8", p.ours, 22}} {
+		}{{"stock", "#c2410c", p.stock}, {"kubeshard", "#1d4ed8", p.ours}} {
 			var points []string
 			for n, seconds := range series.values {
 				points = append(points, fmt.Sprintf("%.1f,%.1f", x(n), y(seconds)))
@@ -57,7 +56,7 @@ func plot(title string, shards []int, panels []panel) string {
 			}
 			fmt.Fprintf(&svg, "<polyline points=\"%s\" fill=\"none\" stroke=\"%s\" stroke-width=\"2\"/>\n", strings.Join(points, " "), series.colour)
 			last := series.values[len(shards)-1]
-			text(origin+width, y(last)+series.labelOffset, `text-anchor="end" fill="`+series.colour+`"`, fmt.Sprintf("%s %.1f s", series.name, last))
+			text(origin+width, y(last)-10, `text-anchor="end" fill="`+series.colour+`"`, fmt.Sprintf("%s %.1f s", series.name, last))
 		}
 	}
 	return svg.String() + "</svg>\n"
