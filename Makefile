@@ -113,11 +113,13 @@ test-upstream: envtest ## Upstream's own tests of what we patch
 	cd $(TREE) && PATH="$(CURDIR)/_output/envtest:$$PATH" go test -vet=off -timeout 30m -run Shard ./test/integration/apiserver
 
 FUZZTIME ?= 30s
+# Minimizing one manifest would otherwise take the whole run.
+FUZZ = -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
 fuzz: assemble ## Fuzz each parser, and the selector's against upstream's
-	go test -run '^$$' -fuzz FuzzParse -fuzztime $(FUZZTIME) ./internal/keyspace
-	go test -run '^$$' -fuzz FuzzText -fuzztime $(FUZZTIME) ./internal/slots
-	go test -C test -run '^$$' -fuzz FuzzParse -fuzztime $(FUZZTIME) ./internal/manifest
-	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard -fuzztime $(FUZZTIME) k8s.io/apiserver/pkg/sharding/shardselector
+	go test -run '^$$' -fuzz FuzzParse $(FUZZ) ./internal/keyspace
+	go test -run '^$$' -fuzz FuzzText $(FUZZ) ./internal/slots
+	go test -C test -run '^$$' -fuzz FuzzParse $(FUZZ) ./internal/manifest
+	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardselector
 
 bench: build stock replica ## Measure beside stock; ARGS go to test/bench
 	go run -C test ./bench -root $(CURDIR) $(ARGS)
