@@ -14,11 +14,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/cli-runtime/pkg/printers"
-	"k8s.io/client-go/dynamic"
-	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/internal/feed"
-	"github.com/kubeshard/kubeshard/pkg/informer"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -135,12 +132,8 @@ func (a *app) prepareGet(ctx context.Context, resource string, o getOptions) (so
 		source.ListWatch = table
 		return source, c, table.printer(a.out, printers.PrintOptions{Wide: o.format == "wide", NoHeaders: o.noHeaders, WithNamespace: o.allNamespaces && c.namespaced()}), err
 	}
-	objects, err := dynamic.NewForConfig(c.config)
-	if err != nil {
-		return nil, c, nil, err
-	}
-	source.ListWatch = cache.ToListerWatcherWithContext(informer.From(objects.Resource(c.Resource).Namespace(c.namespace)).ListWatch)
-	return source, c, a.objectPrinter(c, o.format), nil
+	source.ListWatch, err = c.listWatch(true)
+	return source, c, a.objectPrinter(c, o.format), err
 }
 
 func (a *app) objectPrinter(c collection, format string) func(...runtime.Object) error {

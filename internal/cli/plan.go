@@ -11,13 +11,9 @@ import (
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/client-go/dynamic"
-	"k8s.io/client-go/metadata"
-	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/pager"
 
 	"github.com/kubeshard/kubeshard/internal/capability"
-	"github.com/kubeshard/kubeshard/pkg/informer"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -155,7 +151,7 @@ func (a *app) plan(ctx context.Context, resource string, o planOptions) (result 
 }
 
 func (a *app) count(ctx context.Context, c collection, o planOptions, parts []shard.Set, tallies []tally) error {
-	lister, err := listerOf(c, needsWholeObjects(tallies[0].locator))
+	lister, err := c.listWatch(needsWholeObjects(tallies[0].locator))
 	if err != nil {
 		return err
 	}
@@ -180,21 +176,6 @@ func (a *app) count(ctx context.Context, c collection, o planOptions, parts []sh
 		}
 		return nil
 	})
-}
-
-func listerOf(c collection, wholeObjects bool) (cache.ListerWithContext, error) {
-	if wholeObjects {
-		client, err := dynamic.NewForConfig(c.config)
-		if err != nil {
-			return nil, err
-		}
-		return cache.ToListerWithContext(informer.From(client.Resource(c.Resource).Namespace(c.namespace)).ListWatch), nil
-	}
-	client, err := metadata.NewForConfig(c.config)
-	if err != nil {
-		return nil, err
-	}
-	return cache.ToListerWithContext(informer.From(client.Resource(c.Resource).Namespace(c.namespace)).ListWatch), nil
 }
 
 func (a *app) printPlan(result planResult) {

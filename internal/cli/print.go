@@ -89,10 +89,13 @@ func (p *printer) table(rows []row) {
 }
 
 // encode prints a value as "json" or "yaml".
-func encode[T any](p *printer, format string, value T) error {
-	data, err := json.MarshalIndent(value, "", "    ")
-	if data = append(data, '\n'); err == nil && format == "yaml" {
+func encode[T any](p *printer, format string, value T) (err error) {
+	var data []byte
+	if format == "yaml" {
 		data, err = yaml.Marshal(value)
+	} else {
+		data, err = json.MarshalIndent(value, "", "    ")
+		data = append(data, '\n')
 	}
 	if err == nil {
 		_, err = p.Write(data)

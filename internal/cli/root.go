@@ -14,9 +14,14 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
+	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/metadata"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
+
+	"github.com/kubeshard/kubeshard/pkg/informer"
 )
 
 // app is what all commands share.
@@ -93,6 +98,22 @@ func (c collection) String() string {
 	default:
 		return name + " in namespace " + c.namespace
 	}
+}
+
+// listWatch reads whole objects, or only their metadata.
+func (c collection) listWatch(wholeObjects bool) (cache.ListerWatcherWithContext, error) {
+	if wholeObjects {
+		client, err := dynamic.NewForConfig(c.config)
+		if err != nil {
+			return nil, err
+		}
+		return cache.ToListerWatcherWithContext(informer.From(client.Resource(c.Resource).Namespace(c.namespace)).ListWatch), nil
+	}
+	client, err := metadata.NewForConfig(c.config)
+	if err != nil {
+		return nil, err
+	}
+	return cache.ToListerWatcherWithContext(informer.From(client.Resource(c.Resource).Namespace(c.namespace)).ListWatch), nil
 }
 
 // resolve reads a resource as kubectl does: po, pod, pods, deployments.apps or deployments.v1.apps.

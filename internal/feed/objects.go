@@ -65,12 +65,12 @@ func (l *loop) send(ctx context.Context, eventType watch.EventType, obj runtime.
 
 // put adds or updates an item whose object has been transformed.
 func (l *loop) put(ctx context.Context, item Item) error {
+	previous, existed := l.known[item.Name]
 	eventType := watch.Added
-	if _, known := l.known[item.Name]; known {
+	if existed {
 		eventType = watch.Modified
 	}
 	// The consumer may change the object as soon as it has it, so it is read first.
-	previous, existed := l.known[item.Name]
 	l.remember(item)
 	err := l.send(ctx, eventType, item.Object)
 	if err != nil && existed {

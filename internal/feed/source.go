@@ -228,10 +228,8 @@ func (s *Source) List(ctx context.Context, ranges shard.Set, each func(Page) err
 		if err := s.note(ctx, mode); err != nil {
 			return err
 		}
-		if options.Continue = listMeta.GetContinue(); options.Continue == "" {
-			return each(page)
-		}
-		if err := each(page); err != nil {
+		options.Continue = listMeta.GetContinue()
+		if err := each(page); err != nil || options.Continue == "" {
 			return err
 		}
 	}
