@@ -40,13 +40,6 @@ func (l *controllerLab) events(kind history.Kind) ([]history.Event, error) {
 // forget empties the history, while no reconcile is running.
 func (l *controllerLab) forget() error { return os.Truncate(l.file, 0) }
 
-func (l *controllerLab) add(n int) (err error) {
-	for ; n > 0 && err == nil; n-- {
-		_, err = l.fleet.Add("")
-	}
-	return err
-}
-
 func (l *controllerLab) settled(ctx context.Context) error {
 	return until(ctx, func() (bool, error) {
 		time.Sleep(200 * time.Millisecond)
@@ -83,7 +76,7 @@ func (l *controllerLab) write(ctx context.Context, i, message int) error {
 func (l *controllerLab) cost(ctx context.Context, n, changes int) (cpu, heap []float64, err error) {
 	l.fleet.Kill()
 	leases := l.client.CoordinationV1().Leases(bundles.LeaseNamespace)
-	if err := errors.Join(leases.DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}), l.forget(), l.add(n), l.quiet(ctx)); err != nil {
+	if err := errors.Join(leases.DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}), l.forget(), l.fleet.Grow(n), l.quiet(ctx)); err != nil {
 		return nil, nil, err
 	}
 	l.message++

@@ -105,9 +105,9 @@ func (l *controllerLab) handoffs(ctx context.Context, runs int, result *report) 
 	for range runs {
 		seconds, err := l.takeover(ctx)
 		if err := errors.Join(err,
-			l.during(ctx, func() error { return l.add(1) }, &many),
+			l.during(ctx, func() error { return l.fleet.Grow(1) }, &many),
 			l.during(ctx, stop, &many),
-			l.during(ctx, func() error { return l.add(1) }, &many),
+			l.during(ctx, func() error { return l.fleet.Grow(1) }, &many),
 			l.during(ctx, func() error { return nil }, &calm),
 		); err != nil {
 			return err
@@ -120,7 +120,7 @@ func (l *controllerLab) handoffs(ctx context.Context, runs int, result *report) 
 		}
 	}
 	for range runs {
-		if err := errors.Join(l.during(ctx, func() error { return l.add(1) }, &few), l.during(ctx, stop, &few)); err != nil {
+		if err := errors.Join(l.during(ctx, func() error { return l.fleet.Grow(1) }, &few), l.during(ctx, stop, &few)); err != nil {
 			return err
 		}
 	}

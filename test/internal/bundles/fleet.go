@@ -55,6 +55,14 @@ func (f *Fleet) Add(address string) (*Replica, error) {
 	return r, nil
 }
 
+// Grow starts n replicas that reach the server directly.
+func (f *Fleet) Grow(n int) (err error) {
+	for ; n > 0 && err == nil; n-- {
+		_, err = f.Add("")
+	}
+	return err
+}
+
 // Remove takes a replica off the list. The caller stops or kills it.
 func (f *Fleet) Remove(r *Replica) *Replica {
 	f.Running = slices.DeleteFunc(f.Running, func(other *Replica) bool { return other == r })

@@ -23,12 +23,6 @@ func scaleController(ctx context.Context, out io.Writer, server *controlplane.Se
 	}
 	fleet := &bundles.Fleet{Binary: options.Controller, Args: []string{"--lease-duration=3s"}, Dir: options.Dir, Server: server}
 	defer fleet.Kill()
-	add := func(n int) (err error) {
-		for ; n > 0 && err == nil; n-- {
-			_, err = fleet.Add("")
-		}
-		return err
-	}
 	end := func(signal syscall.Signal) error {
 		fleet.Remove(fleet.Running[0]).Signal(signal)
 		return nil
@@ -40,8 +34,8 @@ func scaleController(ctx context.Context, out io.Writer, server *controlplane.Se
 		name string
 		do   func() error
 	}{
-		{"1 replica", func() error { return add(1) }},
-		{"scale to 4", func() error { return add(3) }},
+		{"1 replica", func() error { return fleet.Grow(1) }},
+		{"scale to 4", func() error { return fleet.Grow(3) }},
 		{"scale to 3", func() error { return end(syscall.SIGTERM) }},
 		{"kill one", func() error { return end(syscall.SIGKILL) }},
 	} {

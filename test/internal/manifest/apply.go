@@ -97,7 +97,7 @@ func Apply(ctx context.Context, config *rest.Config, objects []Object, workers i
 // If an apply owns no field at all, the server takes the next one for the first, and writes.
 func claimSomething(o Object) {
 	for field := range o.Object {
-		if !slices.Contains([]string{"apiVersion", "kind", "metadata", "status"}, field) {
+		if !slices.Contains([]string{"apiVersion", "kind", "metadata"}, field) {
 			return
 		}
 	}
