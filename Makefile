@@ -1,4 +1,4 @@
-VERSION := 0.1.0
+RELEASE := 0.1.0
 GOLANGCI_LINT_VERSION := v2.15.0
 
 BIN := $(CURDIR)/_output/bin
@@ -24,7 +24,7 @@ server-ldflags = -s -w $$(v=$$($(FORK) version); minor=$${v\#v1.}; for p in k8s.
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: help build server clients replica stock kubectl envtest install dist up demo \
-	test test-unit test-integration test-upstream test-robustness test-compat test-tools fuzz bench verify lint vet fork assemble refresh reset export generate clean
+	test test-unit test-integration test-upstream test-robustness test-compat test-tools fuzz bench verify lint vet fork assemble refresh reset export rebase generate clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -33,7 +33,7 @@ build: server clients ## Build everything into _output/bin
 
 server: assemble
 	@echo "Building kube-apiserver (the first build takes several minutes)"
-	@$(CROSS) go build -C $(TREE) -ldflags "$(call server-ldflags,+kubeshard.$(VERSION),$$(git -C $(TREE) rev-parse HEAD))" -o $(BIN)/kube-apiserver ./cmd/kube-apiserver
+	@$(CROSS) go build -C $(TREE) -ldflags "$(call server-ldflags,+kubeshard.$(RELEASE),$$(git -C $(TREE) rev-parse HEAD))" -o $(BIN)/kube-apiserver ./cmd/kube-apiserver
 
 clients:
 	$(CROSS) go build -ldflags '-s -w' -o $(BIN)/ ./cmd/kubectl-shard
@@ -68,7 +68,7 @@ PLATFORMS ?= $(shell go env GOHOSTOS)/$(shell go env GOHOSTARCH)
 dist: ## Write archives and checksums to _output/dist; PLATFORMS="linux/arm64 darwin/arm64" for others
 	rm -rf _output/dist
 	set -e; for platform in $(PLATFORMS); do \
-		os=$${platform%/*}; arch=$${platform#*/}; name=kubeshard-$(VERSION)-$$os-$$arch; \
+		os=$${platform%/*}; arch=$${platform#*/}; name=kubeshard-$(RELEASE)-$$os-$$arch; \
 		$(MAKE) --no-print-directory install CROSS="GOOS=$$os GOARCH=$$arch" BIN=$(CURDIR)/_output/dist/build DESTDIR= PREFIX=_output/dist/$$name; \
 		cp -R README.md LICENSE NOTICE docs keps examples _output/dist/$$name; \
 		tar -C _output/dist -czf _output/dist/$$name.tar.gz $$name; rm -r _output/dist/$$name _output/dist/build; \
@@ -158,6 +158,9 @@ reset: fork ## Discard edits in the tree
 
 export: fork ## Write the series for git am to _output/export
 	@$(FORK) export $(CURDIR)/_output/export
+
+rebase: fork ## Move to the Kubernetes release VERSION, or go on after a conflict (needs protoc)
+	@$(FORK) rebase "$$VERSION"
 
 generate: fork ## Run upstream's generators and save their output (needs protoc)
 	@$(FORK) generate

@@ -43,7 +43,7 @@ func (f *fork) assemble(ctx context.Context, policy editPolicy) error {
 			return fmt.Errorf("staging/ has changed, but %w", err)
 		}
 	}
-	if was.Pin != pin {
+	if was.Pin != pin || was.RebasingTo != "" {
 		if err := f.importUpstream(ctx); err != nil {
 			return err
 		}
@@ -59,8 +59,18 @@ func (f *fork) assemble(ctx context.Context, policy editPolicy) error {
 	return f.writeState(state{Pin: pin, Sources: src.digests()})
 }
 
+func (f *fork) assembleWithoutEdits(ctx context.Context) error {
+	if err := f.assemble(ctx, keepEdits); err != nil {
+		return err
+	}
+	return f.requireNoEdits(ctx)
+}
+
 // requireNoEdits fails if the tree holds work that staging/ does not.
 func (f *fork) requireNoEdits(ctx context.Context) error {
+	if s, err := f.readState(); err != nil || s.RebasingTo != "" {
+		return errors.Join(err, s.requireNoRebase())
+	}
 	edits, err := f.tree.lines(ctx, "status", "--porcelain", "--untracked-files=all")
 	if err != nil {
 		return err
@@ -86,16 +96,31 @@ func (f *fork) importUpstream(ctx context.Context) error {
 	if _, err := f.tree.git(ctx, "init", "-q", "--initial-branch=kubeshard"); err != nil {
 		return err
 	}
-	// The go command may add to go.work.sum, which is nobody's edit.
-	if err := writeFile(filepath.Join(f.tree.dir, ".git", "info", "exclude"), "/go.work.sum\n"); err != nil {
+	if err := writeFile(filepath.Join(f.tree.dir, ".git", "info", "exclude"), "/"+workSum+"\n"); err != nil {
 		return err
 	}
-	return f.tree.script(ctx,
-		[]string{"add", "--force", "--all"},
-		[]string{"rm", "-q", "--cached", "--ignore-unmatch", "go.work.sum"},
-		[]string{"commit", "-q", "-m", "Kubernetes, as pinned"},
-		[]string{"update-ref", upstreamRef, "HEAD"},
-		[]string{"update-ref", assembledRef, "HEAD"})
+	if err := commitUpstream(ctx, f.tree, upstreamRef); err != nil {
+		return err
+	}
+	return f.tree.script(ctx, []string{"update-ref", "HEAD", upstreamRef}, []string{"update-ref", assembledRef, "HEAD"})
+}
+
+// commitUpstream points ref at a commit of the release's files. It has no parent,
+// so a rebased tree and a fresh one have the same history.
+func commitUpstream(ctx context.Context, release repository, ref string) error {
+	if err := release.script(ctx, []string{"add", "--force", "--all"}, []string{"rm", "-q", "--cached", "--ignore-unmatch", workSum}); err != nil {
+		return err
+	}
+	tree, err := release.git(ctx, "write-tree")
+	if err != nil {
+		return err
+	}
+	commit, err := release.git(ctx, "commit-tree", "-m", "Kubernetes, as pinned", tree)
+	if err != nil {
+		return err
+	}
+	_, err = release.git(ctx, "update-ref", ref, commit)
+	return err
 }
 
 func (f *fork) applySeries(ctx context.Context, src sources) error {
@@ -157,10 +182,7 @@ func explainFailedPatch(name, patch string, err error) error {
 
 // export writes the series, with our files as its first patch, for git am.
 func (f *fork) export(ctx context.Context, dir string) error {
-	if err := f.assemble(ctx, keepEdits); err != nil {
-		return err
-	}
-	if err := f.requireNoEdits(ctx); err != nil {
+	if err := f.assembleWithoutEdits(ctx); err != nil {
 		return err
 	}
 	patches, err := f.formatPatches(ctx, upstreamRef, "HEAD")

@@ -22,6 +22,7 @@ const (
 	filesSubject = "Add the sharding implementation"
 	filesMessage = filesSubject + "\n\nThese files are new. The patches that follow hook them into existing code,\nand the series compiles once all of them are applied.\n"
 	patchDir     = "staging/patches"
+	workSum      = "go.work.sum" // The go command may add to it, which is nobody's edit.
 )
 
 // A mount places a directory of this repository in the tree.
@@ -122,21 +123,20 @@ func digest(content string) string {
 	return fmt.Sprintf("%x", sha256.Sum256([]byte(content)))
 }
 
-// pinDigest identifies the pinned release.
-func (f *fork) pinDigest() (string, error) {
-	mod, err := os.ReadFile(filepath.Join(f.staging, "go.mod"))
-	if err != nil {
-		return "", fmt.Errorf("run this from the root of the repository: %w", err)
-	}
-	sum, err := os.ReadFile(filepath.Join(f.staging, "go.sum"))
-	return digest(string(mod) + string(sum)), err
-}
-
 // state records what the tree was made from, so that an edit on either side can
 // be told from a stale copy.
 type state struct {
 	Pin     string
 	Sources map[string]string // digests; nil unless the whole series is applied
+	// RebasingTo is the release that the tree is being moved to, while staging/ is still on the old one.
+	RebasingTo string `json:",omitempty"`
+}
+
+func (s state) requireNoRebase() error {
+	if s.RebasingTo == "" {
+		return nil
+	}
+	return fmt.Errorf("a rebase to %s is under way: finish it with `make rebase`, or drop it with `make reset`", s.RebasingTo)
 }
 
 func (f *fork) statePath() string { return filepath.Join(f.tree.dir, ".git", "kubeshard.json") }

@@ -12,11 +12,19 @@ import (
 
 const upstreamFile = "staging/src/k8s.io/lib/lib.go"
 
-// fakeUpstream has two files of forty numbered lines.
-func fakeUpstream(_ context.Context, _, dir string) error {
+// fakeUpstream has two files of forty numbered lines. A pin of "line 7." is a release that has changed that line.
+func fakeUpstream(_ context.Context, staging, dir string) error {
+	pin, err := os.ReadFile(filepath.Join(staging, "go.mod"))
+	if err != nil {
+		return err
+	}
 	var text strings.Builder
 	for i := 1; i <= 40; i++ {
-		fmt.Fprintf(&text, "line %d.\n", i)
+		line := fmt.Sprintf("line %d.", i)
+		if line == string(pin) {
+			line = "new " + line
+		}
+		fmt.Fprintln(&text, line)
 	}
 	if err := writeFile(filepath.Join(dir, "cmd/main.go"), text.String()); err != nil {
 		return err
@@ -175,7 +183,7 @@ func TestExportAppliesToAPlainCheckout(t *testing.T) {
 	f.ok(f.export(t.Context(), series))
 	patches, err := filepath.Glob(filepath.Join(series, "*"))
 	f.ok(err)
-	f.ok(fakeUpstream(t.Context(), "", checkout.dir))
+	f.ok(fakeUpstream(t.Context(), f.staging, checkout.dir))
 	f.ok(checkout.script(t.Context(), []string{"init"}, []string{"add", "."}, []string{"commit", "-m", "upstream"}, append([]string{"am"}, patches...)))
 	got, err := checkout.git(t.Context(), "rev-parse", "HEAD^{tree}")
 	f.ok(err)

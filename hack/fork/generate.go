@@ -14,10 +14,11 @@ import (
 )
 
 const (
-	// generatedPatch is part of the name of the patch that holds the generators' output.
-	generatedPatch = "Regenerate"
-	metaPackage    = "k8s.io/apimachinery/pkg/apis/meta/v1"
-	boilerplate    = "hack/boilerplate/boilerplate.generatego.txt"
+	// generatedPatch starts the subject of the patch that holds the generators' output.
+	generatedPatch   = "Regenerate"
+	generatedMessage = generatedPatch + " code for the API and gate changes\n\nWritten by `make generate`. Do not edit: run it again.\n"
+	metaPackage      = "k8s.io/apimachinery/pkg/apis/meta/v1"
+	boilerplate      = "hack/boilerplate/boilerplate.generatego.txt"
 )
 
 // apiPackages are the packages whose API types the series changes.
@@ -25,6 +26,9 @@ var apiPackages = []string{metaPackage, "k8s.io/api/apidiscovery/v2", "k8s.io/ap
 
 // generate runs the generators and saves their output to the generated patch.
 func (f *fork) generate(ctx context.Context) error {
+	if err := f.assembleWithoutEdits(ctx); err != nil {
+		return err
+	}
 	if err := f.runGenerators(ctx); err != nil {
 		return err
 	}
@@ -33,15 +37,22 @@ func (f *fork) generate(ctx context.Context) error {
 
 // verify checks that refresh and generate would change nothing.
 func (f *fork) verify(ctx context.Context) error {
+	if err := f.assembleWithoutEdits(ctx); err != nil {
+		return err
+	}
 	if err := f.runGenerators(ctx); err != nil {
 		return err
 	}
 	if stale, err := f.tree.lines(ctx, "status", "--porcelain"); err != nil || len(stale) > 0 {
-		// The tree was clean before the generators ran, so this undoes their work alone.
-		err = errors.Join(err, f.tree.script(ctx, []string{"reset", "-q", "--hard"}, []string{"clean", "-fdq"}))
+		err = errors.Join(err, f.discardGenerated(ctx))
 		return errors.Join(fmt.Errorf("generated code is out of date; run `make generate`:\n%s", strings.Join(stale, "\n")), err)
 	}
 	return f.verifySeries(ctx)
+}
+
+// discardGenerated undoes the generators' work, in a tree that was clean before they ran.
+func (f *fork) discardGenerated(ctx context.Context) error {
+	return f.tree.script(context.WithoutCancel(ctx), []string{"reset", "-q", "--hard"}, []string{"clean", "-fdq"})
 }
 
 func (f *fork) verifySeries(ctx context.Context) error {
@@ -68,12 +79,6 @@ type generators struct {
 func (f *fork) runGenerators(ctx context.Context) error {
 	if _, err := exec.LookPath("protoc"); err != nil {
 		return errors.New("the generators need protoc; on Debian, install protobuf-compiler")
-	}
-	if err := f.assemble(ctx, keepEdits); err != nil {
-		return err
-	}
-	if err := f.requireNoEdits(ctx); err != nil {
-		return err
 	}
 	g := generators{tree: f.tree, bin: filepath.Join(f.output, "tools")}
 	for _, step := range []struct {

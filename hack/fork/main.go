@@ -18,6 +18,7 @@ const usage = `usage: fork COMMAND
   reset                 the same, discarding edits in the tree
   refresh [-patch TEXT] save the tree's edits to staging/
   export DIR            write a series for git am in a Kubernetes checkout
+  rebase VERSION        move to another release; with "", go on after a conflict
   stock                 lay out unpatched upstream in _output/stock
   generate              run upstream's code generators in the tree, and refresh
   verify                fail unless the series and generated code are up to date
@@ -53,6 +54,8 @@ func run(ctx context.Context, args []string) error {
 		return f.refresh(ctx, *patch)
 	case command == "export" && len(args) == 1:
 		return f.export(ctx, args[0])
+	case command == "rebase" && len(args) == 1:
+		return f.rebase(ctx, args[0], downloadPin, f.runGenerators)
 	case command == "packages" && len(args) == 1 && (args[0] == "own" || args[0] == "patched"):
 		packages, err := f.packages(ctx, args[0] == "own")
 		for _, p := range packages {

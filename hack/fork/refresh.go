@@ -30,17 +30,26 @@ func (f *fork) refresh(ctx context.Context, into string) error {
 	if was.Sources == nil {
 		return errors.New("_output/kubernetes does not hold the whole series: run `make assemble` first")
 	}
-	head, saved, err := f.rewriteSeries(ctx, into)
+	if err := was.requireNoRebase(); err != nil {
+		return err
+	}
+	saved, err := f.saveSeries(ctx, into, was.Sources)
 	if err != nil {
 		return err
 	}
-	if err := f.saveSources(saved, was.Sources); err != nil {
-		return err
-	}
-	if err := f.tree.script(ctx, []string{"reset", "-q", head}, []string{"update-ref", assembledRef, head}); err != nil {
-		return err
-	}
 	return f.writeState(state{Pin: was.Pin, Sources: saved.digests()})
+}
+
+// saveSeries brings the tree's history into normal form, and writes what has changed since base.
+func (f *fork) saveSeries(ctx context.Context, into string, base map[string]string) (sources, error) {
+	head, saved, err := f.rewriteSeries(ctx, into)
+	if err != nil {
+		return nil, err
+	}
+	if err := f.saveSources(saved, base); err != nil {
+		return nil, err
+	}
+	return saved, f.tree.script(ctx, []string{"reset", "-q", head}, []string{"update-ref", assembledRef, head})
 }
 
 // rewriteSeries builds a history in normal form that ends at the working tree's

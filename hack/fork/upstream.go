@@ -16,7 +16,7 @@ import (
 const kubernetesModule = "k8s.io/kubernetes"
 
 // module holds the fields that we use of the go command's JSON output.
-type module struct{ Path, Version, Dir, Sum, Error string }
+type module struct{ Path, Version, Dir, Sum, GoModSum, Error string }
 
 func goCommand(ctx context.Context, dir string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, "go", args...)
@@ -24,22 +24,27 @@ func goCommand(ctx context.Context, dir string, args ...string) *exec.Cmd {
 	return cmd
 }
 
-func pinnedModules(ctx context.Context, staging string) ([]module, error) {
-	out, err := goCommand(ctx, staging, "mod", "edit", "-json").Output()
+type goMod struct {
+	Require []module
+	Replace []struct{ Old, New module }
+}
+
+func readGoMod(ctx context.Context, dir string) (file goMod, err error) {
+	name := filepath.Join(dir, "go.mod")
+	out, err := goCommand(ctx, os.TempDir(), "mod", "edit", "-json", name).Output()
 	if err != nil {
-		return nil, fmt.Errorf("reading staging/go.mod: %w", err)
+		return file, fmt.Errorf("reading %s: %w", name, err)
 	}
-	var file struct{ Require []module }
 	err = json.Unmarshal(out, &file)
-	return file.Require, err
+	return file, err
 }
 
 func pinnedVersion(ctx context.Context, staging string) (string, error) {
-	modules, err := pinnedModules(ctx, staging)
+	pin, err := readGoMod(ctx, staging)
 	if err != nil {
 		return "", err
 	}
-	for _, m := range modules {
+	for _, m := range pin.Require {
 		if m.Path == kubernetesModule {
 			return m.Version, nil
 		}
@@ -72,11 +77,11 @@ func download(ctx context.Context, modules []module) ([]module, error) {
 // downloadUpstream lays the pinned modules out as a Kubernetes checkout. The
 // checkout has no vendor directory: its go.work and go.sum files pin the rest.
 func downloadUpstream(ctx context.Context, staging, dir string) error {
-	pinned, err := pinnedModules(ctx, staging)
+	pin, err := readGoMod(ctx, staging)
 	if err != nil {
 		return err
 	}
-	modules, err := download(ctx, pinned)
+	modules, err := download(ctx, pin.Require)
 	if err != nil {
 		return err
 	}
