@@ -39,7 +39,5 @@ require (
 	k8s.io/mount-utils v0.37.2
 	k8s.io/pod-security-admission v0.37.2
 	k8s.io/sample-apiserver v0.37.2
-	k8s.io/sample-cli-plugin v0.37.2
-	k8s.io/sample-controller v0.37.2
 	k8s.io/streaming v0.37.2
 )

@@ -15,7 +15,7 @@ type pinSource func(ctx context.Context, version, staging, dir string) error
 
 var pinFiles = []string{"go.mod", "go.sum"}
 
-// downloadPin pins a release and each staging module that it names, as those come and go.
+// downloadPin pins a release and each staging module that it requires, as those come and go.
 func downloadPin(ctx context.Context, version, staging, dir string) error {
 	modules, err := download(ctx, []module{{Path: kubernetesModule, Version: version}})
 	if err != nil {
@@ -27,7 +27,8 @@ func downloadPin(ctx context.Context, version, staging, dir string) error {
 	}
 	var libraries []module
 	for _, r := range release.Replace {
-		if strings.HasPrefix(r.New.Path, "./staging/") {
+		required := slices.ContainsFunc(release.Require, func(m module) bool { return m.Path == r.Old.Path })
+		if required && strings.HasPrefix(r.New.Path, "./staging/") {
 			libraries = append(libraries, module{Path: r.Old.Path, Version: "v0" + strings.TrimPrefix(version, "v1")})
 		}
 	}

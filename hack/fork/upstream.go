@@ -101,7 +101,22 @@ func downloadUpstream(ctx context.Context, staging, dir string) error {
 			return err
 		}
 	}
-	return os.RemoveAll(filepath.Join(dir, "vendor"))
+	return errors.Join(os.RemoveAll(filepath.Join(dir, "vendor")), dropUnpinned(ctx, dir))
+}
+
+// dropUnpinned takes the staging modules that nothing requires, which are samples, out of go.work.
+func dropUnpinned(ctx context.Context, dir string) error {
+	release, err := readGoMod(ctx, dir)
+	if err != nil {
+		return err
+	}
+	args := []string{"work", "edit", "-fmt"}
+	for _, r := range release.Replace {
+		if _, err := os.Stat(filepath.Join(dir, r.New.Path)); err != nil {
+			args = append(args, "-dropuse="+r.New.Path)
+		}
+	}
+	return goCommand(ctx, dir, append(args, "go.work")...).Run()
 }
 
 func checkSum(goSum string, m module) error {
