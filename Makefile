@@ -112,6 +112,8 @@ test-upstream: envtest ## Upstream's own tests of what we patch
 	cd $(TREE) && go test -vet=off -timeout 30m $$(cd $(CURDIR) && $(FORK) packages patched)
 	cd $(TREE) && PATH="$(CURDIR)/_output/envtest:$$PATH" go test -vet=off -timeout 30m -run Shard ./test/integration/apiserver
 
+include hack/kind/kind.mk
+
 FUZZTIME ?= 30s
 # Minimizing one manifest would otherwise take the whole run.
 FUZZ = -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
@@ -131,7 +133,7 @@ verify: vet lint ## Linter, vet, and a series and generated code that are up to 
 
 vet: assemble
 	go vet ./...
-	go vet -C test ./...
+	go vet -C test -tags e2e ./...
 	cd $(TREE) && go vet $(OWN_PACKAGES)
 
 LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
@@ -140,7 +142,7 @@ $(LINT):
 
 lint: assemble $(LINT)
 	$(LINT) run ./...
-	cd test && $(LINT) run ./...
+	cd test && $(LINT) run --build-tags e2e ./...
 	git -C $(TREE) diff --diff-filter=A upstream HEAD > _output/own-files.diff
 	cd $(TREE) && $(LINT) run --config $(CURDIR)/.golangci.yml --new-from-patch $(CURDIR)/_output/own-files.diff $(OWN_PACKAGES)
 
@@ -166,4 +168,4 @@ generate: fork ## Run upstream's generators and save their output (needs protoc)
 	@$(FORK) generate
 
 clean: ## Remove what was built, keeping the tree and the local cluster's data
-	rm -rf $(BIN) $(TOOLS) _output/stock _output/export _output/bench _output/envtest _output/dist _output/compat
+	rm -rf $(BIN) $(TOOLS) _output/stock _output/export _output/bench _output/envtest _output/dist _output/compat $(IMAGES)

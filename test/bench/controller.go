@@ -131,7 +131,7 @@ func controllerSuite(ctx context.Context, c config) (*report, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(bundles.Create(ctx, l.objects, workload.Namespace, l.parents, 0, func() {}), l.quiet(ctx)); err != nil {
+	if err := errors.Join(bundles.Create(ctx, l.objects, workload.Namespace, l.parents, 0), l.quiet(ctx)); err != nil {
 		return nil, err
 	}
 	cpu, heap := map[int][]float64{}, map[int][]float64{}

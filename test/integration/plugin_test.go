@@ -207,7 +207,7 @@ func TestPluginShowsAGroup(t *testing.T) {
 	client := Must(kubernetes.NewForConfig(p.Config()))(t)
 	Check(t, bundles.Install(t.Context(), p.Config()))
 	p.namespace(t, "plugin-group", 0)
-	Check(t, bundles.Create(t.Context(), Must(bundles.Client(p.Config()))(t), "plugin-group", 8, 1, func() {}))
+	Check(t, bundles.Create(t.Context(), Must(bundles.Client(p.Config()))(t), "plugin-group", 8, 1))
 	fleet := &bundles.Fleet{Binary: Binary("example-controller"), Args: []string{"--lease-duration=4s"}, Dir: t.TempDir(), Server: p.Server}
 	defer fleet.Kill()
 	Must(fleet.Add(""))(t)

@@ -65,7 +65,7 @@ func newRig(t *testing.T, servers int, args ...string) *rig {
 	t.Cleanup(r.fleet.Kill)
 
 	objects := Must(bundles.Client(config))(t)
-	Eventually(t, func() error { return bundles.Create(t.Context(), objects, "default", parents, 0, func() {}) })
+	Eventually(t, func() error { return bundles.Create(t.Context(), objects, "default", parents, 0) })
 	for i := range parents {
 		r.log.Record(history.Event{Kind: history.Wrote, Object: bundles.Name(i), Generation: 1})
 	}

@@ -27,10 +27,10 @@ const (
 // Resource is that of Bundles.
 var Resource = api.GroupVersion.WithResource("bundles")
 
-// Install applies the example's CRD and RBAC, and any other of its manifests that are named.
-func Install(ctx context.Context, config *rest.Config, more ...string) error {
+// Install applies the example's CRD and RBAC.
+func Install(ctx context.Context, config *rest.Config) error {
 	var objects []manifest.Object
-	for _, name := range append(more, "crd.yaml", "rbac.yaml") {
+	for _, name := range []string{"crd.yaml", "rbac.yaml"} {
 		data, err := manifests.Files.ReadFile(name)
 		if err != nil {
 			return err
@@ -56,10 +56,9 @@ func Client(config *rest.Config) (dynamic.NamespaceableResourceInterface, error)
 // Name names the i-th Bundle.
 func Name(i int) string { return fmt.Sprintf("bundle-%05d", i) }
 
-// Create makes n Bundles, and calls step after each.
-func Create(ctx context.Context, client dynamic.NamespaceableResourceInterface, namespace string, n, copies int, step func()) error {
+// Create makes n Bundles.
+func Create(ctx context.Context, client dynamic.NamespaceableResourceInterface, namespace string, n, copies int) error {
 	return workload.Parallel(ctx, manifest.Workers, n, func(ctx context.Context, i int) error {
-		defer step()
 		bundle := &unstructured.Unstructured{Object: map[string]any{"spec": map[string]any{"copies": int64(copies)}}}
 		bundle.SetGroupVersionKind(api.GroupVersion.WithKind("Bundle"))
 		bundle.SetName(Name(i))

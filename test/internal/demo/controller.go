@@ -27,7 +27,7 @@ func scaleController(ctx context.Context, out io.Writer, server *controlplane.Se
 		fleet.Remove(fleet.Running[0]).Signal(signal)
 		return nil
 	}
-	if err := bundles.Create(ctx, objects, workload.Namespace, options.Bundles, copies, func() {}); err != nil {
+	if err := bundles.Create(ctx, objects, workload.Namespace, options.Bundles, copies); err != nil {
 		return err
 	}
 	for message, step := range []struct {

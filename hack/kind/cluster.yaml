@@ -1,0 +1,12 @@
+kind: Cluster
+apiVersion: kind.x-k8s.io/v1alpha4
+featureGates:
+  ShardedListAndWatch: true
+kubeadmConfigPatches:
+- |
+  kind: InitConfiguration
+  patches:
+    directory: /kubeshard/patches
+- |
+  kind: KubeletConfiguration
+  failCgroupV1: false

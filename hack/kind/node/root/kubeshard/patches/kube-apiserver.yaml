@@ -1,0 +1,3 @@
+spec:
+  containers:
+  - {name: kube-apiserver, image: "kubeshard/kube-apiserver:dev", imagePullPolicy: Never}

@@ -1,0 +1,3 @@
+spec:
+  containers:
+  - {name: etcd, image: "kubeshard/control-plane:dev", imagePullPolicy: Never}

@@ -1,0 +1,3 @@
+spec:
+  containers:
+  - {name: kube-scheduler, image: "kubeshard/control-plane:dev", imagePullPolicy: Never}

@@ -1,0 +1,2 @@
+# kind asks for a /kubelet cgroup, which only its own images prepare.
+cgroupRoot: /

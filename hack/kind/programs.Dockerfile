@@ -1,0 +1,4 @@
+# An image of static programs and nothing else. The first is also /entrypoint.
+FROM scratch
+COPY . /
+ENTRYPOINT ["/entrypoint"]
