@@ -1,9 +1,4 @@
 apiVersion: v1
-kind: Namespace
-metadata:
-  name: bundle-system
----
-apiVersion: v1
 kind: ServiceAccount
 metadata: {name: bundle-controller, namespace: bundle-system}
 ---

@@ -27,10 +27,10 @@ const (
 // Resource is that of Bundles.
 var Resource = api.GroupVersion.WithResource("bundles")
 
-// Install applies the example's CRD and RBAC.
+// Install applies the example's namespace, CRD and RBAC.
 func Install(ctx context.Context, config *rest.Config) error {
 	var objects []manifest.Object
-	for _, name := range []string{"crd.yaml", "rbac.yaml"} {
+	for _, name := range []string{"00-namespace.yaml", "crd.yaml", "rbac.yaml"} {
 		data, err := manifests.Files.ReadFile(name)
 		if err != nil {
 			return err

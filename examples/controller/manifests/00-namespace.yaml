@@ -1,0 +1,5 @@
+# The name of this file makes kubectl apply it first.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: bundle-system
