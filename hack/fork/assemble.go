@@ -87,13 +87,13 @@ func (f *fork) requireNoEdits(ctx context.Context) error {
 
 func (f *fork) importUpstream(ctx context.Context) error {
 	f.logf("Laying out Kubernetes in _output/kubernetes")
-	if err := os.RemoveAll(f.tree.dir); err != nil {
+	if err := f.emptyTree(); err != nil {
 		return err
 	}
 	if err := f.upstream(ctx, f.staging, f.tree.dir); err != nil {
 		return err
 	}
-	if _, err := f.tree.git(ctx, "init", "-q", "--initial-branch=kubeshard"); err != nil {
+	if _, err := f.tree.git(ctx, "-c", "init.defaultBranch=kubeshard", "init", "-q"); err != nil {
 		return err
 	}
 	if err := writeFile(filepath.Join(f.tree.dir, ".git", "info", "exclude"), "/"+workSum+"\n"); err != nil {
@@ -102,7 +102,22 @@ func (f *fork) importUpstream(ctx context.Context) error {
 	if err := commitUpstream(ctx, f.tree, upstreamRef); err != nil {
 		return err
 	}
-	return f.tree.script(ctx, []string{"update-ref", "HEAD", upstreamRef}, []string{"update-ref", assembledRef, "HEAD"})
+	return f.tree.script(ctx, []string{"symbolic-ref", "HEAD", "refs/heads/kubeshard"}, []string{"update-ref", "HEAD", upstreamRef}, []string{"update-ref", assembledRef, "HEAD"})
+}
+
+// emptyTree keeps the repository, which may hold the user's stashes and branches.
+func (f *fork) emptyTree() error {
+	entries, err := os.ReadDir(f.tree.dir)
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	err = errors.Join(os.RemoveAll(f.statePath()), os.RemoveAll(f.mergeDir()))
+	for _, entry := range entries {
+		if entry.Name() != ".git" {
+			err = errors.Join(err, os.RemoveAll(filepath.Join(f.tree.dir, entry.Name())))
+		}
+	}
+	return err
 }
 
 // commitUpstream points ref at a commit of the release's files. It has no parent,

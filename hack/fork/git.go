@@ -40,7 +40,7 @@ func (r repository) pipe(ctx context.Context, stdin string, args ...string) (str
 	cmd.Stderr = &stderr
 	out, err := cmd.Output()
 	if err != nil {
-		return "", fmt.Errorf("git %s: %w\n%s", args[0], err, strings.TrimSpace(stderr.String()))
+		return "", fmt.Errorf("git %s: %w\n%s", args[0], err, strings.TrimSpace(string(out)+stderr.String()))
 	}
 	return string(out), nil
 }

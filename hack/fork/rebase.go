@@ -33,7 +33,7 @@ func (f *fork) rebase(ctx context.Context, version string, pin pinSource, genera
 		return err
 	}
 	if err := f.regenerate(ctx, generate); err != nil {
-		return fmt.Errorf("%w\nThe patches have merged, but the generators failed. Mend the code in _output/kubernetes and commit it there, then run `make rebase` again", err)
+		return fmt.Errorf("%w\nThe patches have merged, but the generators failed. Mend the cause, commit any edit in _output/kubernetes, and run `make rebase` again", err)
 	}
 	return f.finishRebase(ctx, was)
 }
@@ -79,7 +79,7 @@ func (f *fork) prepareRebase(ctx context.Context, version string, pin pinSource)
 func (f *fork) mergeSeries(ctx context.Context, version string) error {
 	tree := f.tree.with("GIT_EDITOR=true")
 	var err error
-	if f.merging() {
+	if _, notMerging := os.Stat(f.mergeDir()); notMerging == nil {
 		_, err = tree.git(ctx, "rebase", "--continue")
 	} else if _, notYet := tree.git(ctx, "merge-base", "--is-ancestor", nextRef, "HEAD"); notYet != nil {
 		_, err = tree.git(ctx, "rebase", "--merge", "--onto", nextRef, upstreamRef)
@@ -93,8 +93,15 @@ func (f *fork) mergeSeries(ctx context.Context, version string) error {
 		if !strings.HasPrefix(subject, generatedPatch) {
 			return fmt.Errorf(conflictHelp, subject, version, strings.Join(conflicts, "\n  "))
 		}
-		// Nobody merges generated code: it is about to be written again.
-		_, err = tree.git(ctx, "rebase", "--skip")
+		// Generated code is about to be written again. Skipping the patch would discard the user's edits too.
+		generated, listErr := tree.changed(ctx, "REBASE_HEAD^", "REBASE_HEAD", "ADMT")
+		if listErr != nil {
+			return listErr
+		}
+		if _, err := tree.git(ctx, append([]string{"restore", "--source=HEAD", "--staged", "--worktree", "--"}, generated...)...); err != nil {
+			return err
+		}
+		_, err = tree.git(ctx, "rebase", "--continue")
 	}
 	return nil
 }
@@ -104,10 +111,8 @@ const conflictHelp = `the patch %q conflicts with %s in:
 staging/ is unchanged. In _output/kubernetes, resolve each file and "git add" it, then run "make rebase" again.
 To drop the patch, run "git rebase --skip" there first. To give up, run "make reset"`
 
-func (f *fork) merging() bool {
-	_, err := os.Stat(filepath.Join(f.tree.dir, ".git", "rebase-merge"))
-	return err == nil
-}
+// mergeDir exists while git is stopped in a rebase.
+func (f *fork) mergeDir() string { return filepath.Join(f.tree.dir, ".git", "rebase-merge") }
 
 // regenerate runs the generators, and restores their patch if a conflict has dropped it.
 func (f *fork) regenerate(ctx context.Context, generate func(context.Context) error) error {

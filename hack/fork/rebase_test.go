@@ -126,6 +126,33 @@ func TestRebaseGoesOnAfterTheGeneratorsFail(t *testing.T) {
 	f.holds("staging/src/k8s.io/lib/ours.go", "mended")
 }
 
+func TestRebaseKeepsEditsMadeAtTheGeneratedPatch(t *testing.T) {
+	const ours = "staging/src/k8s.io/lib/ours.go"
+	f := newRebaseFixture(t)
+	f.edit(inTree(generatedFile), "line 20.", "more stale output")
+	f.ok(f.refresh(t.Context(), generatedPatch))
+	f.fails(f.rebaseTo("v1.0.20"), "conflicts with")
+	f.fails(f.tree.script(t.Context(), []string{"rebase", "--skip"}), generatedPatch)
+	f.write(inTree(ours), "mended\n")
+	f.fails(f.rebaseTo(""), "git add")
+	f.ok(f.tree.script(t.Context(), []string{"add", ours}))
+	f.ok(f.rebaseTo(""))
+	f.rebased("v1.0.20", 2)
+	f.holds(ours, "mended")
+}
+
+func TestStashesOutliveThePin(t *testing.T) {
+	f := newRebaseFixture(t)
+	f.edit(inTree(upstreamFile), "line 12.", "stashed")
+	f.ok(f.tree.script(t.Context(), []string{"stash"}))
+	f.fails(f.rebaseTo("v1.0.20"), "conflicts with")
+	f.ok(f.assemble(t.Context(), discardEdits))
+	f.write("staging/go.sum", "another pin")
+	f.ok(f.assemble(t.Context(), keepEdits))
+	f.ok(f.tree.script(t.Context(), []string{"stash", "pop"}))
+	f.holds(inTree(upstreamFile), "stashed")
+}
+
 func TestRebaseRefuses(t *testing.T) {
 	f := newRebaseFixture(t)
 	for _, version := range []string{"", "1.37.3", "v0.37.3", "v1.37", "latest", "v1.37.3 x"} {
