@@ -3,8 +3,12 @@
 .PHONY: image node-image offline-image kind kind-up kind-down test-e2e
 
 # NODE_IMAGE is the node image that our server is put into. "offline" builds one that needs no registry.
-NODE_IMAGE ?= kindest/node:v1.37.0@sha256:a1ed56cfb0e7b93589bdf97c8cd566405a265939e3620fc4f5de89adff580ae5
-KIND_CLUSTER ?= kubeshard
+NODE_IMAGE := kindest/node:v1.37.0@sha256:a1ed56cfb0e7b93589bdf97c8cd566405a265939e3620fc4f5de89adff580ae5
+# Only make's command line changes this: kind-down deletes the cluster that it names.
+KIND_CLUSTER := kubeshard
+ifeq ($(strip $(KIND_CLUSTER)),)
+$(error KIND_CLUSTER is empty, which kind would take for its default cluster)
+endif
 
 IMAGES := $(CURDIR)/_output/images
 KIND_KUBECONFIG = $(CURDIR)/_output/$(KIND_CLUSTER).kubeconfig
@@ -57,7 +61,7 @@ offline-image: assemble $(IMAGES)/debian.tar
 kind:
 	go build -C test -o $(TOOLS)/ sigs.k8s.io/kind
 
-kind-up: kind node-image ## Start a kind cluster on our server; NODE_IMAGE=offline needs no registry
+kind-up: kind node-image clients ## Start a kind cluster on our server; NODE_IMAGE=offline needs no registry
 	@if docker run --rm --privileged --entrypoint true kubeshard/node:dev 2>&1 | grep -q 'unable to apply caps'; then \
 		echo "This host lacks a capability that --privileged asks for. Starting the node without CAP_SYS_RESOURCE."; \
 		PATH="$(CURDIR)/hack/kind/no-sys-resource:$$PATH"; \
@@ -75,10 +79,10 @@ e2e = go test -C test -tags e2e -vet=off -count=1 -timeout 20m -v ./e2e -kubecon
 # A KUBECONFIG from the environment is somebody's current context, and is never used.
 ifeq ($(origin KUBECONFIG),command line)
 test-e2e: clients
-	$(call e2e,"$$KUBECONFIG")
+	case "$$KUBECONFIG" in /* | '') ;; *) KUBECONFIG="$$PWD/$$KUBECONFIG" ;; esac; $(call e2e,"$$KUBECONFIG")
 else
 test-e2e: override KIND_CLUSTER = kubeshard-e2e
-test-e2e: clients ## The end-to-end suite on a kind cluster of its own, or on KUBECONFIG=FILE
+test-e2e: ## The end-to-end suite on a kind cluster of its own, or on KUBECONFIG=FILE
 	@$(MAKE) --no-print-directory kind-down kind-up KIND_CLUSTER='$(KIND_CLUSTER)'
 	@$(call e2e,'$(KIND_KUBECONFIG)') || { echo "The cluster is left for inspection. Remove it with: make kind-down KIND_CLUSTER=$(KIND_CLUSTER)"; exit 1; }
 	@$(MAKE) --no-print-directory kind-down KIND_CLUSTER='$(KIND_CLUSTER)'

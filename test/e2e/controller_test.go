@@ -78,7 +78,7 @@ func deployController(t *testing.T) {
 	containers, _, err := unstructured.NestedFieldNoCopy(deployment[0].Object, "spec", "template", "spec", "containers")
 	Check(t, err)
 	container := containers.([]any)[0].(map[string]any)
-	container["image"], container["imagePullPolicy"] = *controllerImage, "IfNotPresent"
+	container["image"], container["imagePullPolicy"] = *controllerImage, string(pullPolicy(*controllerImage))
 	Check(t, manifest.Apply(t.Context(), config, deployment, 1))
 }
 

@@ -9,6 +9,7 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -48,17 +49,36 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-func connect() (err error) {
-	// Without a path, client-go would look for some other cluster.
+// connect fails unless the named cluster runs our server, before any test changes it.
+func connect() error {
 	if *kubeconfig == "" {
-		return errors.New("name a cluster with -kubeconfig FILE; the current context is never used")
+		return errors.New("name a cluster with -kubeconfig FILE; your default one is never used")
 	}
-	if config, err = clientcmd.BuildConfigFromFlags("", *kubeconfig); err != nil {
+	// Unlike client-go's usual loaders, these never fall back to another cluster.
+	file, err := (&clientcmd.ClientConfigLoadingRules{ExplicitPath: *kubeconfig}).Load()
+	if err != nil {
 		return err
 	}
+	if config, err = clientcmd.NewDefaultClientConfig(*file, nil).ClientConfig(); err != nil {
+		return fmt.Errorf("%s: %w", *kubeconfig, err)
+	}
 	config.QPS, config.Burst = 200, 200
-	client, err = kubernetes.NewForConfig(config)
+	if client, err = kubernetes.NewForConfig(config); err != nil {
+		return err
+	}
+	version, err := client.ServerVersion()
+	if err == nil && !strings.Contains(version.GitVersion, "+kubeshard.") {
+		return fmt.Errorf("%s runs %s, and not the patched server", config.Host, version)
+	}
 	return err
+}
+
+// pullPolicy keeps a cluster from looking for our local images in a public registry.
+func pullPolicy(image string) corev1.PullPolicy {
+	if strings.HasPrefix(image, "kubeshard/") {
+		return corev1.PullNever
+	}
+	return corev1.PullIfNotPresent
 }
 
 // eventually leaves time for pods to start and Leases to expire.

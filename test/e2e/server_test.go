@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -30,9 +29,6 @@ func get(t *testing.T, path string) []byte {
 }
 
 func TestDiscovery(t *testing.T) {
-	if version := Must(client.ServerVersion())(t).GitVersion; !strings.Contains(version, "+kubeshard.") {
-		t.Errorf("the server is %s, which is not ours", version)
-	}
 	var core struct {
 		Resources []struct {
 			Name     string
@@ -124,7 +120,7 @@ func TestShardsOfADeploymentsPods(t *testing.T) {
 	Must(client.AppsV1().Deployments(namespace).Apply(t.Context(), appsapply.Deployment(name, namespace).WithSpec(appsapply.DeploymentSpec().
 		WithReplicas(first).WithSelector(metaapply.LabelSelector().WithMatchLabels(labels)).
 		WithTemplate(coreapply.PodTemplateSpec().WithLabels(labels).WithSpec(coreapply.PodSpec().WithContainers(
-			coreapply.Container().WithName(name).WithImage(*pauseImage).WithImagePullPolicy(corev1.PullIfNotPresent))))),
+			coreapply.Container().WithName(name).WithImage(*pauseImage).WithImagePullPolicy(pullPolicy(*pauseImage)))))),
 		metav1.ApplyOptions{FieldManager: "e2e"}))(t)
 	readyPods(t, namespace, first)
 
