@@ -33,7 +33,7 @@ func (f *fork) rebase(ctx context.Context, version string, pin pinSource, genera
 		return err
 	}
 	if err := f.regenerate(ctx, generate); err != nil {
-		return fmt.Errorf("%w\nThe patches have merged, but the generators failed. Mend the cause, commit any edit in _output/kubernetes, and run `make rebase` again", err)
+		return err
 	}
 	return f.finishRebase(ctx, was)
 }
@@ -76,32 +76,53 @@ func (f *fork) prepareRebase(ctx context.Context, version string, pin pinSource)
 }
 
 // mergeSeries runs git's rebase to its end, from wherever the user left it.
-func (f *fork) mergeSeries(ctx context.Context, version string) error {
+func (f *fork) mergeSeries(ctx context.Context, version string) (err error) {
 	tree := f.tree.with("GIT_EDITOR=true")
-	var err error
-	if _, notMerging := os.Stat(f.mergeDir()); notMerging == nil {
-		_, err = tree.git(ctx, "rebase", "--continue")
-	} else if _, notYet := tree.git(ctx, "merge-base", "--is-ancestor", nextRef, "HEAD"); notYet != nil {
+	if _, notYet := tree.git(ctx, "merge-base", "--is-ancestor", nextRef, "HEAD"); notYet != nil {
 		_, err = tree.git(ctx, "rebase", "--merge", "--onto", nextRef, upstreamRef)
 	}
-	for err != nil {
+	for f.merging() {
 		conflicts, diffErr := tree.lines(ctx, "diff", "--name-only", "--diff-filter=U")
-		subject, logErr := tree.git(ctx, "log", "-1", "--format=%s", "REBASE_HEAD")
-		if diffErr != nil || logErr != nil || len(conflicts) == 0 {
-			return err
+		if diffErr != nil || err != nil && len(conflicts) == 0 {
+			return errors.Join(err, diffErr)
 		}
-		if !strings.HasPrefix(subject, generatedPatch) {
+		// There is no REBASE_HEAD once the user has committed.
+		if subject, _ := tree.git(ctx, "log", "-1", "--format=%s", "REBASE_HEAD"); strings.HasPrefix(subject, generatedPatch) {
+			if err := f.undoGeneratedPatch(ctx); err != nil {
+				return err
+			}
+		} else if len(conflicts) > 0 {
 			return fmt.Errorf(conflictHelp, subject, version, strings.Join(conflicts, "\n  "))
 		}
-		// Generated code is about to be written again. Skipping the patch would discard the user's edits too.
-		generated, listErr := tree.changed(ctx, "REBASE_HEAD^", "REBASE_HEAD", "ADMT")
-		if listErr != nil {
-			return listErr
-		}
-		if _, err := tree.git(ctx, append([]string{"restore", "--source=HEAD", "--staged", "--worktree", "--"}, generated...)...); err != nil {
-			return err
-		}
 		_, err = tree.git(ctx, "rebase", "--continue")
+	}
+	return err
+}
+
+// undoGeneratedPatch settles a conflict in code that is about to be written again.
+// Skipping the patch would discard the user's edits with it.
+func (f *fork) undoGeneratedPatch(ctx context.Context) error {
+	files, err := f.tree.changed(ctx, "REBASE_HEAD^", "REBASE_HEAD", "ADMT")
+	if err != nil {
+		return err
+	}
+	if _, err := f.tree.git(ctx, append([]string{"reset", "-q", "HEAD", "--"}, files...)...); err != nil {
+		return err
+	}
+	for _, file := range files {
+		// A file that upstream has removed is only in the working tree.
+		if _, err := f.tree.git(ctx, "checkout", "--", file); err != nil {
+			if err := os.RemoveAll(filepath.Join(f.tree.dir, file)); err != nil {
+				return err
+			}
+		}
+	}
+	return f.requireCommitted(ctx)
+}
+
+func (f *fork) requireCommitted(ctx context.Context) error {
+	if edits, err := f.tree.git(ctx, "status", "--porcelain"); err != nil || edits != "" {
+		return errors.Join(err, fmt.Errorf("these edits would be taken for generated code:\n%s\nCommit them in _output/kubernetes, and run `make rebase` again", edits))
 	}
 	return nil
 }
@@ -114,13 +135,18 @@ To drop the patch, run "git rebase --skip" there first. To give up, run "make re
 // mergeDir exists while git is stopped in a rebase.
 func (f *fork) mergeDir() string { return filepath.Join(f.tree.dir, ".git", "rebase-merge") }
 
+func (f *fork) merging() bool {
+	_, err := os.Stat(f.mergeDir())
+	return err == nil
+}
+
 // regenerate runs the generators, and restores their patch if a conflict has dropped it.
 func (f *fork) regenerate(ctx context.Context, generate func(context.Context) error) error {
-	if edits, err := f.tree.git(ctx, "status", "--porcelain"); err != nil || edits != "" {
-		return errors.Join(err, fmt.Errorf("these edits would be taken for generated code:\n%s", edits))
+	if err := f.requireCommitted(ctx); err != nil {
+		return err
 	}
 	if err := generate(ctx); err != nil {
-		return errors.Join(err, f.discardGenerated(ctx))
+		return errors.Join(fmt.Errorf("the patches have merged, but the generators failed: %w\nMend the cause, and run `make rebase` again", err), f.discardGenerated(ctx))
 	}
 	if output, err := f.tree.git(ctx, "status", "--porcelain"); err != nil || output == "" {
 		return err

@@ -134,8 +134,10 @@ func TestRebaseKeepsEditsMadeAtTheGeneratedPatch(t *testing.T) {
 	f.fails(f.rebaseTo("v1.0.20"), "conflicts with")
 	f.fails(f.tree.script(t.Context(), []string{"rebase", "--skip"}), generatedPatch)
 	f.write(inTree(ours), "mended\n")
-	f.fails(f.rebaseTo(""), "git add")
-	f.ok(f.tree.script(t.Context(), []string{"add", ours}))
+	for _, save := range [][]string{{"add", ours}, {"commit", "-m", "Mend"}} {
+		f.fails(f.rebaseTo(""), "would be taken for generated code")
+		f.ok(f.tree.script(t.Context(), save))
+	}
 	f.ok(f.rebaseTo(""))
 	f.rebased("v1.0.20", 2)
 	f.holds(ours, "mended")
