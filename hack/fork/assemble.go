@@ -93,7 +93,7 @@ func (f *fork) importUpstream(ctx context.Context) error {
 	if err := f.upstream(ctx, f.staging, f.tree.dir); err != nil {
 		return err
 	}
-	if _, err := f.tree.git(ctx, "-c", "init.defaultBranch=kubeshard", "init", "-q"); err != nil {
+	if _, err := f.tree.git(ctx, "init", "-q"); err != nil {
 		return err
 	}
 	if err := writeFile(filepath.Join(f.tree.dir, ".git", "info", "exclude"), "/"+workSum+"\n"); err != nil {
@@ -126,11 +126,7 @@ func commitUpstream(ctx context.Context, release repository, ref string) error {
 	if err := release.script(ctx, []string{"add", "--force", "--all"}, []string{"rm", "-q", "--cached", "--ignore-unmatch", workSum}); err != nil {
 		return err
 	}
-	tree, err := release.git(ctx, "write-tree")
-	if err != nil {
-		return err
-	}
-	commit, err := release.git(ctx, "commit-tree", "-m", "Kubernetes, as pinned", tree)
+	commit, err := commitIndex(ctx, release, "", "Kubernetes, as pinned\n")
 	if err != nil {
 		return err
 	}

@@ -196,12 +196,17 @@ func applyDiff(ctx context.Context, scratch repository, from, to string, files [
 	return err
 }
 
+// commitIndex makes a root commit if parent is empty.
 func commitIndex(ctx context.Context, scratch repository, parent, message string) (string, error) {
 	tree, err := scratch.git(ctx, "write-tree")
 	if err != nil {
 		return "", err
 	}
-	commit, err := scratch.pipe(ctx, message, "commit-tree", "-p", parent, tree)
+	args := []string{"commit-tree", tree}
+	if parent != "" {
+		args = append(args, "-p", parent)
+	}
+	commit, err := scratch.pipe(ctx, message, args...)
 	return strings.TrimSpace(commit), err
 }
 
