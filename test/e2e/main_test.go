@@ -84,13 +84,7 @@ func pullPolicy(image string) corev1.PullPolicy {
 // eventually leaves time for pods to start and Leases to expire.
 func eventually(t *testing.T, check func() error) {
 	t.Helper()
-	var last error
-	if wait.PollUntilContextTimeout(t.Context(), 500*time.Millisecond, 3*time.Minute, true, func(context.Context) (bool, error) {
-		last = check()
-		return last == nil, nil
-	}) != nil {
-		t.Fatal(last)
-	}
+	Poll(t, 500*time.Millisecond, 3*time.Minute, check)
 }
 
 // reserve ends the test if a cluster-scoped object exists, as it is then somebody else's.

@@ -3,7 +3,6 @@
 package e2e
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -18,30 +17,17 @@ import (
 	coreapply "k8s.io/client-go/applyconfigurations/core/v1"
 	metaapply "k8s.io/client-go/applyconfigurations/meta/v1"
 
+	"github.com/kubeshard/kubeshard/internal/capability"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 	"github.com/kubeshard/kubeshard/test/internal/controlplane"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
-func get(t *testing.T, path string) []byte {
-	t.Helper()
-	return Must(client.RESTClient().Get().AbsPath(path).DoRaw(t.Context()))(t)
-}
-
 func TestDiscovery(t *testing.T) {
-	var core struct {
-		Resources []struct {
-			Name     string
-			Sharding struct{ Keys, Hashes []string }
-		}
+	pods := Must(capability.Discover(t.Context(), client.RESTClient(), corev1.SchemeGroupVersion))(t)["pods"]
+	if !slices.Contains(pods.Keys, "object.spec.nodeName") || !slices.Contains(pods.Hashes, "xxh64") {
+		t.Errorf("pods cannot be sharded by node with xxh64; is ShardedListAndWatch on? %+v", pods)
 	}
-	Check(t, json.Unmarshal(get(t, "/api/v1"), &core))
-	for _, r := range core.Resources {
-		if r.Name == "pods" && slices.Contains(r.Sharding.Keys, "object.spec.nodeName") && slices.Contains(r.Sharding.Hashes, "xxh64") {
-			return
-		}
-	}
-	t.Errorf("pods cannot be sharded by node with xxh64; is ShardedListAndWatch on? %+v", core.Resources)
 }
 
 // A follower holds what one list and the watch after it have said, with no filter of its own.
@@ -150,7 +136,8 @@ func TestShardsOfADeploymentsPods(t *testing.T) {
 	if pending.added != most-first || scheduled.added != most-first {
 		t.Errorf("of %d new pods, %d appeared without a node and %d with one", most-first, pending.added, scheduled.added)
 	}
-	if Must(controlplane.ParseMetrics(get(t, "/metrics")))(t).Sum("apiserver_shard_reads_total", "resource=pods", "source=index") == 0 {
+	metrics := Must(client.RESTClient().Get().AbsPath("/metrics").DoRaw(t.Context()))(t)
+	if Must(controlplane.ParseMetrics(metrics))(t).Sum("apiserver_shard_reads_total", "resource=pods", "source=index") == 0 {
 		t.Error("no list of pods was served from an index")
 	}
 }

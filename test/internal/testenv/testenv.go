@@ -78,11 +78,17 @@ func Must[T any](value T, err error) func(testing.TB) T {
 // Eventually repeats check until it returns nil, and ends the test with its error after a minute.
 func Eventually(t testing.TB, check func() error) {
 	t.Helper()
-	deadline := time.Now().Add(time.Minute)
+	Poll(t, 20*time.Millisecond, time.Minute, check)
+}
+
+// Poll is Eventually with other timings.
+func Poll(t testing.TB, interval, timeout time.Duration, check func() error) {
+	t.Helper()
+	deadline := time.Now().Add(timeout)
 	for err := check(); err != nil; err = check() {
 		if time.Now().After(deadline) {
 			t.Fatal(err)
 		}
-		time.Sleep(20 * time.Millisecond)
+		time.Sleep(interval)
 	}
 }
