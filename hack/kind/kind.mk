@@ -44,19 +44,17 @@ $(IMAGES)/debian.tar: hack/kind/kind.mk
 	@command -v mmdebstrap >/dev/null || { echo "The offline node image needs mmdebstrap; on Debian, install the package of that name." >&2; exit 1; }
 	mkdir -p $(IMAGES)
 	mmdebstrap --variant=essential --include=$(DEBIAN_PACKAGES) --format=tar bookworm $@.part
-	docker import $@.part kubeshard/debian:dev
 	mv $@.part $@
 
 offline-image: assemble $(IMAGES)/debian.tar
 	@echo "Building the node's programs (the first build takes several minutes)"
-	@docker image inspect kubeshard/debian:dev >/dev/null 2>&1 || docker import $(IMAGES)/debian.tar kubeshard/debian:dev
 	@$(LINUX_BUILD) -C $(TREE) -ldflags "$(call server-ldflags,,)" -o $(IMAGES)/bin/ $(addprefix ./cmd/,$(NODE_PROGRAMS) $(CONTROL_PLANE))
 	$(LINUX_BUILD) -C test -ldflags '-s -w' -o $(IMAGES)/bin/etcd go.etcd.io/etcd/server/v3
 	@$(call programs-image,control-plane,etcd $(CONTROL_PLANE))
 	@$(call node-context,offline,control-plane)
-	@cd $(IMAGES) && mkdir offline/root/usr/local/bin && cp $(addprefix bin/,$(NODE_PROGRAMS)) offline/root/usr/local/bin
+	@cd $(IMAGES) && ln debian.tar offline && mkdir offline/root/usr/local/bin && cp $(addprefix bin/,$(NODE_PROGRAMS)) offline/root/usr/local/bin
 	@$(FORK) version > $(IMAGES)/offline/root/kind/version
-	docker build -q -t kubeshard/offline-node:dev --build-arg BASE=kubeshard/debian:dev $(IMAGES)/offline
+	docker build -q -t kubeshard/offline-node:dev $(IMAGES)/offline
 
 kind:
 	go build -C test -o $(TOOLS)/ sigs.k8s.io/kind

@@ -1,6 +1,6 @@
 # A kind node image that needs no registry: one node, a bridge, no DNS and no storage.
-ARG BASE
-FROM ${BASE}
+FROM scratch
+ADD debian.tar /
 COPY root/ /
 # The node is privileged, so the masked units would act on the host's kernel and terminals.
 RUN systemctl enable containerd.service kubelet.service api-address.service && \
