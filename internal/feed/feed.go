@@ -35,10 +35,8 @@ type Consumer struct {
 	Retain bool
 	// Transform, if set, is applied once to each object from the server.
 	Transform func(runtime.Object) (runtime.Object, error)
-	// Sent, if set, is told of each change. Either object may be nil.
-	Sent func(before, after runtime.Object)
-	// Flush, if set, returns once the store shows everything that was sent.
-	Flush func(context.Context) error
+	// AwaitMarker, if set, returns once the store has taken the Marker of that number.
+	AwaitMarker func(context.Context, uint64) error
 	// OnError is given the errors that the feed recovers from, one at a time.
 	OnError func(context.Context, error)
 }
@@ -50,6 +48,8 @@ type Feed struct {
 	state  state // belongs to the List or the Watch that is running
 	poke   chan struct{}
 	errMu  sync.Mutex
+	// markers counts those sent. Like state, it belongs to the Watch that is running.
+	markers uint64
 
 	mu       sync.Mutex
 	desired  shard.Set

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -32,6 +33,8 @@ type job struct {
 	need   uint64   // the latest revision among the listed items in ranges
 	// stale holds the objects in the store that the list did not find. It is made once the watch reaches need.
 	stale []cache.ObjectName
+	// replaced is set on a catch-up if the store is replaced, by a list made after the job began, before the job ends.
+	replaced bool
 
 	abandoned atomic.Bool
 	done      bool // guarded by Feed.mu
@@ -44,7 +47,7 @@ type listing struct {
 
 // list reads ranges once, keeping the objects or only what is known about them.
 func (f *Feed) list(ctx context.Context, ranges shard.Set, withObjects bool) (result listing, err error) {
-	err = f.source.List(ctx, ranges, func(page Page) error {
+	collect := func(page Page) error {
 		result.resourceVersion = page.ResourceVersion
 		for _, item := range page.Items {
 			if item.Revision > parseRevision(page.ResourceVersion) {
@@ -58,7 +61,13 @@ func (f *Feed) list(ctx context.Context, ranges shard.Set, withObjects bool) (re
 			result.items = append(result.items, item)
 		}
 		return nil
-	})
+	}
+	err = f.source.list(ctx, ranges, pageSize, collect)
+	if apierrors.IsResourceExpired(err) {
+		// The pages took longer than the server keeps history, and would again.
+		result = listing{}
+		err = f.source.list(ctx, ranges, 0, collect)
+	}
 	if err != nil {
 		return result, fmt.Errorf("failed to list %s: %w", f.source.Resource.GroupResource(), err)
 	}
@@ -111,6 +120,10 @@ func (l *loop) finishFetch(ctx context.Context, result *listing) error {
 	l.stopFetch()
 	if result == nil {
 		return ctx.Err()
+	}
+	if isOpaque(result.resourceVersion) && j.kind != relist && !j.replaced {
+		l.startOver() // The list cannot be compared with the watch, so only a new start is known to be as recent.
+		return nil
 	}
 	result.items = slices.DeleteFunc(result.items, func(item Item) bool { return !j.ranges.Contains(item.Point) })
 	if j.kind == relist {

@@ -54,8 +54,12 @@ type loop struct {
 
 	dial     *task[connection] // set for as long as the connection lasts
 	conn     connection
-	failures int
+	failures int // connections in a row that brought nothing
+	refusals int // those of them that failed in a way that the next, from the same revision, may too
 }
+
+// maxRefusals is how often a watch is retried from one revision before the feed gets around the trouble.
+const maxRefusals = 3
 
 type connection struct {
 	stream  watch.Interface
@@ -173,7 +177,7 @@ func (l *loop) startOver() {
 	l.resumable = false
 	l.jobs = slices.DeleteFunc(l.jobs, func(j *job) bool { return j.kind != catchUp })
 	for _, j := range l.jobs {
-		j.listed = nil
+		j.listed, j.replaced = nil, true
 	}
 	if !l.held.IsEmpty() {
 		l.jobs = slices.Insert(l.jobs, 0, &job{kind: relist, ranges: l.held})
@@ -211,15 +215,21 @@ func (l *loop) disconnect() {
 }
 
 func (l *loop) connectionEnded(ctx context.Context, err error) {
-	if l.failures++; l.conn.stream != nil && time.Since(l.conn.opened) > 10*time.Second {
-		l.failures = 0
+	l.failures++
+	if l.conn.stream != nil && time.Since(l.conn.opened) > 10*time.Second {
+		l.failures, l.refusals = 0, 0
+	}
+	if isRefusal(err) {
+		l.refusals++
 	}
 	l.disconnect()
 	l.source.forgetServer()
 	if err != nil {
 		l.report(ctx, err)
 	}
-	if needsRelist(err) {
+	// An event that cannot be decoded stays in the history after its object is gone. Only a list gets past it.
+	if needsRelist(err) || l.refusals > maxRefusals {
+		l.refusals = 0
 		l.startOver()
 	}
 }
@@ -257,12 +267,15 @@ func (l *loop) handle(ctx context.Context, event watch.Event) error {
 	mine := l.held.Contains(item.Point)
 	if err == nil && mine {
 		err = l.transform(&item)
+		if err != nil && l.refusals == maxRefusals {
+			return l.skip(ctx, event.Type, item.Name, resourceVersion, err)
+		}
 	}
 	if err != nil {
 		l.connectionEnded(ctx, err) // The event comes again after a pause, so it is not lost.
 		return nil
 	}
-	l.failures = 0
+	l.failures, l.refusals = 0, 0
 	switch {
 	case mine && event.Type != watch.Deleted:
 		err = l.put(ctx, item)
@@ -283,4 +296,16 @@ func (l *loop) handle(ctx context.Context, event watch.Event) error {
 	}
 	l.advance(resourceVersion)
 	return nil
+}
+
+// skip passes over an event that the transform keeps failing on, as client-go does at the first failure.
+func (l *loop) skip(ctx context.Context, eventType watch.EventType, name cache.ObjectName, resourceVersion string, cause error) error {
+	l.report(ctx, cause)
+	l.failures, l.refusals = 0, 0
+	l.advance(resourceVersion)
+	old, known := l.known[name]
+	if !known || eventType != watch.Deleted {
+		return nil
+	}
+	return l.remove(ctx, old, l.lastState(old, Vanished))
 }

@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
 )
 
 // Removal says why an object left the store.
@@ -22,6 +23,8 @@ const (
 	Evicted Removal = "evicted"
 	// Vanished means that a relist did not find it.
 	Vanished Removal = "vanished"
+	// Marker is no object. It follows other events through the consumer's queue, numbered by its generation.
+	Marker Removal = "marker"
 )
 
 // removalAnnotation has a random name, so that no object in a cluster can carry it.
@@ -44,9 +47,6 @@ func (f *Feed) remember(item Item) {
 	if s.blank == nil {
 		s.blank = reflect.New(reflect.TypeOf(item.Object).Elem()).Interface().(runtime.Object)
 		s.blank.GetObjectKind().SetGroupVersionKind(item.Object.GetObjectKind().GroupVersionKind())
-	}
-	if f.Sent != nil {
-		f.Sent(s.known[item.Name].Object, item.Object)
 	}
 	if !f.Retain {
 		item.Object = nil
@@ -85,9 +85,6 @@ func (l *loop) put(ctx context.Context, item Item) error {
 func (l *loop) remove(ctx context.Context, item Item, last runtime.Object) error {
 	if err := l.send(ctx, watch.Deleted, last); err != nil {
 		return err
-	}
-	if l.Sent != nil {
-		l.Sent(item.Object, nil)
 	}
 	delete(l.known, item.Name)
 	return nil
@@ -132,8 +129,17 @@ func (l *loop) bookmark(ctx context.Context) error {
 
 // flush returns once the store shows everything that was sent.
 func (l *loop) flush(ctx context.Context) error {
-	if err := l.bookmark(ctx); err != nil || l.Flush == nil {
-		return err
+	if l.AwaitMarker != nil && l.blank != nil {
+		l.markers++
+		// No stored object has a slash in its name, so deleting this one changes nothing.
+		marker := l.lastState(Item{Name: cache.NewObjectName("", "kubeshard.io/marker/")}, Marker)
+		marker.(metav1.Object).SetGeneration(int64(l.markers))
+		if err := l.send(ctx, watch.Deleted, marker); err != nil {
+			return err
+		}
+		if err := l.AwaitMarker(ctx, l.markers); err != nil {
+			return err
+		}
 	}
-	return l.Flush(ctx)
+	return l.bookmark(ctx)
 }

@@ -2,6 +2,8 @@ package feed
 
 import (
 	"context"
+	"errors"
+	"net/url"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -24,6 +26,12 @@ func pause(ctx context.Context, failures int) bool {
 // needsRelist reports whether a watch cannot resume from its revision.
 func needsRelist(err error) bool {
 	return apierrors.IsResourceExpired(err) || apierrors.IsGone(err) || apierrors.HasStatusCause(err, metav1.CauseTypeResourceVersionTooLarge)
+}
+
+// isRefusal tells an answer that cannot be used from a server that is away or busy.
+func isRefusal(err error) bool {
+	var unreachable *url.Error
+	return err != nil && !errors.As(err, &unreachable) && !errors.Is(err, ErrNotFiltered) && !apierrors.IsTooManyRequests(err)
 }
 
 func isDenied(err error) bool { return apierrors.IsForbidden(err) || apierrors.IsNotFound(err) }

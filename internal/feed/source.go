@@ -13,7 +13,6 @@ import (
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/watch"
@@ -24,11 +23,8 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-const (
-	pageSize = 500
-	// discoveryLifetime bounds how long it takes a new request to notice an upgraded server.
-	discoveryLifetime = time.Minute
-)
+// discoveryLifetime bounds how long it takes a new request to notice an upgraded server.
+const discoveryLifetime = time.Minute
 
 // Mode says who filtered the latest response.
 type Mode string
@@ -73,6 +69,12 @@ type Item struct {
 func parseRevision(resourceVersion string) uint64 {
 	revision, _ := strconv.ParseUint(resourceVersion, 10, 64)
 	return revision
+}
+
+// isOpaque reports whether a server gave a resourceVersion that is not a number, as an aggregated API may.
+func isOpaque(resourceVersion string) bool {
+	_, err := strconv.ParseUint(resourceVersion, 10, 64)
+	return err != nil && resourceVersion != ""
 }
 
 func (s *Source) locate(obj runtime.Object) (Item, error) {
@@ -184,78 +186,6 @@ func send[T any](ctx context.Context, s *Source, r *request, options metav1.List
 	}
 	*r, options.ShardSelector = unfiltered, ""
 	return call(ctx, options)
-}
-
-// Page is the wanted part of one response.
-type Page struct {
-	Items           []Item
-	ResourceVersion string
-}
-
-// List reads the current objects in ranges, which must not be empty. It holds one page at a time,
-// and each item is a copy that keeps no page alive.
-func (s *Source) List(ctx context.Context, ranges shard.Set, each func(Page) error) (err error) {
-	defer func() {
-		if err != nil {
-			s.forgetServer()
-		}
-	}()
-	r, err := s.plan(ctx, ranges)
-	if err != nil {
-		return err
-	}
-	for options := (metav1.ListOptions{Limit: pageSize}); ; {
-		list, err := send(ctx, s, &r, options, s.ListWatch.ListWithContext)
-		if err != nil {
-			return err
-		}
-		listMeta, err := meta.ListAccessor(list)
-		if err != nil {
-			return err
-		}
-		page, mode := Page{ResourceVersion: listMeta.GetResourceVersion()}, r.modeOf(listProof(list))
-		if err := meta.EachListItemWithAlloc(list, func(obj runtime.Object) error {
-			item, err := s.locate(obj)
-			if ranges.Contains(item.Point) {
-				page.Items = append(page.Items, item)
-			} else if !r.covers.Contains(item.Point) {
-				mode = Local
-			}
-			return err
-		}); err != nil {
-			return err
-		}
-		if err := s.note(ctx, mode); err != nil {
-			return err
-		}
-		options.Continue = listMeta.GetContinue()
-		if err := each(page); err != nil || options.Continue == "" {
-			return err
-		}
-	}
-}
-
-func (r request) modeOf(proof string) Mode {
-	switch {
-	case r.local:
-		return Local
-	case proof == r.selector:
-		return Server
-	default:
-		return Unproven
-	}
-}
-
-func listProof(list runtime.Object) (proof string) {
-	switch list := list.(type) {
-	case *unstructured.UnstructuredList:
-		proof, _, _ = unstructured.NestedString(list.Object, "metadata", "shardInfo", "selector")
-	case metav1.ShardedListInterface:
-		if info := list.GetShardInfo(); info != nil {
-			proof = info.Selector
-		}
-	}
-	return proof
 }
 
 // watch opens a watch that covers ranges. Its events may include other objects.

@@ -48,7 +48,7 @@ func New(s *Shard, config Config, resync time.Duration, indexers cache.Indexers)
 		ResyncPeriod: resync, Indexers: indexers, ObjectDescription: lw.reflector.TypeDescription(),
 	})
 	progress := newProgress()
-	lw.feed.Retain, lw.feed.Sent, lw.feed.Flush = true, progress.sent, progress.flush
+	lw.feed.Retain, lw.feed.AwaitMarker = true, progress.await
 	if _, err := i.SharedIndexInformer.AddEventHandlerWithResyncPeriod(progress, 0); err != nil {
 		lw.Close()
 		return nil, err
