@@ -39,6 +39,7 @@ func run() error {
 	requeue := flag.Duration("requeue-interval", 5*time.Minute, "how often each Bundle is checked without a change; also REQUEUE_INTERVAL")
 	probes := flag.String("probe-address", "0", `the address of /readyz; "0" turns it off`)
 	metricsAddress := flag.String("metrics-address", "0", `the address of /metrics, which has no authentication; "0" turns it off`)
+	pprofAddress := flag.String("pprof-address", "0", `the address of /debug/pprof, which has no authentication; "0" turns it off`)
 	if value := os.Getenv("REQUEUE_INTERVAL"); value != "" {
 		if err := flag.Set("requeue-interval", value); err != nil {
 			return fmt.Errorf("REQUEUE_INTERVAL is %q, and must be a duration such as 5m", value)
@@ -58,7 +59,7 @@ func run() error {
 		return err
 	}
 	mgr, err := sharded.NewManager(config, ctrl.Options{
-		Scheme: scheme, HealthProbeBindAddress: *probes, Metrics: metricsserver.Options{BindAddress: *metricsAddress},
+		Scheme: scheme, HealthProbeBindAddress: *probes, PprofBindAddress: *pprofAddress, Metrics: metricsserver.Options{BindAddress: *metricsAddress},
 	}, options)
 	if err != nil {
 		return err

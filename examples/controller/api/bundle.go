@@ -1,9 +1,11 @@
-// Package api holds the example's custom resource.
+// Package api holds the example's custom resource. After a change, run `make example`.
+//
+// +groupName=example.kubeshard.io
+// +versionName=v1
+// +kubebuilder:object:generate=true
 package api
 
 import (
-	"slices"
-
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -19,16 +21,27 @@ func AddToScheme(scheme *runtime.Scheme) error {
 	return nil
 }
 
+// +kubebuilder:object:root=true
+// +kubebuilder:subresource:status
+// +kubebuilder:printcolumn:name=Copies,type=integer,JSONPath=.spec.copies
+// +kubebuilder:printcolumn:name=Generation,type=integer,JSONPath=.metadata.generation
+// +kubebuilder:printcolumn:name=Observed,type=integer,JSONPath=.status.observedGeneration
+
 // Bundle asks for some ConfigMaps that hold a message.
 type Bundle struct {
 	metav1.TypeMeta   `json:",inline"`
 	metav1.ObjectMeta `json:"metadata,omitempty"`
-	Spec              BundleSpec   `json:"spec"`
-	Status            BundleStatus `json:"status,omitzero"`
+	Spec              BundleSpec `json:"spec"`
+	// +optional
+	Status BundleStatus `json:"status,omitzero"`
 }
 
 // BundleSpec is what is wanted.
 type BundleSpec struct {
+	// +optional
+	// +kubebuilder:default=1
+	// +kubebuilder:validation:Minimum=0
+	// +kubebuilder:validation:Maximum=100
 	Copies  int    `json:"copies"`
 	Message string `json:"message,omitempty"`
 }
@@ -38,25 +51,11 @@ type BundleStatus struct {
 	ObservedGeneration int64 `json:"observedGeneration,omitempty"`
 }
 
+// +kubebuilder:object:root=true
+
 // BundleList is a list of Bundles.
 type BundleList struct {
 	metav1.TypeMeta `json:",inline"`
 	metav1.ListMeta `json:"metadata,omitempty"`
 	Items           []Bundle `json:"items"`
-}
-
-// DeepCopyObject implements runtime.Object.
-func (b *Bundle) DeepCopyObject() runtime.Object {
-	copied := *b
-	b.DeepCopyInto(&copied.ObjectMeta)
-	return &copied
-}
-
-// DeepCopyObject implements runtime.Object.
-func (l *BundleList) DeepCopyObject() runtime.Object {
-	copied := &BundleList{TypeMeta: l.TypeMeta, ListMeta: *l.DeepCopy(), Items: slices.Clone(l.Items)}
-	for i := range l.Items {
-		l.Items[i].DeepCopyInto(&copied.Items[i].ObjectMeta)
-	}
-	return copied
 }
