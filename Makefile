@@ -1,5 +1,9 @@
 RELEASE := 0.1.0
+# The commit of the last release. Its Go API must hold, and its replicas must share a group with today's.
+RELEASED_COMMIT := ac72cc4
 GOLANGCI_LINT_VERSION := v2.15.0
+CONTROLLER_GEN_VERSION := v0.22.0
+APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
 
 BIN := $(CURDIR)/_output/bin
 TOOLS := $(CURDIR)/_output/tools
@@ -24,7 +28,7 @@ server-ldflags = -s -w $$(v=$$($(FORK) version); minor=$${v\#v1.}; for p in k8s.
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: help build server clients replica stock kubectl envtest install dist up demo \
-	test test-unit test-integration test-upstream test-robustness test-compat test-tools fuzz bench verify lint vet fork assemble refresh reset export rebase generate clean
+	test test-unit test-integration test-upstream test-robustness test-compat test-tools fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -89,10 +93,11 @@ test-unit: assemble
 
 # One package at a time: the tests of Leases need their share of the processor.
 test-integration: build replica
-	go test -C test -vet=off -count=1 -p 1 -timeout 20m ./... $(ARGS)
+	cd test && $(RACE_TEST) -count=1 -parallel 4 -timeout 20m ./library $(ARGS)
+	go test -C test -vet=off -count=1 -p 1 -timeout 20m $$(go list -C test ./... | grep -v /library$$) $(ARGS)
 
 test-robustness: build stock replica ## The long runs: stock servers, 200 faults, 1,024 watchers
-	cd test && $(RACE_TEST) -count=1 -timeout 30m ./library -stock -epochs 30 $(ARGS)
+	cd test && $(RACE_TEST) -count=1 -parallel 4 -timeout 30m ./library -stock -epochs 30 -programs 40 $(ARGS)
 	go test -C test -vet=off -count=1 -timeout 60m -v ./robustness -faults 200 -load 10m $(ARGS)
 
 # compat tests the library with the client libraries at $(1), and the build tags $(2).
@@ -126,7 +131,10 @@ fuzz: assemble ## Fuzz each parser, and the selector's against upstream's
 bench: build stock replica ## Measure beside stock; ARGS go to test/bench
 	go run -C test ./bench -root $(CURDIR) $(ARGS)
 
-verify: vet lint ## Linter, vet, and a series and generated code that are up to date
+verify: vet lint apidiff ## Linter, vet, the released Go API, and a series and generated code that are up to date
+	$(MAKE) --no-print-directory example EXAMPLE_OUTPUT=_output/example
+	diff _output/example/api/zz_generated.deepcopy.go examples/controller/api/zz_generated.deepcopy.go
+	diff _output/example/manifests/crd.yaml examples/controller/manifests/crd.yaml
 	go mod tidy -diff
 	go mod tidy -C test -diff
 	$(FORK) verify
@@ -145,6 +153,31 @@ lint: assemble $(LINT)
 	cd test && $(LINT) run --build-tags e2e ./...
 	git -C $(TREE) diff --diff-filter=A upstream HEAD > _output/own-files.diff
 	cd $(TREE) && $(LINT) run --config $(CURDIR)/.golangci.yml --new-from-patch $(CURDIR)/_output/own-files.diff $(OWN_PACKAGES)
+
+RELEASED := _output/released/$(RELEASED_COMMIT)
+$(RELEASED)/go.mod:
+	mkdir -p $(RELEASED)
+	git archive -o $(RELEASED).tar $(RELEASED_COMMIT)
+	tar -C $(RELEASED) -xf $(RELEASED).tar
+
+APIDIFF := $(TOOLS)/apidiff-$(APIDIFF_VERSION)/apidiff
+$(APIDIFF):
+	GOBIN=$(dir $@) go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
+
+apidiff: $(APIDIFF) $(RELEASED)/go.mod ## Fail if a program written against the last release would not compile
+	cd $(RELEASED) && $(APIDIFF) -m -w ../api $$(go list -m)
+	$(APIDIFF) -m -incompatible _output/released/api $$(go list -m) > _output/released/breaks
+	@! grep . _output/released/breaks
+
+CONTROLLER_GEN := $(TOOLS)/controller-gen-$(CONTROLLER_GEN_VERSION)/controller-gen
+$(CONTROLLER_GEN):
+	GOBIN=$(dir $@) go install sigs.k8s.io/controller-tools/cmd/controller-gen@$(CONTROLLER_GEN_VERSION)
+
+EXAMPLE_OUTPUT := examples/controller
+example: $(CONTROLLER_GEN) ## Generate the example's DeepCopy methods and its CRD
+	mkdir -p $(EXAMPLE_OUTPUT)/manifests
+	$(CONTROLLER_GEN) object paths=./examples/controller/api output:dir=$(EXAMPLE_OUTPUT)/api
+	$(CONTROLLER_GEN) crd paths=./examples/controller/api output:stdout > $(EXAMPLE_OUTPUT)/manifests/crd.yaml
 
 fork:
 	@go build -o $(FORK) ./hack/fork

@@ -4,6 +4,7 @@ package slots
 import (
 	"fmt"
 	"iter"
+	"math"
 	"math/bits"
 	"strconv"
 	"strings"
@@ -22,6 +23,14 @@ func Of(point uint64) int { return int(point >> shift) }
 
 // Set is a set of slots. It is a value: it can be copied and compared.
 type Set [Count / 64]uint64
+
+// Every returns the set of all slots.
+func Every() (s Set) {
+	for i := range s {
+		s[i] = math.MaxUint64
+	}
+	return s
+}
 
 // Add puts a slot in the set.
 func (s *Set) Add(slot int) { s[slot/64] |= 1 << (slot % 64) }

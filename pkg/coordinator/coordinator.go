@@ -24,22 +24,35 @@ import (
 	"sync/atomic"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/klog/v2"
 
+	"github.com/kubeshard/kubeshard/internal/guard"
+	"github.com/kubeshard/kubeshard/internal/ownership"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
 // ErrIncompatible is the error of Run when the group's live replicas use another key, hash or format.
 var ErrIncompatible = errors.New("cannot join the group")
 
+// Causes of the cancellation of a context from Begin or Queue.Context.
+var (
+	ErrLeaseLost    = ownership.ErrLeaseLost
+	ErrDrainTimeout = ownership.ErrDrainTimeout
+	ErrReleased     = ownership.ErrReleased
+)
+
 // Coordinator is one replica's part in a group. It is safe for concurrent use.
 type Coordinator struct {
 	options Options
+	locator shard.Locator
 	client  coordinationclient.LeaseInterface
 	metrics *metrics
+	guards  *guard.Set
 	started atomic.Bool
-	gate    atomic.Pointer[gate]
+	gate    atomic.Pointer[ownership.Gate]
 	ready   atomic.Bool
 	wakeUp  chan struct{}
 	// unseenSince is when the first write was sent that no news of the group has followed. It outlasts a session.
@@ -53,7 +66,9 @@ func New(client coordinationclient.LeasesGetter, options Options) (*Coordinator,
 		return nil, fmt.Errorf("invalid coordinator options: %w", err)
 	}
 	c := &Coordinator{options: options, client: client.Leases(options.Namespace), metrics: newMetrics(options.Group), wakeUp: make(chan struct{}, 1)}
-	c.gate.Store(newGate(c.wake))
+	c.locator, _ = shard.NewLocator(options.Key, options.Hash) // complete has checked them.
+	c.gate.Store(ownership.NewGate(c.wake))
+	c.guards = guard.NewSet(c.gate.Load, options.Cache, c.client, options.Group)
 	return c, nil
 }
 
@@ -82,6 +97,7 @@ func (c *Coordinator) Run(ctx context.Context) error {
 	var running sync.WaitGroup
 	defer running.Wait()
 	defer stop()
+	defer c.guards.Start(logger)()
 	group := newView(c.options.Group, c.wake)
 	running.Go(func() { group.run(background, c.client) })
 
@@ -101,16 +117,30 @@ func (c *Coordinator) Run(ctx context.Context) error {
 // over until done is called. The returned context is cancelled if the Lease is lost, or if
 // the work holds up a handoff for longer than DrainTimeout; context.Cause says which.
 func (c *Coordinator) Begin(ctx context.Context, point uint64) (work context.Context, done func(), owned bool) {
-	return c.gate.Load().begin(ctx, point)
+	return c.gate.Load().Begin(ctx, point)
 }
 
+// BeginObject is Begin at the point of an object, by the Coordinator's key and hash.
+func (c *Coordinator) BeginObject(ctx context.Context, obj metav1.Object) (work context.Context, done func(), owned bool) {
+	point, err := c.locator.Point(obj)
+	if err != nil {
+		utilruntime.HandleErrorWithContext(ctx, err, "No replica can work on this object", "object", klog.KObj(obj))
+		return ctx, func() {}, false
+	}
+	return c.Begin(ctx, point)
+}
+
+// Token returns the fencing token of a context from Begin. For any one object, each later
+// owner has a larger token. A system that remembers the largest can refuse a replica that was paused.
+func Token(ctx context.Context) (token uint64, ok bool) { return ownership.Token(ctx) }
+
 // Owned returns the ranges for which Begin succeeds now.
-func (c *Coordinator) Owned() shard.Set { return c.gate.Load().opened().Ranges() }
+func (c *Coordinator) Owned() shard.Set { return c.gate.Load().Opened().Ranges() }
 
 // Ready is a readiness check. It passes once the replica has synced the share that it was
 // first given, and for as long as its Lease holds.
 func (c *Coordinator) Ready(*http.Request) error {
-	if !c.ready.Load() || !c.gate.Load().valid(time.Now()) {
+	if !c.ready.Load() || !c.gate.Load().Valid() {
 		return errors.New("the replica has not joined its group and synced its share")
 	}
 	return nil

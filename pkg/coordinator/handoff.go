@@ -100,7 +100,7 @@ func collect(call **cacheCall, wanted slots.Set) (done slots.Set) {
 func (s *session) release(ctx context.Context, set slots.Set) {
 	now := time.Now()
 	set = set.And(s.active)
-	s.gate.close(set)
+	s.gate.Close(set)
 	s.active, s.draining = s.active.Minus(set), s.draining.Or(set)
 	var overdue slots.Set
 	for slot := range s.draining.All() {
@@ -110,10 +110,12 @@ func (s *session) release(ctx context.Context, set slots.Set) {
 			overdue.Add(slot)
 		}
 	}
-	s.gate.cancel(overdue, ErrDrainTimeout)
-	if idle := s.draining.Minus(s.gate.busy()); !idle.Empty() {
+	s.gate.Cancel(overdue, ErrDrainTimeout)
+	if idle := s.draining.Minus(s.gate.Busy()); !idle.Empty() {
 		s.draining = s.draining.Minus(idle)
 		klog.FromContext(ctx).V(1).Info("Released ranges", "share", idle.Fraction(), "owned", s.active.Fraction())
+		s.gate.Cancel(idle, ErrReleased)
+		s.guards.Lost(idle.Ranges())
 		s.options.OnLoss(idle.Ranges())
 	}
 }
@@ -124,7 +126,7 @@ func (s *session) warmUp(ctx context.Context) {
 	s.warm = s.warm.Or(collect(&s.warming, s.target)).And(cached)
 	if s.cached == nil || *s.cached != cached {
 		s.cached = &cached
-		s.options.Cache.SetRanges(cached.Ranges())
+		s.guards.SetRanges(cached.Ranges())
 	}
 	if cold := s.target.Minus(s.warm); s.warming == nil && !cold.Empty() {
 		s.warming = s.callCache(ctx, cold, s.options.Cache.WaitForSync)
@@ -144,7 +146,7 @@ func (s *session) acquire(ctx context.Context, c *census) {
 	waiting = waiting.And(s.exclusive)
 	if gained := collect(&s.catchingUp, waiting); !gained.Empty() {
 		first := time.Now()
-		s.gate.admit(gained, func(slot int) uint64 {
+		s.gate.Open(gained, func(slot int) uint64 {
 			if s.claims[slot].sentAt.Before(first) {
 				first = s.claims[slot].sentAt
 			}
@@ -153,6 +155,7 @@ func (s *session) acquire(ctx context.Context, c *census) {
 		s.active, waiting = s.active.Or(gained), waiting.Minus(gained)
 		s.metrics.handoff.Observe(time.Since(first).Seconds())
 		klog.FromContext(ctx).Info("Gained ranges", "share", gained.Fraction(), "owned", s.active.Fraction())
+		s.guards.Gained(gained.Ranges())
 		s.options.OnGain(gained.Ranges())
 	}
 	if s.catchingUp == nil && !waiting.Empty() {

@@ -13,6 +13,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/ownership"
 	"github.com/kubeshard/kubeshard/internal/slots"
 )
 
@@ -23,7 +24,7 @@ type session struct {
 	holdings
 	planner
 	view     *view
-	gate     *gate
+	gate     *ownership.Gate
 	lease    ownLease
 	replaces string
 
@@ -39,7 +40,7 @@ type session struct {
 
 func newSession(c *Coordinator, group *view, replaces string) *session {
 	return &session{
-		Coordinator: c, view: group, gate: newGate(c.wake), replaces: replaces,
+		Coordinator: c, view: group, gate: ownership.NewGate(c.wake), replaces: replaces,
 		planner: planner{tried: map[string]time.Time{}},
 		lease:   ownLease{client: c.client, group: c.options.Group, name: c.options.Group + "." + strings.ToLower(rand.Text()[:10])},
 	}
@@ -56,7 +57,7 @@ func (s *session) run(ctx context.Context, stop <-chan struct{}) error {
 		s.calls.Wait()
 		s.ready.Store(false)
 		s.metrics.owned.Set(0)
-		s.gate.expire()
+		s.gate.Expire()
 		for s.release(ctx, s.active); !s.draining.Empty(); s.release(ctx, slots.Set{}) {
 			<-s.wakeUp
 		}
@@ -91,7 +92,7 @@ func (s *session) request(ctx context.Context, call func(context.Context) error)
 
 // step does all that can be done now, and returns when to look again at the latest.
 func (s *session) step(ctx context.Context) (next time.Time, err error) {
-	if s.gate.hasExpired() {
+	if s.gate.Expired() {
 		return next, fmt.Errorf("%w: there was no renewal for %v", ErrLeaseLost, s.options.Timings.RenewDeadline)
 	}
 	var c *census
@@ -161,8 +162,8 @@ func (s *session) follow(ctx context.Context, c *census) {
 			give = s.active
 		}
 		if overdue {
-			s.gate.close(s.active)
-			s.gate.cancel(s.gate.busy(), ErrDrainTimeout)
+			s.gate.Close(s.active)
+			s.gate.Cancel(s.gate.Busy(), ErrDrainTimeout)
 		}
 	}
 	s.release(ctx, give)
@@ -212,7 +213,7 @@ func (s *session) write(ctx context.Context) (lost error) {
 	s.request(ctx, func(ctx context.Context) error {
 		w, err := s.lease.write(ctx, record)
 		if s.failed = err != nil; err == nil {
-			s.gate.extend(w.sentAt.Add(s.options.Timings.RenewDeadline))
+			s.gate.Extend(w.sentAt.Add(s.options.Timings.RenewDeadline))
 			s.confirmClaims(record.Claims, w)
 			s.unseenSince = cmp.Or(s.unseenSince, w.sentAt)
 			s.wake() // The view may show the write already.

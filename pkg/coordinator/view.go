@@ -10,9 +10,7 @@ import (
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/apimachinery/pkg/watch"
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/client-go/tools/cache"
 
@@ -86,26 +84,13 @@ type view struct {
 func newView(group string, wake func()) *view { return &view{group: group, wake: wake} }
 
 func (v *view) run(ctx context.Context, client coordinationclient.LeaseInterface) {
-	selector := leases.GroupLabel + "=" + v.group
-	cache.NewReflectorWithOptions(listThenWatch{&cache.ListWatch{
-		ListWithContextFunc: func(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
-			return client.List(ctx, metav1.ListOptions{LabelSelector: selector})
-		},
-		WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-			options.LabelSelector = selector
-			return client.Watch(ctx, options)
-		},
-	}}, &coordinationv1.Lease{}, v, cache.ReflectorOptions{
+	selectors := metav1.ListOptions{LabelSelector: leases.GroupLabel + "=" + v.group}
+	cache.NewReflectorWithOptions(leases.ListWatch(client, selectors), &coordinationv1.Lease{}, v, cache.ReflectorOptions{
 		Name: "leases of " + v.group,
 		// No range changes hands while the view is behind, so the usual 30 seconds are too long.
 		Backoff: &wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 1, Steps: 5, Cap: time.Second},
 	}).RunWithContext(ctx)
 }
-
-// listThenWatch makes every relist a consistent read.
-type listThenWatch struct{ *cache.ListWatch }
-
-func (listThenWatch) IsWatchListSemanticsUnSupported() bool { return true }
 
 func (v *view) snapshot() snapshot {
 	v.mu.Lock()

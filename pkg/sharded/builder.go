@@ -1,19 +1,24 @@
 package sharded
 
 import (
+	"context"
 	"errors"
-	"fmt"
+	"slices"
 
 	"github.com/go-logr/logr"
-	"k8s.io/apimachinery/pkg/types"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 	"sigs.k8s.io/controller-runtime/pkg/controller"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
+
+	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
 // Builder builds a controller that runs on every replica, for the objects that the replica owns.
@@ -21,48 +26,79 @@ import (
 type Builder struct {
 	manager manager.Manager
 	inner   *builder.Builder
-	object  client.Object
 	options controller.Options
+
+	reconciled watched
+	forOptions []builder.ForOption
+	filters    []predicate.Predicate
+	owned      []watched
+	mapped     []watched
+	onRelease  func(client.Object)
 }
 
-// NewControllerManagedBy needs a manager from NewManager.
+// watched is the type of one of the builder's watches.
+type watched struct {
+	object       client.Object
+	metadataOnly bool
+	everyOwner   bool
+}
+
+func watchOf[Option any](object client.Object, options []Option) watched {
+	w := watched{object: object}
+	for _, option := range options {
+		w.metadataOnly = w.metadataOnly || any(option) == builder.OnlyMetadata
+		w.everyOwner = w.everyOwner || any(option) == builder.MatchEveryOwner
+	}
+	return w
+}
+
+// NewControllerManagedBy takes a manager from NewManager, which may be wrapped.
+// With any other manager it builds a plain controller, so that sharding can be put behind a flag.
 func NewControllerManagedBy(mgr manager.Manager) *Builder {
-	return &Builder{manager: mgr, inner: builder.ControllerManagedBy(mgr)}
+	if mgr == nil || unwrap(mgr) == nil {
+		return &Builder{inner: builder.ControllerManagedBy(mgr)}
+	}
+	return &Builder{manager: mgr, inner: builder.ControllerManagedBy(vouchingManager{mgr})}
 }
 
 // For names the reconciled type, which must be in Options.For.
 func (b *Builder) For(object client.Object, options ...builder.ForOption) *Builder {
-	b.object = object
+	b.reconciled, b.forOptions = watchOf(object, options), options
 	b.inner.For(object, options...)
 	return b
 }
 
 // Owns reconciles an object's controller when the object changes. The type is sharded only if it is in Options.Owns.
 func (b *Builder) Owns(object client.Object, options ...builder.OwnsOption) *Builder {
+	b.owned = append(b.owned, watchOf(object, options))
 	b.inner.Owns(object, options...)
 	return b
 }
 
-// Watches adds a watch. Requests for other replicas' objects are dropped.
+// Watches adds a watch. If the type is sharded, it is cached whole, unless the handler is WithinShard.
 func (b *Builder) Watches(object client.Object, eventHandler handler.EventHandler, options ...builder.WatchesOption) *Builder {
+	if _, declared := eventHandler.(declaredWithinShard); !declared {
+		b.mapped = append(b.mapped, watchOf(object, options))
+	}
 	b.inner.Watches(object, eventHandler, options...)
 	return b
 }
 
 // WatchesMetadata is Watches with a metadata-only cache.
 func (b *Builder) WatchesMetadata(object client.Object, eventHandler handler.EventHandler, options ...builder.WatchesOption) *Builder {
-	b.inner.WatchesMetadata(object, eventHandler, options...)
-	return b
+	return b.Watches(object, eventHandler, append(slices.Clip(options), builder.OnlyMetadata)...)
 }
 
-// WatchesRawSource adds a source. Requests for other replicas' objects are dropped.
+// WatchesRawSource adds a source. One that follows the manager's cache is treated as Watches is.
+// The requests of one that is no informer, such as a channel, are forwarded to their objects' owners.
 func (b *Builder) WatchesRawSource(src source.Source) *Builder {
 	b.inner.WatchesRawSource(src)
 	return b
 }
 
-// WithEventFilter filters events. Like For's predicates, it does not apply to the objects of a gained range.
+// WithEventFilter filters events. See GuardOptions.Predicates for the objects of a gained range.
 func (b *Builder) WithEventFilter(p predicate.Predicate) *Builder {
+	b.filters = append(b.filters, p)
 	b.inner.WithEventFilter(p)
 	return b
 }
@@ -85,6 +121,12 @@ func (b *Builder) Named(name string) *Builder {
 	return b
 }
 
+// OnRelease sets a hook like Options.OnRelease, for this controller alone.
+func (b *Builder) OnRelease(hook func(client.Object)) *Builder {
+	b.onRelease = hook
+	return b
+}
+
 // Complete builds the controller and adds it to the manager.
 func (b *Builder) Complete(r reconcile.Reconciler) error {
 	_, err := b.Build(r)
@@ -93,18 +135,72 @@ func (b *Builder) Complete(r reconcile.Reconciler) error {
 
 // Build is Complete, and returns the controller.
 func (b *Builder) Build(r reconcile.Reconciler) (controller.Controller, error) {
-	m, ok := b.manager.(*shardedManager)
-	switch {
-	case !ok:
-		return nil, errors.New("a sharded controller needs a manager from sharded.NewManager")
-	case r == nil || b.object == nil:
-		return nil, errors.New("a sharded controller needs a For type and a Reconciler")
+	options := b.options
+	if b.manager == nil {
+		return b.inner.WithOptions(options).Build(r)
 	}
-	k := m.kindOf(b.object)
-	if k == nil || !k.reconciled {
-		return nil, fmt.Errorf("%T is not in sharded.Options.For", b.object)
+	if b.reconciled.object == nil {
+		return nil, errors.New("a sharded controller needs a For type; without one, use sharded.Guard to say what its requests name")
 	}
-	g := &guard{kind: k, coordinator: m.coordinator, shard: m.shard, inner: r, deleted: map[types.NamespacedName]uint64{}, parked: map[types.NamespacedName]uint64{}}
-	b.options.NeedLeaderElection = new(false)
-	return b.inner.WithOptions(b.options).WatchesRawSource(source.Func(g.start)).Build(g)
+	object, err := b.project(b.reconciled)
+	if err != nil {
+		return nil, err
+	}
+	predicates, err := predicatesOf(b.forOptions)
+	if err != nil {
+		return nil, err
+	}
+	r, err = Guard(b.manager, r, &options, GuardOptions[reconcile.Request]{For: object, Predicates: slices.Concat(b.filters, predicates), OnRelease: b.onRelease})
+	if err != nil {
+		return nil, err
+	}
+	if err := b.widen(r.(*guarded[reconcile.Request]).store); err != nil {
+		return nil, err
+	}
+	return b.inner.WithOptions(options).Build(r)
+}
+
+// project returns an object of the form that is watched.
+func (b *Builder) project(w watched) (client.Object, error) {
+	if !w.metadataOnly {
+		return w.object, nil
+	}
+	gvk, err := apiutil.GVKForObject(w.object, b.manager.GetScheme())
+	metadata := &metav1.PartialObjectMetadata{}
+	metadata.SetGroupVersionKind(gvk)
+	return metadata, err
+}
+
+// widen makes whole the sharded types whose events could be for another replica's objects.
+func (b *Builder) widen(reconciled *store) error {
+	for i, w := range slices.Concat(b.owned, b.mapped) {
+		object, err := b.project(w)
+		if err != nil {
+			return err
+		}
+		s, err := reconciled.stores.of(object)
+		switch {
+		case err != nil || s.kind == nil:
+			continue // The controller reports a type that is not in the scheme.
+		case i >= len(b.owned):
+			err = s.widen(mappedWatch)
+		case !s.kind.follows(reconciled.kind), w.everyOwner && s.kind.locator.Key() != shard.Namespace:
+			err = s.widen(childElsewhere)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// vouchingManager gives controller-runtime's builder a cache whose informers widen nothing by themselves.
+type vouchingManager struct{ manager.Manager }
+
+func (m vouchingManager) GetCache() cache.Cache { return vouchingCache{m.Manager.GetCache()} }
+
+type vouchingCache struct{ cache.Cache }
+
+func (c vouchingCache) GetInformer(ctx context.Context, obj client.Object, options ...cache.InformerGetOption) (cache.Informer, error) {
+	return c.Cache.GetInformer(context.WithValue(ctx, vouchedKey{}, true), obj, options...)
 }

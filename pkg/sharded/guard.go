@@ -2,142 +2,102 @@ package sharded
 
 import (
 	"context"
-	"sync"
+	"errors"
+	"fmt"
 
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/sets"
-	toolscache "k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
-
-	"github.com/kubeshard/kubeshard/pkg/coordinator"
-	"github.com/kubeshard/kubeshard/pkg/informer"
-	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// guard stands between one controller and its Reconciler. Ownership is checked when a
-// reconcile starts, because a request can wait in the queue through any number of handoffs.
-type guard struct {
-	kind        *kind
-	coordinator *coordinator.Coordinator
-	shard       *informer.Shard
-	inner       reconcile.Reconciler
-	queue       workqueue.TypedRateLimitingInterface[reconcile.Request]
+// GuardOptions describes a controller to Guard.
+type GuardOptions[request comparable] struct {
+	// For is the reconciled type, in the form that the controller watches. It must be in Options.For.
+	For client.Object
+	// Predicates are those of the controller's watch of For. An object of a gained
+	// range is not reconciled if they reject both its creation and a change of its spec.
+	Predicates []predicate.Predicate
+	// OnRelease is like Options.OnRelease, for this controller alone.
+	OnRelease func(client.Object)
 
-	mu sync.Mutex
-	// deleted holds the points of deleted objects until they are reconciled, if names do not tell them.
-	deleted map[types.NamespacedName]uint64
-	// parked holds the requests for absent objects in ranges that are cached but not owned.
-	// An object that is deleted in the middle of a handoff would otherwise be reconciled by nobody.
-	parked map[types.NamespacedName]uint64
+	// NameOf and RequestFor convert between a request and the name of its object. Both are
+	// required, unless the request is a reconcile.Request. Only the name moves to another replica.
+	NameOf     func(request) types.NamespacedName
+	RequestFor func(types.NamespacedName) request
 }
 
-// start is a source of the controller's.
-func (g *guard) start(_ context.Context, queue workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
-	g.kind.mu.Lock()
-	g.queue, g.kind.controllers = queue, append(g.kind.controllers, g)
-	g.kind.mu.Unlock()
-	g.enqueue(g.coordinator.Owned())
-	if g.kind.placedByName() {
-		return nil
+// Guard shards a controller that does not come from NewControllerManagedBy. It returns the Reconciler to use
+// in place of r, and changes the NewQueue and NeedLeaderElection of the controller's options. Make one
+// controller from the two, with controller.New, a typed builder or any other means, at any time.
+//
+// The manager may be wrapped. If it is not from NewManager, Guard changes nothing.
+func Guard[request comparable](
+	mgr manager.Manager, r reconcile.TypedReconciler[request], controllerOptions *controller.TypedOptions[request], options GuardOptions[request],
+) (reconcile.TypedReconciler[request], error) {
+	m := unwrap(mgr)
+	if m == nil {
+		return r, nil
 	}
-	informers, _ := g.kind.parts()
-	for _, i := range informers {
-		if _, err := i.AddEventHandlerWithResyncPeriod(toolscache.ResourceEventHandlerFuncs{DeleteFunc: g.noteDeletion}, 0); err != nil {
-			return err
-		}
+	if r == nil || options.For == nil || controllerOptions == nil {
+		return nil, errors.New("a sharded controller needs a Reconciler, options, and a For type: the type of the objects that its requests name")
+	}
+	if err := options.completeConversions(); err != nil {
+		return nil, err
+	}
+	s, err := m.stores.of(options.For)
+	if err != nil {
+		return nil, err
+	}
+	if s.kind == nil || !s.kind.reconciled {
+		return nil, fmt.Errorf("%T is not in sharded.Options.For; add it there, or build this controller with ctrl.NewControllerManagedBy to run it on the leader", options.For)
+	}
+	g := &guarded[request]{manager: m, store: s, options: options, inner: r, ready: make(chan struct{})}
+	defaults := *controllerOptions
+	defaults.DefaultFromConfig(mgr.GetControllerOptions())
+	controllerOptions.NeedLeaderElection = new(false)
+	controllerOptions.NewQueue = func(name string, limiter workqueue.TypedRateLimiter[request]) workqueue.TypedRateLimitingInterface[request] {
+		return g.guardQueue(name, newQueue(defaults, name, limiter))
+	}
+	m.noteGuarded(s.kind)
+	return g, nil
+}
+
+func (o *GuardOptions[request]) completeConversions() error {
+	if o.NameOf == nil && o.RequestFor == nil {
+		o.NameOf, _ = any(func(r reconcile.Request) types.NamespacedName { return r.NamespacedName }).(func(request) types.NamespacedName)
+		o.RequestFor, _ = any(func(name types.NamespacedName) reconcile.Request {
+			return reconcile.Request{NamespacedName: name}
+		}).(func(types.NamespacedName) request)
+	}
+	if o.NameOf == nil || o.RequestFor == nil {
+		return fmt.Errorf("set both NameOf and RequestFor in sharded.GuardOptions, for requests of type %T", *new(request))
 	}
 	return nil
 }
 
-// enqueue makes up for the requests that were dropped while the ranges were another replica's.
-func (g *guard) enqueue(ranges shard.Set) {
-	names, cached := sets.New[types.NamespacedName](), g.shard.Ranges()
-	for _, obj := range g.kind.objectsIn(ranges) {
-		names.Insert(client.ObjectKeyFromObject(obj))
+// Reconcile gives the Reconciler a context that lasts while the replica owns the object, and tells its reads whose they are.
+func (g *guarded[request]) Reconcile(ctx context.Context, req request) (reconcile.Result, error) {
+	select {
+	case <-g.ready:
+	default:
+		return reconcile.Result{}, errors.New("the Reconciler from sharded.Guard was called without its queue; give the controller the options that Guard changed")
 	}
-	g.mu.Lock()
-	for name, point := range g.parked {
-		if ranges.Contains(point) {
-			if names.Insert(name); !g.kind.placedByName() {
-				g.deleted[name] = point
-			}
-		} else if cached.Contains(point) {
-			continue
-		}
-		delete(g.parked, name)
+	work, point, admitted := g.guard.Context(ctx, req)
+	if !admitted {
+		return reconcile.Result{}, fmt.Errorf("the request %v did not come from the sharded controller's queue, so it may be another replica's", req)
 	}
-	g.mu.Unlock()
-	for name := range names {
-		g.queue.Add(reconcile.Request{NamespacedName: name})
+	if err := context.Cause(work); err != nil {
+		return reconcile.Result{}, err
 	}
-}
-
-func (g *guard) noteDeletion(item any) {
-	if tombstone, ok := item.(toolscache.DeletedFinalStateUnknown); ok {
-		item = tombstone.Obj
+	name := g.nameOf(req)
+	gained, _ := g.store.stores.gains.Load().at(point)
+	scope := &scope{kind: g.store.kind, name: name.AsNamespacedName(), point: point, gained: gained}
+	if obj := g.store.cached(name); obj != nil {
+		scope.noteUID(obj.GetUID())
 	}
-	obj := item.(client.Object)
-	if point, err := g.kind.locator.Point(obj); err == nil {
-		g.mu.Lock()
-		g.deleted[client.ObjectKeyFromObject(obj)] = point
-		g.mu.Unlock()
-		g.queue.Add(reconcile.Request{NamespacedName: client.ObjectKeyFromObject(obj)})
-	}
-}
-
-// locate returns the point of the object that a request names. It takes a deleted
-// object's point out of the guard, and returns a function that puts it back.
-func (g *guard) locate(name types.NamespacedName) (point uint64, found bool, keep func()) {
-	keep = func() {}
-	if point, found = g.kind.locator.PointOfName(name.Namespace, name.Name); found {
-		return point, true, keep
-	}
-	g.mu.Lock()
-	point, found = g.deleted[name]
-	delete(g.deleted, name)
-	g.mu.Unlock()
-	if obj := g.kind.cached(name); obj != nil {
-		point, err := g.kind.locator.Point(obj)
-		return point, err == nil, keep
-	}
-	return point, found, func() {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		if _, newer := g.deleted[name]; !newer {
-			g.deleted[name] = point
-		}
-	}
-}
-
-// begin is Begin, and parks the request if need be. Under the lock, it either sees a gain or is seen by its enqueue.
-func (g *guard) begin(ctx context.Context, name types.NamespacedName, point uint64) (work context.Context, done func(), owned bool) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if work, done, owned = g.coordinator.Begin(ctx, point); !owned && g.shard.Ranges().Contains(point) && g.kind.cached(name) == nil {
-		g.parked[name] = point
-	}
-	return work, done, owned
-}
-
-func (g *guard) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
-	name := request.NamespacedName
-	if !g.kind.namespaced {
-		name.Namespace = "" // A mapped request may carry a child's namespace, which the cache ignores too.
-	}
-	point, found, keep := g.locate(name)
-	if !found {
-		return reconcile.Result{}, nil
-	}
-	ctx, done, owned := g.begin(ctx, name, point)
-	if !owned {
-		return reconcile.Result{}, nil
-	}
-	defer done()
-	result, err := g.inner.Reconcile(ctx, request)
-	if err != nil || !result.IsZero() {
-		keep()
-	}
-	return result, err
+	return g.inner.Reconcile(context.WithValue(work, scopeKey{g.store.stores}, scope), req)
 }

@@ -30,8 +30,13 @@ type Options struct {
 	Owns []client.Object
 	// Keys shards further types, each by the key given.
 	Keys map[client.Object]shard.Key
+	// Whole lists types in For, Owns or Keys that are cached whole from the start. A For type is still reconciled in shards.
+	Whole []client.Object
+	// Fallback says whether to read from the API server, or cache a type whole, when the shard is not enough.
+	Fallback Fallback
 
 	// Key places the For types: shard.NamespacedName (the default), shard.Namespace or shard.UID.
+	// Under shard.Namespace, a cluster-scoped type is placed by its name.
 	Key shard.Key
 	// Hash applies to all types. The default is that of Key.
 	Hash shard.Hash
@@ -51,6 +56,9 @@ const podNamespaceFile = "/var/run/secrets/kubernetes.io/serviceaccount/namespac
 func (o *Options) complete(managerOptions manager.Options) error {
 	if len(o.For) == 0 {
 		return errors.New("sharded.Options.For must list the type that is reconciled")
+	}
+	if o.Fallback < FallbackAny || o.Fallback > FallbackNone {
+		return fmt.Errorf("sharded.Options.Fallback is %d, and must be FallbackAny, FallbackLiveOnly or FallbackNone", o.Fallback)
 	}
 	o.Key = cmp.Or(o.Key, shard.NamespacedName)
 	if !slices.Contains([]shard.Key{shard.NamespacedName, shard.Namespace, shard.UID}, o.Key) {

@@ -35,6 +35,7 @@ var suites = []suite{
 	{"cache", cacheSuite},
 	{"informer", informerSuite},
 	{"controller", controllerSuite},
+	{"example", exampleSuite},
 	{"start", startSuite},
 }
 

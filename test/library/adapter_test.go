@@ -85,7 +85,9 @@ func (f *family) set(obj client.Object, value string) {
 
 func (f *family) start() *replica {
 	t, r := f.t, &replica{seen: map[string]string{}, released: map[string]bool{}}
-	metrics.Registry = prometheus.NewRegistry() // Replicas are processes everywhere but here.
+	registryMu.Lock()
+	defer registryMu.Unlock()
+	metrics.Registry = prometheus.NewRegistry()
 	inNamespaces := map[string]cache.Config{}
 	for _, namespace := range f.namespaces {
 		inNamespaces[namespace] = cache.Config{}
@@ -230,11 +232,11 @@ func (f *family) populate() {
 func TestAdapterRefusesWhatCannotWork(t *testing.T) {
 	parents, roles := []client.Object{&corev1.ConfigMap{}}, []client.Object{&rbacv1.ClusterRole{}}
 	for want, options := range map[string]sharded.Options{
-		"For must list":            {},
-		"without a handoff":        {For: parents, Key: shard.Label("team")},
-		"listed twice":             {For: parents, Owns: parents},
-		"is cluster-scoped":        {For: roles, Key: shard.Namespace},
-		"list owned types in Keys": {For: append(roles, parents...), Owns: []client.Object{&corev1.Secret{}}},
+		"For must list":       {},
+		"without a handoff":   {For: parents, Key: shard.Label("team")},
+		"listed twice":        {For: parents, Keys: map[client.Object]shard.Key{parents[0]: shard.UID}},
+		"is cluster-scoped":   {For: parents, Keys: map[client.Object]shard.Key{roles[0]: shard.Namespace}},
+		"must be FallbackAny": {For: parents, Fallback: 7},
 	} {
 		options.Group, options.Namespace = "g", "default"
 		if _, err := sharded.NewManager(server(t, "on").Config(), ctrl.Options{Metrics: metricsserver.Options{BindAddress: "0"}}, options); err == nil || !strings.Contains(err.Error(), want) {

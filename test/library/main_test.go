@@ -11,9 +11,11 @@ import (
 	"net/url"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/go-logr/logr"
 	"github.com/prometheus/client_golang/prometheus"
@@ -90,6 +92,8 @@ type network struct {
 	open     []context.CancelFunc
 	// intercept, if set, sees each request first. It may wait, and may answer in the server's place.
 	intercept func(*http.Request) (*http.Response, error)
+	// lag, if set, says how long a watch's bytes are under way.
+	lag func(*http.Request) time.Duration
 }
 
 type call struct {
@@ -140,8 +144,71 @@ func (b balancer) RoundTrip(req *http.Request) (resp *http.Response, err error) 
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		b.requests[i].status = resp.StatusCode
+		if req.URL.Query().Has("watch") {
+			resp.Body = b.delayed(req, resp.Body, cancel)
+		}
 	}
 	return resp, err
+}
+
+// delayed passes a body on, each piece after the network's lag.
+func (n *network) delayed(req *http.Request, body io.ReadCloser, cancel func()) io.ReadCloser {
+	type piece struct {
+		data []byte
+		due  time.Time
+		err  error
+	}
+	pieces := make(chan piece, 4096)
+	go func() {
+		defer close(pieces)
+		defer body.Close()
+		for buffer := make([]byte, 32<<10); ; {
+			size, err := body.Read(buffer)
+			p := piece{slices.Clone(buffer[:size]), time.Now(), err}
+			n.mu.Lock()
+			if n.lag != nil && err == nil {
+				p.due = p.due.Add(n.lag(req))
+			}
+			n.mu.Unlock()
+			pieces <- p
+			if err != nil {
+				return
+			}
+		}
+	}()
+	reader, writer := io.Pipe()
+	go func() {
+		for p := range pieces {
+			time.Sleep(time.Until(p.due))
+			_, _ = writer.Write(p.data) // The reader may have gone.
+			if p.err != nil {
+				writer.CloseWithError(p.err)
+			}
+		}
+	}()
+	return closer{reader, cancel}
+}
+
+type closer struct {
+	io.ReadCloser
+	cancel func()
+}
+
+func (c closer) Close() error {
+	defer c.cancel()
+	return c.ReadCloser.Close()
+}
+
+// setLag delays what the watches of a resource deliver from now on.
+func (n *network) setLag(lag time.Duration, resource string) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.lag = func(req *http.Request) time.Duration {
+		if strings.HasSuffix(req.URL.Path, "/"+resource) {
+			return lag
+		}
+		return 0
+	}
 }
 
 func (n *network) setIntercept(intercept func(*http.Request) (*http.Response, error)) {
@@ -166,9 +233,21 @@ func (n *network) calls() []call {
 	return slices.Clone(n.requests)
 }
 
-func expired() *http.Response {
-	const body = `{"kind":"Status","apiVersion":"v1","status":"Failure","reason":"Expired","code":410}`
-	return &http.Response{StatusCode: http.StatusGone, Header: http.Header{"Content-Type": {"application/json"}}, Body: io.NopCloser(bytes.NewBufferString(body))}
+func failure(code int, reason metav1.StatusReason) *http.Response {
+	body := fmt.Sprintf(`{"kind":"Status","apiVersion":"v1","status":"Failure","reason":%[1]q,"message":%[1]q,"code":%[2]d}`, reason, code)
+	return &http.Response{StatusCode: code, Header: http.Header{"Content-Type": {"application/json"}}, Body: io.NopCloser(bytes.NewBufferString(body))}
+}
+
+func expired() *http.Response { return failure(http.StatusGone, metav1.StatusReasonExpired) }
+
+// refuse answers as RBAC would to a client with no rights on the paths that end so.
+func refuse(suffix string) func(*http.Request) (*http.Response, error) {
+	return func(req *http.Request) (*http.Response, error) {
+		if strings.HasSuffix(req.URL.Path, suffix) {
+			return failure(http.StatusForbidden, metav1.StatusReasonForbidden), nil
+		}
+		return nil, nil
+	}
 }
 
 // background runs a function until the test ends, or until stop is called, and waits for it.

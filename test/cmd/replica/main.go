@@ -145,7 +145,7 @@ func (r *reconciler) Reconcile(ctx context.Context, request ctrl.Request) (ctrl.
 
 func (r *reconciler) ensureChild(ctx context.Context, bundle *api.Bundle, name string, note func(history.Kind)) error {
 	child := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: bundle.Namespace, Name: name}}
-	if err := r.Get(ctx, client.ObjectKeyFromObject(child), child); !apierrors.IsNotFound(err) {
+	if err := r.Get(sharded.OwnChildren(ctx), client.ObjectKeyFromObject(child), child); !apierrors.IsNotFound(err) {
 		return err
 	}
 	if err := ctrl.SetControllerReference(bundle, child, r.Scheme()); err != nil {

@@ -1,0 +1,172 @@
+package guard
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+)
+
+const (
+	// RequestsKey is the label that holds the group's name, and the annotation that holds the letters.
+	// These Leases do not have the group's label, so no replica takes one for a member.
+	RequestsKey = "kubeshard.io/requests"
+	// lettersPerLease fit the limit on annotations even with the longest names.
+	lettersPerLease = 300
+	// batchPeriod is the least time between two rounds of requests to the server, and retryPeriod that after a failure.
+	batchPeriod, retryPeriod = 100 * time.Millisecond, time.Second
+)
+
+// A letter is a request for whichever replica owns its point.
+type letter struct {
+	Queue     string `json:"queue"`
+	Namespace string `json:"namespace,omitempty"`
+	Name      string `json:"name"`
+	Point     uint64 `json:"point,string"`
+}
+
+type recipient interface {
+	accepts(letter) bool
+	deliver(letter)
+}
+
+// mailbox passes requests between replicas in Leases that exist only until their letters are
+// collected. A letter may be delivered twice. Once delivered it is as safe as any other request in a queue.
+type mailbox struct {
+	client    coordinationclient.LeaseInterface
+	group     string
+	recipient recipient
+	wakeUp    chan struct{}
+
+	mu     sync.Mutex
+	unsent sets.Set[letter]
+}
+
+func newMailbox(client coordinationclient.LeaseInterface, group string, to recipient) *mailbox {
+	return &mailbox{client: client, group: group, recipient: to, wakeUp: make(chan struct{}, 1), unsent: sets.New[letter]()}
+}
+
+func (m *mailbox) wake() {
+	select {
+	case m.wakeUp <- struct{}{}:
+	default:
+	}
+}
+
+func (m *mailbox) send(letters ...letter) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.unsent.Insert(letters...)
+	m.wake()
+}
+
+func (m *mailbox) run(ctx context.Context) {
+	store, informer := cache.NewInformerWithOptions(cache.InformerOptions{
+		ListerWatcher: leases.ListWatch(m.client, metav1.ListOptions{LabelSelector: RequestsKey + "=" + m.group}),
+		ObjectType:    &coordinationv1.Lease{},
+		Handler:       cache.ResourceEventHandlerFuncs{AddFunc: func(any) { m.wake() }, UpdateFunc: func(any, any) { m.wake() }},
+	})
+	var running sync.WaitGroup
+	defer running.Wait()
+	running.Go(func() { informer.RunWithContext(ctx) })
+	for {
+		select {
+		case <-m.wakeUp:
+		case <-ctx.Done():
+			return
+		}
+		pause := batchPeriod
+		if err := m.exchange(ctx, store); err != nil && ctx.Err() == nil {
+			klog.FromContext(ctx).Error(err, "Passing requests between replicas failed; trying again")
+			pause = retryPeriod
+			m.wake()
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (m *mailbox) exchange(ctx context.Context, store cache.Store) error {
+	ctx, cancel := context.WithTimeout(ctx, handOverTimeout)
+	defer cancel()
+	err := m.flush(ctx)
+	for _, lease := range store.List() {
+		err = errors.Join(err, m.collect(ctx, lease.(*coordinationv1.Lease)))
+	}
+	return err
+}
+
+// flush stores the unsent letters.
+func (m *mailbox) flush(ctx context.Context) error {
+	m.mu.Lock()
+	letters := m.unsent.UnsortedList()
+	clear(m.unsent)
+	m.mu.Unlock()
+	for len(letters) > 0 {
+		batch := letters[:min(len(letters), lettersPerLease)]
+		lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{
+			GenerateName: m.group + ".requests-", Labels: map[string]string{RequestsKey: m.group},
+		}}
+		if _, err := m.client.Create(ctx, withLetters(lease, batch), metav1.CreateOptions{}); err != nil {
+			m.send(letters...)
+			return fmt.Errorf("storing %d requests: %w", len(letters), err)
+		}
+		letters = letters[len(batch):]
+	}
+	return nil
+}
+
+func withLetters(lease *coordinationv1.Lease, letters []letter) *coordinationv1.Lease {
+	text, _ := json.Marshal(letters) // Strings and numbers always encode.
+	lease = lease.DeepCopy()
+	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, RequestsKey, string(text))
+	return lease
+}
+
+// collect takes this replica's letters out of a Lease.
+func (m *mailbox) collect(ctx context.Context, lease *coordinationv1.Lease) error {
+	var letters, mine []letter
+	if err := json.Unmarshal([]byte(lease.Annotations[RequestsKey]), &letters); err != nil {
+		klog.FromContext(ctx).Error(err, "Ignoring a Lease whose requests cannot be read; delete it", "lease", lease.Name)
+		return nil
+	}
+	others := slices.DeleteFunc(letters, func(l letter) bool {
+		accepted := m.recipient.accepts(l)
+		if accepted {
+			mine = append(mine, l)
+		}
+		return accepted
+	})
+	var err error
+	switch {
+	case len(mine) == 0:
+		return nil
+	case len(others) == 0:
+		err = m.client.Delete(ctx, lease.Name, metav1.DeleteOptions{Preconditions: &metav1.Preconditions{ResourceVersion: &lease.ResourceVersion}})
+	default:
+		_, err = m.client.Update(ctx, withLetters(lease, others), metav1.UpdateOptions{})
+	}
+	if apierrors.IsConflict(err) || apierrors.IsNotFound(err) {
+		return nil // The watch will bring the Lease as it is now.
+	}
+	// After any other error the letters may be gone from the Lease, so they are delivered all the same.
+	for _, l := range mine {
+		m.recipient.deliver(l)
+	}
+	return err
+}

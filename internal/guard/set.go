@@ -1,0 +1,182 @@
+package guard
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+
+	"github.com/kubeshard/kubeshard/internal/ownership"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// handOverTimeout bounds each of the two steps of handing requests over: catching up, and the last send.
+const handOverTimeout = 5 * time.Second
+
+// Cache is the part of the coordinator's Cache that a Set drives.
+type Cache interface {
+	SetRanges(shard.Set)
+	CatchUp(context.Context, shard.Set) error
+}
+
+// Host is a coordinator's Cache that makes guards of its own. It gives the
+// controller-runtime adapter the coordinator's Set without that being public.
+type Host interface {
+	AttachGuards(*Set)
+	// CatchUpGuarded is CatchUp for the types that guarded queues name.
+	CatchUpGuarded(context.Context, shard.Set) error
+}
+
+// member is a Guard of any item type.
+type member interface {
+	name() string
+	gained(shard.Set)
+	lost(shard.Set) (handOver func())
+	AddAt(cache.ObjectName, uint64)
+}
+
+// Set is the guards of one replica. It stands between the coordinator and its cache,
+// which keeps a lost range until the guards have handed its requests over.
+type Set struct {
+	gate    func() *ownership.Gate
+	cache   Cache
+	catchUp func(context.Context, shard.Set) error
+	mailbox *mailbox
+	ctx     context.Context
+	stop    context.CancelFunc
+	used    chan struct{} // closed when the first guard is added
+	handing sync.WaitGroup
+
+	mu        sync.Mutex
+	guards    []member
+	wanted    shard.Set
+	lingering []*shard.Set
+	cached    shard.Set
+}
+
+// NewSet returns an empty set. gate returns the gate of the replica's current Lease.
+func NewSet(gate func() *ownership.Gate, ranges Cache, leases coordinationclient.LeaseInterface, group string) *Set {
+	s := &Set{gate: gate, cache: ranges, catchUp: ranges.CatchUp, used: make(chan struct{})}
+	s.ctx, s.stop = context.WithCancel(context.Background())
+	s.mailbox = newMailbox(leases, group, s)
+	if host, ok := ranges.(Host); ok {
+		s.catchUp = host.CatchUpGuarded
+		host.AttachGuards(s)
+	}
+	return s
+}
+
+// Start runs the mailbox, once there is a guard. The function that it returns sends what is left, and stops it.
+func (s *Set) Start(logger klog.Logger) (stop func()) {
+	var running sync.WaitGroup
+	running.Go(func() {
+		select {
+		case <-s.used:
+			s.mailbox.run(klog.NewContext(s.ctx, logger))
+		case <-s.ctx.Done():
+		}
+	})
+	return func() {
+		s.handing.Wait()
+		s.stop()
+		running.Wait()
+		ctx, cancel := context.WithTimeout(klog.NewContext(context.Background(), logger), handOverTimeout)
+		defer cancel()
+		if err := s.mailbox.flush(ctx); err != nil {
+			logger.Error(err, "Some requests for objects that no longer exist could not be passed on")
+		}
+	}
+}
+
+func (s *Set) add(g member) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.guards = append(slices.Clip(s.guards), g)
+	select {
+	case <-s.used:
+		s.mailbox.wake()
+	default:
+		close(s.used)
+	}
+}
+
+func (s *Set) remove(g member) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.guards = slices.DeleteFunc(slices.Clone(s.guards), func(other member) bool { return other == g })
+}
+
+// members returns a slice that is never changed.
+func (s *Set) members() []member {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.guards
+}
+
+// Owns reports whether work at the point is admitted now.
+func (s *Set) Owns(point uint64) bool { return s.gate().Owns(point) }
+
+// Gained is called once work in the ranges is admitted.
+func (s *Set) Gained(ranges shard.Set) {
+	for _, g := range s.members() {
+		g.gained(ranges)
+	}
+	s.mailbox.wake()
+}
+
+// Lost is called once all work in the ranges has ended, before SetRanges drops them.
+func (s *Set) Lost(ranges shard.Set) {
+	var handOvers []func()
+	for _, g := range s.members() {
+		handOvers = append(handOvers, g.lost(ranges))
+	}
+	if len(handOvers) == 0 {
+		return
+	}
+	s.changeRanges(func() { s.lingering = append(s.lingering, &ranges) })
+	s.handing.Go(func() {
+		ctx, cancel := context.WithTimeout(s.ctx, handOverTimeout)
+		defer cancel()
+		_ = s.catchUp(ctx, ranges) // A replica that is cut off hands over what it knows.
+		for _, handOver := range handOvers {
+			handOver()
+		}
+		s.changeRanges(func() { s.lingering = slices.DeleteFunc(s.lingering, func(r *shard.Set) bool { return r == &ranges }) })
+	})
+}
+
+// SetRanges gives the cache these ranges, and those that are still being handed over.
+func (s *Set) SetRanges(ranges shard.Set) { s.changeRanges(func() { s.wanted = ranges }) }
+
+func (s *Set) changeRanges(change func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	change()
+	s.cached = s.wanted
+	for _, ranges := range s.lingering {
+		s.cached = s.cached.Union(*ranges)
+	}
+	s.cache.SetRanges(s.cached)
+}
+
+func (s *Set) isCached(point uint64) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.cached.Contains(point)
+}
+
+func (s *Set) accepts(l letter) bool {
+	return s.Owns(l.Point) && slices.ContainsFunc(s.members(), func(g member) bool { return g.name() == l.Queue })
+}
+
+func (s *Set) deliver(l letter) {
+	for _, g := range s.members() {
+		if g.name() == l.Queue {
+			g.AddAt(cache.NewObjectName(l.Namespace, l.Name), l.Point)
+		}
+	}
+}

@@ -1,0 +1,60 @@
+package ownership
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/kubeshard/kubeshard/internal/slots"
+)
+
+func openGate() *Gate {
+	g := NewGate(func() {})
+	g.Extend(time.Now().Add(10 * time.Second))
+	g.Open(slots.Every(), func(slot int) uint64 { return uint64(slot) + 7 })
+	return g
+}
+
+func TestALateRenewalDoesNotReopenTheGate(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g := openGate()
+		ctx, done, _ := g.Begin(t.Context(), 0)
+		defer done()
+		time.Sleep(9 * time.Second)
+		g.Extend(time.Now().Add(10 * time.Second))
+		time.Sleep(9 * time.Second)
+		if ctx.Err() != nil || !g.Owns(0) {
+			t.Fatal("a renewal in time did not keep the gate open")
+		}
+		time.Sleep(time.Second)
+		g.Extend(time.Now().Add(10 * time.Second))
+		g.Open(slots.Every(), func(int) uint64 { return 9 })
+		if ctx.Err() == nil || !errors.Is(context.Cause(ctx), ErrLeaseLost) || g.Owns(0) || !g.Expired() {
+			t.Errorf("cause %v; owns: %v", context.Cause(ctx), g.Owns(0))
+		}
+	})
+}
+
+func TestTenureOutlastsWorkAndEndsWithItsSlot(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		type key struct{}
+		g := openGate()
+		var tenures []context.Context
+		for value, point := range []uint64{0, 1, 1 << 63} {
+			work, done, _ := g.Begin(context.Background(), point)
+			tenures = append(tenures, Tenure(context.WithValue(t.Context(), key{}, value), work))
+			done()
+		}
+		if token, _ := Token(tenures[1]); token != 7 || tenures[1].Value(key{}) != 1 || tenures[1].Err() != nil || !g.Busy().Empty() || len(g.tenures) != 2 {
+			t.Errorf("after the work: token %d, value %v, error %v, %d tenures", token, tenures[1].Value(key{}), tenures[1].Err(), len(g.tenures))
+		}
+		var first slots.Set
+		first.Add(0)
+		g.Cancel(first, ErrReleased)
+		if !errors.Is(context.Cause(tenures[0]), ErrReleased) || tenures[1].Err() == nil || tenures[2].Err() != nil {
+			t.Errorf("after the release: %v, %v and %v", context.Cause(tenures[0]), tenures[1].Err(), tenures[2].Err())
+		}
+	})
+}

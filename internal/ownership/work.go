@@ -1,0 +1,111 @@
+package ownership
+
+import "context"
+
+// work is the context of one piece of work, or of a tenure.
+type work struct {
+	context.Context
+	cancel context.CancelCauseFunc
+	gate   *Gate
+	slot   int
+	token  uint64
+}
+
+func (g *Gate) newWork(ctx context.Context, slot int) *work {
+	w := &work{gate: g, slot: slot}
+	w.Context, w.cancel = context.WithCancelCause(ctx)
+	return w
+}
+
+// Err looks at the clock first, because after a pause it may run before the gate's timer does.
+func (w *work) Err() error {
+	w.checkLease()
+	return w.Context.Err()
+}
+
+// Done does the same.
+func (w *work) Done() <-chan struct{} {
+	w.checkLease()
+	return w.Context.Done()
+}
+
+func (w *work) checkLease() {
+	if !w.gate.Valid() {
+		w.cancel(ErrLeaseLost) // Another goroutine may be halfway through cancelling all work.
+	}
+}
+
+type tokenKey struct{}
+
+func (w *work) Value(key any) any {
+	if key == (tokenKey{}) {
+		return w.token
+	}
+	return w.Context.Value(key)
+}
+
+// Token returns the fencing token of a context from Begin or Tenure.
+func Token(ctx context.Context) (token uint64, ok bool) {
+	token, ok = ctx.Value(tokenKey{}).(uint64)
+	return token, ok
+}
+
+// tenureKey lets all parents that end together share one tenure of a slot.
+// A context for each call would stay registered with its parent until the slot is released.
+type tenureKey struct {
+	slot       int
+	parentDone <-chan struct{}
+}
+
+// Tenure returns a context with parent's values that outlasts a piece of work. It ends when parent does,
+// or when the slot of the work is cancelled. inFlight is a context from Begin, whose done has not been called.
+func Tenure(parent, inFlight context.Context) context.Context {
+	w := inFlight.(*work)
+	g, key := w.gate, tenureKey{w.slot, parent.Done()}
+	g.mu.Lock()
+	shared := g.tenures[key]
+	g.mu.Unlock()
+	if shared == nil {
+		shared = g.startTenure(parent, key, w.token)
+	}
+	if w.Err() != nil {
+		shared.cancel(context.Cause(w))
+	}
+	return tenure{shared, context.WithoutCancel(parent)}
+}
+
+func (g *Gate) startTenure(parent context.Context, key tenureKey, token uint64) *work {
+	started := g.newWork(parent, key.slot) // before the lock, as parent may be other work
+	started.token = token
+	g.mu.Lock()
+	existing := g.tenures[key]
+	if existing == nil {
+		g.tenures[key] = started
+	}
+	g.mu.Unlock()
+	if existing != nil {
+		started.cancel(nil)
+		return existing
+	}
+	context.AfterFunc(started.Context, func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		if g.tenures[key] == started {
+			delete(g.tenures, key)
+		}
+	})
+	return started
+}
+
+// tenure is a shared context with one caller's values.
+type tenure struct {
+	*work
+	values context.Context
+}
+
+func (t tenure) Value(key any) any {
+	if value := t.values.Value(key); value != nil && key != (tokenKey{}) {
+		return value
+	}
+	return t.work.Value(key)
+}

@@ -1,0 +1,79 @@
+package coordinator
+
+import (
+	"context"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/workqueue"
+
+	"github.com/kubeshard/kubeshard/internal/guard"
+)
+
+// QueueItem is the name of an object, in one of the forms that controllers put in their queues.
+// A string is "namespace/name", or "name" for a cluster-scoped object.
+type QueueItem interface {
+	string | cache.ObjectName | types.NamespacedName
+}
+
+// Queue is a work queue whose Get returns only the objects that this replica owns. An object's range
+// is not handed over between Get and Done. The objects of a gained range are added to it, and a request
+// for a deleted object follows its range to the next owner.
+type Queue[T QueueItem] struct {
+	workqueue.TypedRateLimitingInterface[T]
+	guard *guard.Guard[T]
+}
+
+// GuardQueue wraps a controller's queue. Use only the result from then on. The items name objects of
+// the informer, which must be sharded by the Coordinator's key and hash, or not at all. The name
+// identifies the queue among the replicas.
+func GuardQueue[T QueueItem](c *Coordinator, name string, objects cache.SharedInformer, queue workqueue.TypedRateLimitingInterface[T]) *Queue[T] {
+	stores := []cache.Store{objects.GetStore()}
+	g := guard.New(c.guards, guard.Config[T]{
+		Name: name, Locator: c.locator, Stores: func() []cache.Store { return stores },
+		NameOf: nameOf[T], ItemOf: itemOf[T], Add: queue.Add, AddGained: queue.Add,
+	})
+	if _, byName := c.locator.PointOfName("", ""); !byName {
+		handler := g.DeletionHandler(func(metav1.Object) bool { return true })
+		if _, err := objects.AddEventHandlerWithResyncPeriod(handler, 0); err != nil {
+			utilruntime.HandleError(err) // The informer has stopped, so it will report no deletion to anyone.
+		}
+	}
+	return &Queue[T]{guard.Queue[T]{TypedRateLimitingInterface: queue, Guard: g}, g}
+}
+
+// Context returns the context in which to work on an item from Get. It carries the fencing token, and
+// lasts until ctx ends or the replica stops owning the object, even after Done.
+func (q *Queue[T]) Context(ctx context.Context, item T) context.Context {
+	ctx, _, _ = q.guard.Context(ctx, item)
+	return ctx
+}
+
+func nameOf[T QueueItem](item T) cache.ObjectName {
+	switch item := any(item).(type) {
+	case cache.ObjectName:
+		return item
+	case types.NamespacedName:
+		return cache.NamespacedNameAsObjectName(item)
+	default:
+		name, err := cache.ParseObjectName(item.(string))
+		if err != nil {
+			return cache.NewObjectName("", item.(string)) // It names no object, and still has one owner.
+		}
+		return name
+	}
+}
+
+func itemOf[T QueueItem](name cache.ObjectName) (item T) {
+	switch item := any(&item).(type) {
+	case *cache.ObjectName:
+		*item = name
+	case *types.NamespacedName:
+		*item = name.AsNamespacedName()
+	case *string:
+		*item = name.String()
+	}
+	return item
+}

@@ -1,0 +1,107 @@
+package sharded
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/go-logr/logr"
+	"github.com/prometheus/client_golang/prometheus"
+)
+
+// Fallback says what a replica may do when its shard is not enough.
+type Fallback int
+
+const (
+	// FallbackAny allows live reads and whole caches. It is the default.
+	FallbackAny Fallback = iota
+	// FallbackLiveOnly allows live reads, which cost requests, and refuses whole caches, which cost memory.
+	FallbackLiveOnly
+	// FallbackNone refuses both.
+	FallbackNone
+)
+
+// ErrFallback is the error of a read or a watch that Options.Fallback refuses.
+var ErrFallback = errors.New("refused by sharded.Options.Fallback")
+
+// remedy is what is fallen back to.
+type remedy string
+
+const (
+	toLive  remedy = "live"
+	toWhole remedy = "whole"
+)
+
+// cause is why the shard is not enough. Its label is a value in metrics.
+type cause struct{ label, what, fix string }
+
+var (
+	getElsewhere = cause{"get", "a Get that this shard cannot answer",
+		"if it is of the reconciled object's own child, pass it sharded.OwnChildren(ctx); to spend memory in place of requests, add the type to sharded.Options.Whole"}
+	getTooCostly = cause{"get", "a Get that this shard cannot answer, from a cache with a field selector or with many namespaces",
+		"if it is of the reconciled object's own child, pass it sharded.OwnChildren(ctx); otherwise read through mgr.GetAPIReader()"}
+	listInReconcile = cause{"list", "a List that may include objects of other shards",
+		"if it is of the reconciled object's own children, pass it sharded.OwnChildren(ctx); otherwise add the type to sharded.Options.Whole"}
+	listOutsideReconcile = cause{"list", "a List with a context that is not Reconcile's",
+		"pass Reconcile's context on; in a map function that finds objects to reconcile, list through mgr.GetCache(); otherwise add the type to sharded.Options.Whole"}
+	mappedWatch = cause{"watch", "a watch whose events may concern objects of other shards",
+		"if each event concerns only the object itself, its controller, or under the Namespace key its namespace, wrap the handler in sharded.WithinShard; " +
+			"if the controller is not sharded, build it with sharded.NewControllerManagedBy; otherwise add the type to sharded.Options.Whole"}
+	childElsewhere = cause{"owns", "Owns of a type that does not lie with its owners",
+		"shard by the Namespace key, or drop MatchEveryOwner; otherwise add the type to sharded.Options.Whole"}
+	leaderRead = cause{"leader", "a runnable on the leader, which must see every object",
+		"read through mgr.GetAPIReader(), or add the type to sharded.Options.Whole"}
+	keyNotInMetadata = cause{"metadata", "a metadata-only cache of a type that is sharded by a field",
+		"read whole objects, or shard the type by its metadata"}
+)
+
+// fallbacks logs each fall back once, counts it, and refuses it if the options say so.
+type fallbacks struct {
+	policy Fallback
+	logger logr.Logger
+	count  *prometheus.CounterVec
+
+	mu     sync.Mutex
+	logged map[loggedFallback]bool
+}
+
+type loggedFallback struct {
+	form form
+	to   remedy
+	why  cause
+}
+
+func newFallbacks(options Options, registerer prometheus.Registerer) (*fallbacks, error) {
+	count := prometheus.NewCounterVec(prometheus.CounterOpts{
+		Name: "kubeshard_fallbacks_total", ConstLabels: prometheus.Labels{"shard_group": options.Group},
+		Help: "Reads that went to the API server (live), and caches that were widened to every object (whole), because the shard was not enough.",
+	}, []string{"group", "resource", "to", "cause"})
+	var registered prometheus.AlreadyRegisteredError
+	if err := registerer.Register(count); errors.As(err, &registered) {
+		count = registered.ExistingCollector.(*prometheus.CounterVec)
+	} else if err != nil {
+		return nil, err
+	}
+	return &fallbacks{policy: options.Fallback, count: count, logged: map[loggedFallback]bool{}}, nil
+}
+
+// note is called before a fall back, which must not happen if it fails.
+func (f *fallbacks) note(of form, k *kind, to remedy, why cause) error {
+	if f.policy == FallbackNone || f.policy == FallbackLiveOnly && to == toWhole {
+		need := map[remedy]string{toLive: "a live read", toWhole: "a whole cache"}[to]
+		return fmt.Errorf("%s of %s is %w; it is needed for %s: %s", need, of, ErrFallback, why.what, why.fix)
+	}
+	f.record(of, k, to, why)
+	return nil
+}
+
+func (f *fallbacks) record(of form, k *kind, to remedy, why cause) {
+	f.count.WithLabelValues(k.resource.Group, k.resource.Resource, string(to), why.label).Inc()
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if key := (loggedFallback{of, to, why}); !f.logged[key] {
+		f.logged[key] = true
+		message := map[remedy]string{toLive: "Reading from the API server", toWhole: "Caching every object of a sharded type"}[to]
+		f.logger.Info(message, "type", of.String(), "cause", why.what, "fix", why.fix)
+	}
+}

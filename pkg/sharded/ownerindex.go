@@ -1,0 +1,174 @@
+package sharded
+
+import (
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/randfill"
+
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// ownerIndexes are the field indexes of one store that give nothing but an object's controller.
+// A List by such an index, for the reconciled object, finds only objects of its shard.
+type ownerIndexes struct {
+	mu      sync.Mutex
+	byField map[string]*ownerIndex
+}
+
+type ownerIndex struct {
+	example client.Object
+	extract client.IndexerFunc
+	// names says, for each kind of parent that the index knows, what its values tell of that parent.
+	names map[*kind]naming
+	// refuted is set if a real object has had a value that does not name its controller.
+	refuted atomic.Bool
+}
+
+type naming struct{ uid, name, namespace bool }
+
+// owner is the controller of a probe object.
+type owner struct {
+	kind *kind
+	name types.NamespacedName
+	uid  types.UID
+}
+
+// examine finds out what an index is by calling its function on probe objects. It
+// returns the function to index with, and one to call once the cache has accepted that.
+func (x *ownerIndexes) examine(s *store, example client.Object, field string, extract client.IndexerFunc) (client.IndexerFunc, func()) {
+	index := &ownerIndex{example: blankLike(example), extract: extract, names: map[*kind]naming{}}
+	for _, parent := range s.stores.kinds {
+		if !parent.reconciled {
+			continue
+		}
+		if names, ok := index.namesOnly(parent); ok {
+			index.names[parent] = names
+		}
+	}
+	accepted := func() {
+		x.mu.Lock()
+		defer x.mu.Unlock()
+		if x.byField == nil {
+			x.byField = map[string]*ownerIndex{}
+		}
+		x.byField[field] = index
+	}
+	if len(index.names) == 0 {
+		return extract, accepted
+	}
+	return index.extractAndCheck, accepted
+}
+
+// namesOnly reports whether the index gives a value for a parent's child, and for no other object.
+func (x *ownerIndex) namesOnly(parent *kind) (naming, bool) {
+	probe := owner{parent, types.NamespacedName{Namespace: "probe-namespace", Name: "probe-parent"}, "probe-uid"}
+	values := x.valuesOf(x.childOf(probe))
+	allContain := func(part string) bool {
+		return len(values) > 0 && !slices.ContainsFunc(values, func(value string) bool { return !strings.Contains(value, part) })
+	}
+	names := naming{uid: allContain(string(probe.uid)), name: allContain(probe.name.Name), namespace: allContain(probe.name.Namespace)}
+
+	coOwned := x.childOf(probe)
+	references := coOwned.GetOwnerReferences()
+	references[0].Controller = nil
+	coOwned.SetOwnerReferences(references)
+	filled := x.filledOrphan()
+	return names, (names.uid || names.name) && len(x.valuesOf(coOwned)) == 0 && len(x.valuesOf(filled)) == 0
+}
+
+func (x *ownerIndex) childOf(o owner) client.Object {
+	child := blankLike(x.example)
+	child.SetNamespace(o.name.Namespace)
+	child.SetName("probe-child")
+	child.SetOwnerReferences([]metav1.OwnerReference{{
+		APIVersion: o.kind.gvk.GroupVersion().String(), Kind: o.kind.gvk.Kind, Name: o.name.Name, UID: o.uid, Controller: new(true),
+	}})
+	return child
+}
+
+// filledOrphan has no owner and a value in every other field, to expose an index that also reads those.
+func (x *ownerIndex) filledOrphan() (orphan client.Object) {
+	orphan = blankLike(x.example)
+	defer func() {
+		_ = recover() // A field that cannot be filled, such as an interface, leaves the rest empty.
+		orphan.SetOwnerReferences(nil)
+	}()
+	if _, isUnstructured := orphan.(runtime.Unstructured); !isUnstructured {
+		randfill.NewWithSeed(1).NilChance(0).NumElements(1, 1).MaxDepth(12).Funcs(
+			func(s *string, _ randfill.Continue) { *s = "probe" },
+			func(*runtime.RawExtension, randfill.Continue) {},
+		).Fill(orphan)
+	}
+	return orphan
+}
+
+// valuesOf returns the values of a probe object that are not empty. The function may panic on so bare an object.
+func (x *ownerIndex) valuesOf(probe client.Object) []string {
+	defer func() { _ = recover() }()
+	return slices.DeleteFunc(slices.Clone(x.extract(probe)), func(value string) bool { return value == "" })
+}
+
+func (x *ownerIndex) extractAndCheck(obj client.Object) []string {
+	values, controller := x.extract(obj), metav1.GetControllerOfNoCopy(obj)
+	for _, value := range values {
+		named := controller != nil && (strings.Contains(value, controller.Name) || strings.Contains(value, string(controller.UID)))
+		if value != "" && !named {
+			x.refuted.Store(true)
+		}
+	}
+	return values
+}
+
+// regionOf returns where the objects lie that a List asks for by an owner index.
+func (x *ownerIndexes) regionOf(child *kind, scope *scope, options *client.ListOptions) region {
+	if options.FieldSelector == nil {
+		return anywhere
+	}
+	for _, requirement := range options.FieldSelector.Requirements() {
+		x.mu.Lock()
+		index := x.byField[requirement.Field]
+		x.mu.Unlock()
+		if index == nil || index.refuted.Load() {
+			continue
+		}
+		names, known := index.names[scope.kind]
+		if !known || !names.locates(child, scope, options.Namespace) {
+			continue
+		}
+		for _, uid := range append(scope.knownUIDs(), "") {
+			probe := index.childOf(owner{scope.kind, scope.name, uid})
+			if !scope.kind.namespaced {
+				probe.SetNamespace(options.Namespace)
+			}
+			if slices.Contains(index.valuesOf(probe), requirement.Value) {
+				point, _ := child.locator.Point(probe)
+				return at(point)
+			}
+		}
+	}
+	return anywhere
+}
+
+// locates reports whether all objects with one value lie at one point, given the namespace that is listed.
+func (n naming) locates(child *kind, scope *scope, namespace string) bool {
+	inParentsNamespace := scope.kind.namespaced && (n.uid || n.namespace || namespace == scope.name.Namespace)
+	switch child.locator.Key() {
+	case shard.OwnerUID:
+		return n.uid // A name could also be that of an earlier object, whose children lie elsewhere.
+	case shard.OwnerName:
+		return true
+	case shard.OwnerNamespacedName:
+		return inParentsNamespace || !scope.kind.namespaced && (namespace != "" || !child.namespaced)
+	case shard.Namespace:
+		return inParentsNamespace
+	default:
+		return false
+	}
+}

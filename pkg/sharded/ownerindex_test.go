@@ -1,0 +1,61 @@
+package sharded
+
+import (
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+)
+
+func byController(value func(client.Object, *metav1.OwnerReference) string) client.IndexerFunc {
+	return func(obj client.Object) []string {
+		if owner := metav1.GetControllerOf(obj); owner != nil {
+			return []string{value(obj, owner)}
+		}
+		return nil
+	}
+}
+
+var byControllerName = byController(func(_ client.Object, o *metav1.OwnerReference) string { return o.Name })
+
+func TestOnlyIndexesOfTheControllerAreTakenForOne(t *testing.T) {
+	parent := &kind{gvk: corev1.SchemeGroupVersion.WithKind("ConfigMap"), namespaced: true}
+	for name, tc := range map[string]struct {
+		extract client.IndexerFunc
+		want    naming // zero if it is no owner index
+	}{
+		"by name": {byControllerName, naming{name: true}},
+		"by UID":  {byController(func(_ client.Object, o *metav1.OwnerReference) string { return string(o.UID) }), naming{uid: true}},
+		"by namespace and name": {
+			byController(func(obj client.Object, o *metav1.OwnerReference) string { return obj.GetNamespace() + "/" + o.Name }), naming{name: true, namespace: true},
+		},
+		"by the controller's kind": {byController(func(_ client.Object, o *metav1.OwnerReference) string { return o.Kind }), naming{}},
+		"by every owner": {func(obj client.Object) (names []string) {
+			for _, owner := range obj.GetOwnerReferences() {
+				names = append(names, owner.Name)
+			}
+			return names
+		}, naming{}},
+		"by controller or a field": {func(obj client.Object) []string {
+			return append(byControllerName(obj), obj.(*corev1.Pod).Spec.NodeName)
+		}, naming{}},
+		"by a field that may be nil": {func(obj client.Object) []string { return []string{*obj.(*corev1.Pod).Spec.RuntimeClassName} }, naming{}},
+	} {
+		got, ok := (&ownerIndex{example: &corev1.Pod{}, extract: tc.extract}).namesOnly(parent)
+		if ok != (tc.want != naming{}) || ok && got != tc.want {
+			t.Errorf("%s: got %+v, %v", name, got, ok)
+		}
+	}
+}
+
+// No probe can guess the key of a label, so real objects are checked too.
+func TestARealObjectCanRefuteAnOwnerIndex(t *testing.T) {
+	index := &ownerIndex{extract: func(obj client.Object) []string { return append(byControllerName(obj), obj.GetLabels()["parent"]) }}
+	index.extractAndCheck(&corev1.Pod{})
+	before := index.refuted.Load()
+	index.extractAndCheck(&corev1.Pod{ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{"parent": "a"}}})
+	if before || !index.refuted.Load() {
+		t.Errorf("refuted before: %v; after: %v", before, index.refuted.Load())
+	}
+}

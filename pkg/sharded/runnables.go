@@ -1,0 +1,72 @@
+package sharded
+
+import (
+	"context"
+	"net/http"
+	"strings"
+
+	"github.com/go-logr/logr"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/webhook"
+)
+
+// Add implements manager.Manager. A runnable on the leader is the only one of
+// its kind in the group, so its context makes GetCache show it every object.
+func (m *shardedManager) Add(r manager.Runnable) error {
+	switch r := r.(type) {
+	case webhook.Server:
+		m.servesWebhooks.Store(true)
+		return m.Manager.Add(r)
+	case *manager.Server, interface{ GetCache() cache.Cache }:
+		return m.Manager.Add(r) // The manager tells these by their types.
+	case manager.LeaderElectionRunnable:
+		if !r.NeedLeaderElection() {
+			return m.Manager.Add(r.(manager.Runnable))
+		}
+	}
+	if m.electsLeader {
+		return m.Manager.Add(onLeader{r})
+	}
+	if c, isController := r.(interface{ GetLogger() logr.Logger }); isController {
+		c.GetLogger().Error(nil, "This controller is not sharded and leader election is off, so every replica will reconcile every object",
+			"fix", "build it with sharded.NewControllerManagedBy, or turn leader election on")
+	}
+	return m.Manager.Add(r)
+}
+
+type onLeader struct{ manager.Runnable }
+
+func (r onLeader) Start(ctx context.Context) error {
+	return r.Runnable.Start(context.WithValue(ctx, onLeaderKey{}, true))
+}
+
+// Warmup lets a controller start its sources before it is the leader, if it has been told to.
+func (r onLeader) Warmup(ctx context.Context) error {
+	if warm, ok := r.Runnable.(interface{ Warmup(context.Context) error }); ok {
+		return warm.Warmup(context.WithValue(ctx, onLeaderKey{}, true))
+	}
+	return nil
+}
+
+// GetWebhookServer implements manager.Manager.
+func (m *shardedManager) GetWebhookServer() webhook.Server {
+	m.servesWebhooks.Store(true)
+	return m.Manager.GetWebhookServer()
+}
+
+// ready is the readiness check. The API server calls a webhook only in a ready pod, and may need one to
+// list the pod's types or to admit its Lease. So a pod that may be needed in that way waits for neither.
+func (m *shardedManager) ready(request *http.Request) error {
+	err := m.coordinator.Ready(request)
+	if err == nil || m.servesWebhooks.Load() {
+		return nil
+	}
+	for _, s := range m.stores.all() {
+		// The webhook may be in this pod all the same, outside the manager.
+		if failure := s.listError.Load(); failure != nil && *failure != nil && strings.Contains((*failure).Error(), "conversion webhook") {
+			return nil
+		}
+	}
+	return err
+}

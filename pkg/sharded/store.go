@@ -1,0 +1,222 @@
+package sharded
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sync/singleflight"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	toolscache "k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/kubeshard/kubeshard/internal/catchup"
+	"github.com/kubeshard/kubeshard/pkg/informer"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// store is what the manager's cache holds of one form of one type.
+//
+// A sharded store that must answer for more than the shard is widened: its own informers are given
+// every range. Events and reads then still come from one watch, so a reconcile always
+// sees the change that caused it, and indexes and handlers need no second copy.
+type store struct {
+	form
+	stores *stores
+	// kind and shard are nil if the store is filled by stock informers, which hold everything.
+	kind  *kind
+	shard *informer.Shard
+
+	fresh     atomic.Pointer[freshness]
+	whole     atomic.Bool
+	refreshes singleflight.Group
+	// listError is the outcome of the latest list.
+	listError atomic.Pointer[error]
+	indexes   ownerIndexes
+	writes    pendingWrites
+
+	mu    sync.Mutex
+	parts []*part
+	// ranges are the replica's, even if the store is whole.
+	ranges shard.Set
+	// widened is what widening added, until that has been fetched.
+	widened span
+	// following holds, for each catch-up in progress, the ranges that have been cached ever since it began.
+	following map[*shard.Set]struct{}
+	viewers   map[toolscache.ResourceEventHandlerRegistration]*shardHandler
+}
+
+// part is one informer of a store. There is one for each namespace that the cache is limited to.
+type part struct {
+	toolscache.SharedIndexInformer
+	lister    toolscache.ListerWithContext
+	transform toolscache.TransformFunc
+}
+
+// SetTransform keeps the transform for live reads too.
+func (p *part) SetTransform(transform toolscache.TransformFunc) error {
+	if err := p.SharedIndexInformer.SetTransform(transform); err != nil {
+		return err
+	}
+	p.transform = transform
+	return nil
+}
+
+func (s *store) addPart(p *part) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.parts = append(slices.Clip(s.parts), p)
+}
+
+func (s *store) removeParts(removed []*part) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.parts = slices.DeleteFunc(slices.Clone(s.parts), func(p *part) bool { return slices.Contains(removed, p) })
+	s.listError.Store(nil)
+}
+
+// currentParts returns a slice that is never changed.
+func (s *store) currentParts() []*part {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.parts
+}
+
+func (s *store) contents() (stores []toolscache.Store) {
+	for _, p := range s.currentParts() {
+		stores = append(stores, p.GetStore())
+	}
+	return stores
+}
+
+// cached returns the stored object itself, or nil.
+func (s *store) cached(name toolscache.ObjectName) client.Object {
+	for _, p := range s.currentParts() {
+		if obj, found, _ := p.GetStore().GetByKey(name.String()); found {
+			return obj.(client.Object)
+		}
+	}
+	return nil
+}
+
+func (s *store) replicaRanges() shard.Set {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.ranges
+}
+
+func (s *store) setRanges(ranges shard.Set) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.ranges = ranges
+	if s.whole.Load() {
+		for _, viewer := range s.viewers {
+			go viewer.reshard() // It calls the program's handler, which may be slow.
+		}
+		return
+	}
+	// Readers must learn that a range is gone before its objects are.
+	s.fresh.Store(new(s.fresh.Load().within(ranges)))
+	for followed := range s.following {
+		*followed = followed.Intersect(ranges)
+	}
+	s.shard.SetRanges(ranges)
+}
+
+// widen makes the store hold every object from now on. It does not wait for them.
+func (s *store) widen(why cause) error {
+	if s.whole.Load() {
+		return nil
+	}
+	if err := s.stores.fallbacks.note(s.form, s.kind, toWhole, why); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.whole.Swap(true) {
+		s.widened = span{shard.All().Difference(s.ranges), s.stores.epoch()}
+		s.shard.SetRanges(shard.All())
+	}
+	return nil
+}
+
+// catchUp returns once the ranges show every earlier write, and records that they are fresh as of an epoch that has begun.
+func (s *store) catchUp(ctx context.Context, ranges shard.Set, asOf epoch) error {
+	followed := ranges
+	s.mu.Lock()
+	s.following[&followed] = struct{}{}
+	s.mu.Unlock()
+
+	err := s.awaitInformers(ctx, ranges)
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.following, &followed)
+	if err == nil {
+		s.fresh.Store(new(s.fresh.Load().with(followed, asOf)))
+	}
+	return err
+}
+
+func (s *store) awaitInformers(ctx context.Context, ranges shard.Set) error {
+	if s.shard != nil {
+		return s.shard.CatchUp(ctx, ranges)
+	}
+	for _, p := range s.currentParts() {
+		if !toolscache.WaitFor(ctx, "", p.HasSyncedChecker()) {
+			return ctx.Err()
+		}
+		// A type that is no longer served has no writes to wait for.
+		if err := catchup.Wait(ctx, p.lister, p.GetStore()); err != nil && !apierrors.IsNotFound(err) {
+			return err
+		}
+	}
+	return nil
+}
+
+// refresh brings what the store holds closer to an epoch. Readers share one attempt, and must look again after it.
+func (s *store) refresh(ctx context.Context, needed epoch) error {
+	attempt := s.refreshes.DoChan("", func() (any, error) { return nil, s.refreshNow(s.stores.lifetime, needed) })
+	select {
+	case result := <-attempt:
+		if result.Err == nil || errors.Is(result.Err, informer.ErrNotOwned) {
+			return nil
+		}
+		return fmt.Errorf("bringing the cache of %s up to date: %w", s.form, result.Err)
+	case <-ctx.Done():
+		return fmt.Errorf("waiting for the cache of %s: %w", s.form, ctx.Err())
+	}
+}
+
+func (s *store) refreshNow(ctx context.Context, needed epoch) error {
+	held := s.fresh.Load().since(0)
+	if s.whole.Load() {
+		held = shard.All()
+		if err := s.awaitWidening(ctx); err != nil {
+			return err
+		}
+	}
+	stale := held.Difference(s.fresh.Load().since(needed))
+	if stale.IsEmpty() {
+		return nil
+	}
+	return s.catchUp(ctx, stale, s.stores.epoch())
+}
+
+// awaitWidening waits for the list that widening caused, which makes another one needless.
+func (s *store) awaitWidening(ctx context.Context) error {
+	if s.shard == nil {
+		return nil
+	}
+	if err := s.shard.WaitForSync(ctx, shard.All()); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.fresh.Store(new(s.fresh.Load().with(s.widened.ranges, s.widened.asOf)))
+	s.widened = span{}
+	return nil
+}

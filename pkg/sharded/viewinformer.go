@@ -1,0 +1,164 @@
+package sharded
+
+import (
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	toolscache "k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/kubeshard/kubeshard/pkg/informer"
+)
+
+// viewInformer is the informer of a sharded type, as GetCache gives it. A controller's source gets the
+// events of every object, unless its handler is WithinShard. Any other handler gets those of the shard.
+type viewInformer struct {
+	cache.Informer
+	store    *store
+	onLeader bool
+}
+
+// viewSharedInformer is a viewInformer that is still a SharedIndexInformer, for programs that make listers of it.
+type viewSharedInformer struct {
+	viewInformer
+	deeper
+}
+
+// deeper lets the methods of viewInformer hide those of the part.
+type deeper struct{ *part }
+
+func newViewInformer(inner cache.Informer, s *store, onLeader bool) cache.Informer {
+	v := viewInformer{Informer: inner, store: s, onLeader: onLeader}
+	if p, ok := inner.(*part); ok {
+		return viewSharedInformer{v, deeper{p}}
+	}
+	return v
+}
+
+func (v viewInformer) AddEventHandler(h toolscache.ResourceEventHandler) (toolscache.ResourceEventHandlerRegistration, error) {
+	return v.AddEventHandlerWithOptions(h, toolscache.HandlerOptions{})
+}
+
+func (v viewInformer) AddEventHandlerWithResyncPeriod(h toolscache.ResourceEventHandler, period time.Duration) (toolscache.ResourceEventHandlerRegistration, error) {
+	return v.AddEventHandlerWithOptions(h, toolscache.HandlerOptions{ResyncPeriod: &period})
+}
+
+func (v viewInformer) AddEventHandlerWithOptions(h toolscache.ResourceEventHandler, options toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
+	isSource, withinShard := describeHandler(h)
+	switch {
+	case withinShard:
+		return v.Informer.AddEventHandlerWithOptions(h, options)
+	case isSource:
+		return v.addToWhole(h, options, mappedWatch)
+	case v.onLeader:
+		return v.addToWhole(h, options, leaderRead)
+	}
+	viewer := &shardHandler{store: v.store, inner: h, objects: map[toolscache.ObjectName]viewed{}}
+	registration, err := v.Informer.AddEventHandlerWithOptions(viewer, options)
+	if err != nil {
+		return nil, err
+	}
+	v.store.mu.Lock()
+	v.store.viewers[registration] = viewer
+	v.store.mu.Unlock()
+	go viewer.reshard() // The ranges may have changed since its first event.
+	return registration, nil
+}
+
+// addToWhole waits for the other objects first, so that they are in the handler's initial list.
+func (v viewInformer) addToWhole(h toolscache.ResourceEventHandler, options toolscache.HandlerOptions, why cause) (toolscache.ResourceEventHandlerRegistration, error) {
+	if err := v.store.widen(why); err != nil {
+		return nil, err
+	}
+	if v.HasSynced() {
+		if err := v.store.awaitWidening(v.store.stores.lifetime); err != nil {
+			return nil, err
+		}
+	}
+	return v.Informer.AddEventHandlerWithOptions(h, options)
+}
+
+func (v viewInformer) RemoveEventHandler(registration toolscache.ResourceEventHandlerRegistration) error {
+	v.store.mu.Lock()
+	delete(v.store.viewers, registration)
+	v.store.mu.Unlock()
+	return v.Informer.RemoveEventHandler(registration)
+}
+
+// shardHandler gives a handler the events that an informer of the shard alone would, from a store that may be whole.
+type shardHandler struct {
+	store *store
+	inner toolscache.ResourceEventHandler
+
+	mu      sync.Mutex
+	objects map[toolscache.ObjectName]viewed
+}
+
+type viewed struct {
+	obj   client.Object
+	shown bool
+}
+
+func (h *shardHandler) OnAdd(obj any, initial bool) { h.put(obj.(client.Object), initial) }
+func (h *shardHandler) OnUpdate(_, obj any)         { h.put(obj.(client.Object), false) }
+
+func (h *shardHandler) put(obj client.Object, initial bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	name := toolscache.MetaObjectToName(obj)
+	before, now := h.objects[name], viewed{obj, h.store.inShard(obj)}
+	h.objects[name] = now
+	switch {
+	case before.shown && now.shown:
+		h.inner.OnUpdate(before.obj, obj)
+	case now.shown:
+		h.inner.OnAdd(obj, initial)
+	case before.shown && h.store.inShard(before.obj):
+		h.inner.OnDelete(before.obj) // Its key has changed.
+	case before.shown:
+		h.evict(before.obj)
+	}
+}
+
+func (h *shardHandler) OnDelete(deleted any) {
+	name, _ := toolscache.DeletionHandlingObjectToName(deleted) // It has been in a store.
+	h.remove(name, func() { h.inner.OnDelete(deleted) })
+}
+
+func (h *shardHandler) OnEvict(obj runtime.Object) {
+	h.remove(toolscache.MetaObjectToName(obj.(client.Object)), func() { h.evict(obj) })
+}
+
+func (h *shardHandler) remove(name toolscache.ObjectName, tell func()) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.objects[name].shown {
+		tell()
+	}
+	delete(h.objects, name)
+}
+
+func (h *shardHandler) evict(obj runtime.Object) {
+	if evictions, ok := h.inner.(informer.EvictionHandler); ok {
+		evictions.OnEvict(obj)
+	}
+}
+
+// reshard shows the objects of gained ranges, and evicts those of lost ones.
+func (h *shardHandler) reshard() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for name, v := range h.objects {
+		if h.store.inShard(v.obj) == v.shown {
+			continue
+		}
+		h.objects[name] = viewed{v.obj, !v.shown}
+		if v.shown {
+			h.evict(v.obj)
+		} else {
+			h.inner.OnAdd(v.obj, false)
+		}
+	}
+}
