@@ -116,7 +116,7 @@ func (g *Guard[T]) Accept(item T) bool {
 		g.waiting[item] = r
 		return true
 	case r.private:
-		g.sendLocked(item, r.point)
+		g.sendLocked(item, r)
 	case r.located || !known:
 		g.waiting[item] = r
 	}
@@ -130,12 +130,14 @@ func (g *Guard[T]) Admit(item T) bool {
 	r := g.locateLocked(item)
 	_, waiting := g.waiting[item]
 	g.mu.Unlock()
-	if !r.located {
+	placedByFind := !r.located
+	if placedByFind {
 		if !waiting || g.config.Find == nil {
 			return false // It was served, or its range has left.
 		}
 		obj, err := g.config.Find(g.config.NameOf(item))
 		if err == nil && obj != nil {
+			r.located = true
 			r.point, err = g.config.Locator.Point(obj)
 		}
 		if err != nil {
@@ -148,11 +150,14 @@ func (g *Guard[T]) Admit(item T) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	ctx, done, owned := g.set.gate().Begin(context.Background(), r.point)
-	if owned {
+	switch {
+	case owned:
 		delete(g.waiting, item)
 		g.working[item] = work{ctx, done, r.point}
-	} else if g.waiting[item].private {
-		g.sendLocked(item, r.point)
+	case g.waiting[item].private:
+		g.sendLocked(item, r)
+	case placedByFind && r.located:
+		delete(g.waiting, item) // The object's owner heard of the request too.
 	}
 	return owned
 }

@@ -2,6 +2,7 @@ package guard
 
 import (
 	"iter"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -69,39 +70,58 @@ func (g *Guard[T]) lost(ranges shard.Set) (handOver func()) {
 	return func() {
 		// An object that was deleted before the next owner listed it may be known only here,
 		// and its event may not have reached the queue yet.
-		unserved := map[cache.ObjectName]uint64{}
+		unserved := map[T]request{}
+		for item, r := range g.takeWaiting(ranges) {
+			if !g.wanted(g.Cached(g.config.NameOf(item))) {
+				unserved[item] = r
+			}
+		}
 		for name, point := range existed {
 			if g.Cached(name) == nil {
-				unserved[name] = point
+				unserved[g.config.ItemOf(name)] = request{point: point, located: true}
 			}
 		}
-		for name, point := range g.takeWaiting(ranges) {
-			if !g.wanted(g.Cached(name)) {
-				unserved[name] = point
-			}
-		}
-		for name, point := range unserved {
-			g.set.mailbox.send(letter{Queue: g.config.Name, Namespace: name.Namespace, Name: name.Name, Point: point})
+		for item, r := range unserved {
+			g.set.mailbox.send(g.letterOf(item, r))
 		}
 	}
 }
 
 // takeWaiting removes the requests in ranges, unless they have been gained again.
-func (g *Guard[T]) takeWaiting(ranges shard.Set) map[cache.ObjectName]uint64 {
+func (g *Guard[T]) takeWaiting(ranges shard.Set) map[T]request {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	taken := map[cache.ObjectName]uint64{}
+	taken := map[T]request{}
 	for item, r := range g.waiting {
 		if ranges.Contains(r.point) && !g.set.gate().Owns(r.point) {
-			taken[g.config.NameOf(item)] = r.point
+			taken[item] = r
 			delete(g.waiting, item)
 		}
 	}
 	return taken
 }
 
-func (g *Guard[T]) sendLocked(item T, point uint64) {
+func (g *Guard[T]) letterOf(item T, r request) letter {
 	name := g.config.NameOf(item)
+	return letter{Queue: g.config.Name, Namespace: name.Namespace, Name: name.Name, Point: r.point, Unlocated: !r.located}
+}
+
+func (g *Guard[T]) sendLocked(item T, r request) {
 	delete(g.waiting, item)
-	g.set.mailbox.send(letter{Queue: g.config.Name, Namespace: name.Namespace, Name: name.Name, Point: point})
+	g.set.mailbox.send(g.letterOf(item, r))
+}
+
+// receive enqueues a letter's request, unless its range has left while the letter was being collected.
+func (g *Guard[T]) receive(l letter) bool {
+	item := g.config.ItemOf(cache.NewObjectName(l.Namespace, l.Name))
+	g.mu.Lock()
+	owned := g.set.gate().Owns(l.Point)
+	if owned {
+		g.waiting[item] = request{point: l.Point, located: !l.Unlocated, private: true, madeAt: time.Now()}
+	}
+	g.mu.Unlock()
+	if owned {
+		g.config.Add(item)
+	}
+	return owned
 }

@@ -36,11 +36,14 @@ type letter struct {
 	Namespace string `json:"namespace,omitempty"`
 	Name      string `json:"name"`
 	Point     uint64 `json:"point,string"`
+	// Unlocated is set if Point is that of the name, and the object may exist elsewhere.
+	Unlocated bool `json:"unlocated,omitempty"`
 }
 
 type recipient interface {
 	accepts(letter) bool
 	deliver(letter)
+	hear(notice string)
 }
 
 // mailbox passes requests between replicas in Leases that exist only until their letters are
@@ -51,12 +54,16 @@ type mailbox struct {
 	recipient recipient
 	wakeUp    chan struct{}
 
-	mu     sync.Mutex
-	unsent sets.Set[letter]
+	mu       sync.Mutex
+	unsent   sets.Set[letter]
+	unposted sets.Set[string] // notices
 }
 
 func newMailbox(client coordinationclient.LeaseInterface, group string, to recipient) *mailbox {
-	return &mailbox{client: client, group: group, recipient: to, wakeUp: make(chan struct{}, 1), unsent: sets.New[letter]()}
+	return &mailbox{
+		client: client, group: group, recipient: to, wakeUp: make(chan struct{}, 1),
+		unsent: sets.New[letter](), unposted: sets.New[string](),
+	}
 }
 
 func (m *mailbox) wake() {
@@ -104,9 +111,14 @@ func (m *mailbox) run(ctx context.Context) {
 func (m *mailbox) exchange(ctx context.Context, store cache.Store) error {
 	ctx, cancel := context.WithTimeout(ctx, handOverTimeout)
 	defer cancel()
-	err := m.flush(ctx)
-	for _, lease := range store.List() {
-		err = errors.Join(err, m.collect(ctx, lease.(*coordinationv1.Lease)))
+	err := errors.Join(m.flush(ctx), m.postNotices(ctx))
+	for _, stored := range store.List() {
+		lease := stored.(*coordinationv1.Lease)
+		if notice := lease.Annotations[noticeKey]; notice != "" {
+			m.recipient.hear(notice)
+		} else {
+			err = errors.Join(err, m.collect(ctx, lease))
+		}
 	}
 	return err
 }

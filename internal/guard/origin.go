@@ -13,6 +13,8 @@ var sharedOrigins = []string{
 	"github.com/kubeshard/kubeshard/internal/guard.InEveryReplica",
 }
 
+const privateOrigin = "github.com/kubeshard/kubeshard/internal/guard.InOneReplica"
+
 // madeByEveryReplica tells the requests of event handlers from those that only this process knows of,
 // such as one from a channel. A queue's Add has no context, and controller-runtime's builders hide their
 // sources, so the call stack is the only evidence. If it is not recognised, the cost is a forwarded request.
@@ -22,6 +24,9 @@ func madeByEveryReplica() bool {
 	for more := true; more; {
 		var frame runtime.Frame
 		frame, more = frames.Next()
+		if frame.Function == privateOrigin {
+			return false
+		}
 		if slices.ContainsFunc(sharedOrigins, func(prefix string) bool { return strings.HasPrefix(frame.Function, prefix) }) {
 			return true
 		}
@@ -31,3 +36,6 @@ func madeByEveryReplica() bool {
 
 // InEveryReplica runs handle, whose requests for other replicas' objects are then not forwarded.
 func InEveryReplica(handle func()) { handle() }
+
+// InOneReplica runs handle, whose requests are forwarded even if an informer's event caused them.
+func InOneReplica(handle func()) { handle() }

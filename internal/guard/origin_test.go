@@ -20,6 +20,13 @@ func TestOriginOfARequest(t *testing.T) {
 	go informer.RunWithContext(t.Context())
 	var declared bool
 	InEveryReplica(func() { declared = madeByEveryReplica() })
+	InEveryReplica(func() {
+		InOneReplica(func() {
+			if madeByEveryReplica() {
+				t.Error("the outer declaration overrode the inner one")
+			}
+		})
+	})
 	if handled := <-inHandler; !handled || !declared || madeByEveryReplica() {
 		t.Errorf("in a handler: %v; declared: %v; elsewhere: %v", handled, declared, madeByEveryReplica())
 	}

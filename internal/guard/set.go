@@ -7,7 +7,6 @@ import (
 	"time"
 
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
-	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 
 	"github.com/kubeshard/kubeshard/internal/ownership"
@@ -36,7 +35,7 @@ type member interface {
 	name() string
 	gained(shard.Set)
 	lost(shard.Set) (handOver func())
-	AddAt(cache.ObjectName, uint64)
+	receive(letter) bool
 }
 
 // Set is the guards of one replica. It stands between the coordinator and its cache,
@@ -50,6 +49,7 @@ type Set struct {
 	stop    context.CancelFunc
 	used    chan struct{} // closed when the first guard is added
 	handing sync.WaitGroup
+	notices notices
 
 	mu        sync.Mutex
 	guards    []member
@@ -174,9 +174,13 @@ func (s *Set) accepts(l letter) bool {
 }
 
 func (s *Set) deliver(l letter) {
+	received := false
 	for _, g := range s.members() {
-		if g.name() == l.Queue {
-			g.AddAt(cache.NewObjectName(l.Namespace, l.Name), l.Point)
+		if g.name() == l.Queue && g.receive(l) {
+			received = true
 		}
+	}
+	if !received {
+		s.mailbox.send(l)
 	}
 }

@@ -1,10 +1,10 @@
 package sharded
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -27,8 +27,9 @@ type ownerIndex struct {
 	extract client.IndexerFunc
 	// names says, for each kind of parent that the index knows, what its values tell of that parent.
 	names map[*kind]naming
-	// refuted is set if a real object has had a value that does not name its controller.
-	refuted atomic.Bool
+	// refutation is the notice that a real object, in any shard, has had a value that does not name its controller.
+	refutation string
+	announce   func(notice string)
 }
 
 type naming struct{ uid, name, namespace bool }
@@ -44,6 +45,8 @@ type owner struct {
 // returns the function to index with, and one to call once the cache has accepted that.
 func (x *ownerIndexes) examine(s *store, example client.Object, field string, extract client.IndexerFunc) (client.IndexerFunc, func()) {
 	index := &ownerIndex{example: blankLike(example), extract: extract, names: map[*kind]naming{}}
+	index.refutation = fmt.Sprintf("the index %q of %s has values that name no controller", field, s.form)
+	index.announce = s.stores.guards.Announce
 	for _, parent := range s.stores.kinds {
 		if !parent.reconciled {
 			continue
@@ -120,14 +123,15 @@ func (x *ownerIndex) extractAndCheck(obj client.Object) []string {
 	for _, value := range values {
 		named := controller != nil && (strings.Contains(value, controller.Name) || strings.Contains(value, string(controller.UID)))
 		if value != "" && !named {
-			x.refuted.Store(true)
+			x.announce(x.refutation)
 		}
 	}
 	return values
 }
 
 // regionOf returns where the objects lie that a List asks for by an owner index.
-func (x *ownerIndexes) regionOf(child *kind, scope *scope, options *client.ListOptions) region {
+func (x *ownerIndexes) regionOf(s *store, scope *scope, options *client.ListOptions) region {
+	child := s.kind
 	if options.FieldSelector == nil {
 		return anywhere
 	}
@@ -135,7 +139,7 @@ func (x *ownerIndexes) regionOf(child *kind, scope *scope, options *client.ListO
 		x.mu.Lock()
 		index := x.byField[requirement.Field]
 		x.mu.Unlock()
-		if index == nil || index.refuted.Load() {
+		if index == nil || s.stores.guards.Knows(index.refutation) {
 			continue
 		}
 		names, known := index.names[scope.kind]

@@ -51,11 +51,15 @@ func TestOnlyIndexesOfTheControllerAreTakenForOne(t *testing.T) {
 
 // No probe can guess the key of a label, so real objects are checked too.
 func TestARealObjectCanRefuteAnOwnerIndex(t *testing.T) {
-	index := &ownerIndex{extract: func(obj client.Object) []string { return append(byControllerName(obj), obj.GetLabels()["parent"]) }}
+	refuted := false
+	index := &ownerIndex{
+		extract:  func(obj client.Object) []string { return append(byControllerName(obj), obj.GetLabels()["parent"]) },
+		announce: func(string) { refuted = true },
+	}
 	index.extractAndCheck(&corev1.Pod{})
-	before := index.refuted.Load()
+	before := refuted
 	index.extractAndCheck(&corev1.Pod{ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{"parent": "a"}}})
-	if before || !index.refuted.Load() {
-		t.Errorf("refuted before: %v; after: %v", before, index.refuted.Load())
+	if before || !refuted {
+		t.Errorf("refuted before: %v; after: %v", before, refuted)
 	}
 }

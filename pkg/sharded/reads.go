@@ -183,5 +183,5 @@ func regionOfList(ctx context.Context, s *store, scope *scope, options *client.L
 	if scope.declaresChildren(ctx, s.kind) {
 		return at(scope.point)
 	}
-	return s.indexes.regionOf(s.kind, scope, options)
+	return s.indexes.regionOf(s, scope, options)
 }

@@ -54,6 +54,25 @@ type part struct {
 	toolscache.SharedIndexInformer
 	lister    toolscache.ListerWithContext
 	transform toolscache.TransformFunc
+	// present ends when the informer is removed from the cache.
+	present context.Context
+	remove  context.CancelFunc
+}
+
+// catchUp is for a stock informer. One that is removed meanwhile has nothing to show.
+func (p *part) catchUp(ctx context.Context) error {
+	waiting, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(p.present, cancel)()
+	if !toolscache.WaitFor(waiting, "", p.HasSyncedChecker()) {
+		return ctx.Err()
+	}
+	err := catchup.Wait(waiting, p.lister, p.GetStore())
+	// A type that is no longer served has no writes to wait for.
+	if p.present.Err() != nil || apierrors.IsNotFound(err) {
+		return ctx.Err()
+	}
+	return err
 }
 
 // SetTransform keeps the transform for live reads too.
@@ -76,6 +95,9 @@ func (s *store) removeParts(removed []*part) {
 	defer s.mu.Unlock()
 	s.parts = slices.DeleteFunc(slices.Clone(s.parts), func(p *part) bool { return slices.Contains(removed, p) })
 	s.listError.Store(nil)
+	for _, p := range removed {
+		p.remove()
+	}
 }
 
 // currentParts returns a slice that is never changed.
@@ -166,11 +188,7 @@ func (s *store) awaitInformers(ctx context.Context, ranges shard.Set) error {
 		return s.shard.CatchUp(ctx, ranges)
 	}
 	for _, p := range s.currentParts() {
-		if !toolscache.WaitFor(ctx, "", p.HasSyncedChecker()) {
-			return ctx.Err()
-		}
-		// A type that is no longer served has no writes to wait for.
-		if err := catchup.Wait(ctx, p.lister, p.GetStore()); err != nil && !apierrors.IsNotFound(err) {
+		if err := p.catchUp(ctx); err != nil {
 			return err
 		}
 	}

@@ -112,6 +112,7 @@ func (ss *stores) newInformer(lw toolscache.ListerWatcher, obj runtime.Object, r
 		WatchFuncWithContext: requests.WatchWithContext,
 	}
 	p := &part{lister: requests}
+	p.present, p.remove = context.WithCancel(context.Background())
 	defer s.addPart(p)
 	if s.kind != nil {
 		config := informer.Config{

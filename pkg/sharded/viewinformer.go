@@ -9,6 +9,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/kubeshard/kubeshard/internal/guard"
 	"github.com/kubeshard/kubeshard/pkg/informer"
 )
 
@@ -101,8 +102,12 @@ type viewed struct {
 	shown bool
 }
 
-func (h *shardHandler) OnAdd(obj any, initial bool) { h.put(obj.(client.Object), initial) }
-func (h *shardHandler) OnUpdate(_, obj any)         { h.put(obj.(client.Object), false) }
+// The handler runs in this replica alone, so the requests that it makes for other replicas' objects are forwarded.
+func (h *shardHandler) OnAdd(obj any, initial bool) {
+	guard.InOneReplica(func() { h.put(obj.(client.Object), initial) })
+}
+
+func (h *shardHandler) OnUpdate(_, obj any) { h.OnAdd(obj, false) }
 
 func (h *shardHandler) put(obj client.Object, initial bool) {
 	h.mu.Lock()
@@ -135,7 +140,7 @@ func (h *shardHandler) remove(name toolscache.ObjectName, tell func()) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.objects[name].shown {
-		tell()
+		guard.InOneReplica(tell)
 	}
 	delete(h.objects, name)
 }

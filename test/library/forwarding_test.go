@@ -1,0 +1,182 @@
+package library
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	toolscache "k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/workqueue"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+	"sigs.k8s.io/controller-runtime/pkg/source"
+
+	"github.com/kubeshard/kubeshard/pkg/shard"
+	"github.com/kubeshard/kubeshard/pkg/sharded"
+	. "github.com/kubeshard/kubeshard/test/internal/testenv"
+)
+
+// Under the UID key, a request that is placed by its name must not pass for a deletion when that place changes hands.
+func TestMappedRequestIsNoDeletionAfterAHandoff(t *testing.T) {
+	onBothWithKeys(t, func(s *scene) {
+		var seen tally
+		s.createParents("p")
+		sameName := handler.EnqueueRequestsFromMapFunc(func(_ context.Context, obj client.Object) []reconcile.Request {
+			return requestFor(obj.GetNamespace(), obj.GetName())
+		})
+		s.wire = func(n *node) error {
+			return n.control(func(ctx context.Context, r reconcile.Request) error {
+				if apierrors.IsNotFound(n.GetClient().Get(ctx, r.NamespacedName, &corev1.ConfigMap{})) {
+					s.Errorf("%s exists, and was not found", r.Name)
+				}
+				if n.GetClient().Get(ctx, r.NamespacedName, &corev1.Secret{}) == nil {
+					seen.add(r.Name)
+				}
+				return nil
+			}, func(b *sharded.Builder) { b.Watches(&corev1.Secret{}, sameName) })
+		}
+		s.scale(2)
+		for i := range parents {
+			s.create(&corev1.Secret{ObjectMeta: s.meta(fmt.Sprint("p", i))})
+		}
+		seen.await(s, parents)
+		s.scale(4)
+		time.Sleep(time.Second) // Forwarded requests would arrive now.
+	}, shard.UID)
+}
+
+func TestRequestOfAHandWrittenHandlerReachesTheOwner(t *testing.T) {
+	onBoth(t, func(s *scene) {
+		var seen tally
+		s.wire = func(n *node) error {
+			byHand := source.Func(func(ctx context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
+				secrets, err := n.GetCache().GetInformer(ctx, &corev1.Secret{})
+				if err != nil {
+					return err
+				}
+				_, err = secrets.AddEventHandler(toolscache.ResourceEventHandlerFuncs{AddFunc: func(obj any) {
+					q.Add(requestFor(s.namespace, "for-"+obj.(client.Object).GetName())[0])
+				}})
+				return err
+			})
+			return n.control(func(_ context.Context, r reconcile.Request) error {
+				seen.add(r.Name)
+				return nil
+			}, func(b *sharded.Builder) { b.WatchesRawSource(byHand) })
+		}
+		s.scale(3)
+		for i := range parents {
+			s.create(&corev1.Secret{ObjectMeta: s.meta(fmt.Sprint("s", i))})
+		}
+		seen.await(s, parents)
+	})
+}
+
+func TestOneShardsObjectRefutesAnOwnerIndexForAll(t *testing.T) {
+	onBoth(t, func(s *scene) {
+		var found tally
+		var names []string
+		for _, parent := range s.createParents("p") {
+			names = append(names, parent.Name)
+		}
+		shared := &corev1.Secret{ObjectMeta: s.meta("shared")}
+		shared.Labels = map[string]string{"shared": "true"}
+		s.wire = func(n *node) error {
+			Check(s, n.GetFieldIndexer().IndexField(s.Context(), &corev1.Secret{}, "parent", func(obj client.Object) []string {
+				if controller := metav1.GetControllerOf(obj); controller != nil {
+					return []string{controller.Name}
+				}
+				if obj.GetLabels()["shared"] != "" {
+					return names
+				}
+				return nil
+			}))
+			return n.control(func(ctx context.Context, r reconcile.Request) error {
+				var list corev1.SecretList
+				err := n.GetClient().List(ctx, &list, client.InNamespace(r.Namespace), client.MatchingFields{"parent": r.Name})
+				if len(list.Items) == 1 {
+					found.add(r.Name)
+				}
+				return err
+			})
+		}
+		if s.plain {
+			s.create(shared) // Nothing would make a plain manager reconcile again.
+		}
+		s.scale(3)
+		if !s.plain {
+			s.create(shared)
+		}
+		found.await(s, parents)
+	})
+}
+
+func TestRequestThatIsCollectedDuringAHandoffIsPassedOn(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, false)
+	var seen tally
+	collecting, collected := make(chan struct{}, 10), make(chan struct{})
+	s.wire = func(n *node) error {
+		n.net.setIntercept(func(r *http.Request) (*http.Response, error) {
+			switch {
+			case n.id == 1 && r.Method == http.MethodDelete && strings.Contains(r.URL.Path, "requests-"):
+				collecting <- struct{}{}
+				<-collected
+			case n.id == 2 && strings.Contains(r.URL.RawQuery, "requests"):
+				<-collected // It must not see the Lease before that is deleted.
+				time.Sleep(300 * time.Millisecond)
+			}
+			return nil, nil
+		})
+		return n.control(func(_ context.Context, r reconcile.Request) error {
+			seen.add(r.Name)
+			return nil
+		})
+	}
+	s.scale(1)
+	locator := Must(shard.NewLocator(shard.NamespacedName, ""))(t)
+	var letters []string
+	for i := range parents {
+		name := fmt.Sprint("gone", i)
+		point, _ := locator.PointOfName(s.namespace, name)
+		letters = append(letters, fmt.Sprintf(`{"queue":"configmaps/configmap","namespace":%q,"name":%q,"point":"%d"}`, s.namespace, name, point))
+	}
+	lease := &coordinationv1.Lease{ObjectMeta: s.meta("g.requests-x")}
+	lease.Labels = map[string]string{"kubeshard.io/requests": "g"}
+	lease.Annotations = map[string]string{"kubeshard.io/requests": "[" + strings.Join(letters, ",") + "]"}
+	s.create(lease)
+	<-collecting
+	s.scale(2)
+	close(collected)
+	seen.await(t, parents)
+}
+
+func TestReadGoesOnWhenTheInformerThatItWaitsForIsRemoved(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, false)
+	s.wire = func(n *node) error { return n.control(func(context.Context, reconcile.Request) error { return nil }) }
+	s.scale(2)
+	n, ctx := s.nodes[1], t.Context()
+	Check(t, n.GetClient().List(ctx, &corev1.ServiceAccountList{}))
+	n.net.setLag(time.Hour, "serviceaccounts")
+	s.create(&corev1.ServiceAccount{ObjectMeta: s.meta("late")})
+	s.scale(1) // The next read must catch up, and cannot.
+	brief, cancel := context.WithTimeout(ctx, 300*time.Millisecond)
+	defer cancel()
+	if n.GetClient().List(brief, &corev1.ServiceAccountList{}) == nil {
+		t.Fatal("a cache that is behind was read after a handoff")
+	}
+	Check(t, n.GetCache().RemoveInformer(ctx, &corev1.ServiceAccount{}))
+	n.net.setLag(0, "serviceaccounts")
+	patient, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	Check(t, n.GetClient().Get(patient, s.key("late"), &corev1.ServiceAccount{}))
+}
