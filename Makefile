@@ -9,6 +9,7 @@ BIN := $(CURDIR)/_output/bin
 TOOLS := $(CURDIR)/_output/tools
 TREE := _output/kubernetes
 FORK := $(TOOLS)/fork
+RELEASED := _output/released/$(RELEASED_COMMIT)
 
 # With -trimpath, every checkout shares one build cache.
 export GOFLAGS := $(shell go env GOFLAGS) -trimpath -buildvcs=false
@@ -28,7 +29,7 @@ server-ldflags = -s -w $$(v=$$($(FORK) version); minor=$${v\#v1.}; for p in k8s.
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: help build server clients replica stock kubectl envtest install dist up demo \
-	test test-unit test-integration test-upstream test-robustness test-compat test-tools fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
+	test test-unit test-integration test-upstream test-robustness test-simulation test-compat test-tools fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -45,8 +46,9 @@ clients:
 	$(CROSS) go build -ldflags '-s -w' -o $(BIN)/example-controller ./examples/controller
 	$(CROSS) go build -C test -ldflags '-s -w' -o $(BIN)/ ./cmd/kubeshard-up
 
-replica:
+replica: $(RELEASED)/go.mod
 	go build -C test -ldflags '-s -w' -o $(TOOLS)/ ./cmd/replica
+	go build -C $(RELEASED)/test -ldflags '-s -w' -o $(TOOLS)/replica-released ./cmd/replica
 
 stock: fork ## Build the unpatched server, kube-apiserver-stock
 	@$(FORK) stock
@@ -88,7 +90,8 @@ demo: build ## Show sharding at work, and verify the result
 test: test-unit test-integration ## Unit and integration tests
 
 test-unit: assemble
-	$(RACE_TEST) $$(go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./...)
+	$(RACE_TEST) $$(go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /simulation$$)
+	go test -vet=off ./internal/simulation
 	cd $(TREE) && $(RACE_TEST) -run '^(Test|Fuzz)Shard' $$(for p in $(OWN_PACKAGES); do grep -qs '^func \(Test\|Fuzz\)Shard' $$p/*_test.go && echo $$p; done)
 
 # One package at a time: the tests of Leases need their share of the processor.
@@ -99,6 +102,9 @@ test-integration: build replica
 test-robustness: build stock replica ## The long runs: stock servers, 200 faults, 1,024 watchers
 	cd test && $(RACE_TEST) -count=1 -parallel 4 -timeout 30m ./library -stock -epochs 30 -programs 40 $(ARGS)
 	go test -C test -vet=off -count=1 -timeout 60m -v ./robustness -faults 200 -load 10m $(ARGS)
+
+test-simulation: ## The coordinator through a million simulated faults, and with bugs planted in it
+	go test -vet=off -count=1 -timeout 60m -v ./internal/simulation -run 'TestFaults|Planted' -faults 1000000 -mutants $(ARGS)
 
 # compat tests the library with the client libraries at $(1), and the build tags $(2).
 compat = mkdir -p _output/compat && cp go.mod _output/compat/$(1).mod && cp go.sum _output/compat/$(1).sum && \
@@ -154,7 +160,6 @@ lint: assemble $(LINT)
 	git -C $(TREE) diff --diff-filter=A upstream HEAD > _output/own-files.diff
 	cd $(TREE) && $(LINT) run --config $(CURDIR)/.golangci.yml --new-from-patch $(CURDIR)/_output/own-files.diff $(OWN_PACKAGES)
 
-RELEASED := _output/released/$(RELEASED_COMMIT)
 $(RELEASED)/go.mod:
 	mkdir -p $(RELEASED)
 	git archive -o $(RELEASED).tar $(RELEASED_COMMIT)

@@ -35,6 +35,7 @@ func run() error {
 	flag.StringVar(&options.Group, "group", "bundles", "the name that the replicas share")
 	flag.StringVar(&options.Namespace, "namespace", "", "the namespace of the group's Leases (default: the pod's)")
 	flag.StringVar(&options.Identity, "identity", "", "this replica's name (default: the host name)")
+	flag.BoolVar(&options.Timings.SkipFirstWait, "skip-first-wait", false, "let a new group start at once; for local runs only")
 	leaseDuration := flag.Duration("lease-duration", 15*time.Second, "how long the others wait for a silent replica; the other timings scale with it")
 	requeue := flag.Duration("requeue-interval", 5*time.Minute, "how often each Bundle is checked without a change; also REQUEUE_INTERVAL")
 	probes := flag.String("probe-address", "0", `the address of /readyz; "0" turns it off`)

@@ -137,13 +137,18 @@ func (a *app) printGroup(g groupstatus.Group) {
 	fmt.Fprintln(a.out, plain(title))
 	rows := []row{{cells: []string{"REPLICA", "STATE", "RENEWED", "SHARE", "HASH LINE"}}}
 	for _, r := range g.Replicas {
-		colour := map[string]colour{groupstatus.Stale: red, groupstatus.Joining: yellow, groupstatus.Leaving: yellow}[r.State]
+		colour := map[string]colour{groupstatus.Stale: red, groupstatus.Unable: red, groupstatus.Joining: yellow, groupstatus.Leaving: yellow}[r.State]
 		rows = append(rows, row{colour, []string{r.Identity, r.State, duration.HumanDuration(max(0, time.Since(r.Renewed))) + " ago", percent(r.Owns.Share), drawLine(r.Owns.Slots)}})
 	}
 	if g.Gaps.Share > 0 {
 		rows = append(rows, row{red, []string{"(nobody)", "gap", "", percent(g.Gaps.Share), drawLine(g.Gaps.Slots)}})
 	}
 	a.out.table(rows)
+	for _, r := range g.Replicas {
+		if r.Reason != "" {
+			a.out.line(yellow, plain(fmt.Sprintf("%s is %s: %s", r.Identity, map[string]string{groupstatus.Unable: "unable to work", groupstatus.Standby: "standing by"}[r.State], r.Reason)))
+		}
+	}
 	for _, h := range g.Handoffs {
 		a.out.line(yellow, plain(fmt.Sprintf("Handoff: %s from %s to %s, %s", percent(h.Share), h.From, h.To, h.Phase)))
 	}

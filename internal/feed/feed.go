@@ -50,6 +50,7 @@ type Feed struct {
 	errMu  sync.Mutex
 	// markers counts those sent. Like state, it belongs to the Watch that is running.
 	markers uint64
+	health  health
 
 	mu       sync.Mutex
 	desired  shard.Set
@@ -151,6 +152,7 @@ func (f *Feed) CatchUp(ctx context.Context, ranges shard.Set) error {
 
 func (f *Feed) report(ctx context.Context, err error) {
 	if ctx.Err() == nil {
+		f.health.failed(err)
 		f.errMu.Lock()
 		defer f.errMu.Unlock()
 		f.OnError(ctx, err)
@@ -164,6 +166,7 @@ func (f *Feed) ListWithContext(ctx context.Context, _ metav1.ListOptions) (runti
 	if !ranges.IsEmpty() {
 		var err error
 		if result, err = f.list(ctx, ranges, true); err != nil {
+			f.health.failed(err)
 			return nil, err
 		}
 	}

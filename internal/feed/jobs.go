@@ -31,6 +31,8 @@ type job struct {
 
 	listed *listing // nil until the list has returned
 	need   uint64   // the latest revision among the listed items in ranges
+	// lastChange is the revision of the last event that the watch must bring, if the listing is of changes.
+	lastChange uint64
 	// stale holds the objects in the store that the list did not find. It is made once the watch reaches need.
 	stale []cache.ObjectName
 	// replaced is set on a catch-up if the store is replaced, by a list made after the job began, before the job ends.
@@ -43,6 +45,8 @@ type job struct {
 type listing struct {
 	items           []Item
 	resourceVersion string
+	// changesOnly is set if the items are not a list, but every event between the watch's position and resourceVersion.
+	changesOnly bool
 }
 
 // list reads ranges once, keeping the objects or only what is known about them.
@@ -76,7 +80,9 @@ func (f *Feed) list(ctx context.Context, ranges shard.Set, withObjects bool) (re
 
 func (j *job) narrow(ranges shard.Set) {
 	j.ranges, j.need, j.stale = j.ranges.Intersect(ranges), 0, nil
-	if j.listed != nil {
+	if j.listed != nil && j.listed.changesOnly {
+		j.need = j.lastChange
+	} else if j.listed != nil {
 		j.listed.items = slices.DeleteFunc(j.listed.items, func(item Item) bool { return !j.ranges.Contains(item.Point) })
 		for _, item := range j.listed.items {
 			j.need = max(j.need, item.Revision)
@@ -95,10 +101,17 @@ func (l *loop) startFetch(ctx context.Context) {
 	}
 	l.fetching, l.watched = l.jobs[i], map[cache.ObjectName]struct{}{}
 	ranges, withObjects := l.fetching.ranges, l.fetching.kind != catchUp
+	mayProbe, from := l.fetching.kind == catchUp && l.resumable && !l.fetching.replaced, l.resourceVersion
 	l.fetch = startTask(ctx, func(ctx context.Context) *listing {
+		if mayProbe {
+			if changes := l.changesSince(ctx, ranges, from); changes != nil {
+				return changes
+			}
+		}
 		for failures := 0; pause(ctx, failures); failures++ {
 			result, err := l.list(ctx, ranges, withObjects)
 			if err == nil {
+				l.health.worked()
 				return &result
 			}
 			l.report(ctx, err)
@@ -123,6 +136,10 @@ func (l *loop) finishFetch(ctx context.Context, result *listing) error {
 	}
 	if isOpaque(result.resourceVersion) && j.kind != relist && !j.replaced {
 		l.startOver() // The list cannot be compared with the watch, so only a new start is known to be as recent.
+		return nil
+	}
+	if result.changesOnly {
+		l.needChanges(j, result)
 		return nil
 	}
 	result.items = slices.DeleteFunc(result.items, func(item Item) bool { return !j.ranges.Contains(item.Point) })
@@ -183,7 +200,7 @@ func (l *loop) caughtUp(j *job) bool {
 		return false
 	}
 	listedAt := parseRevision(j.listed.resourceVersion)
-	if l.revision >= listedAt {
+	if l.revision >= listedAt || j.listed.changesOnly {
 		return true
 	}
 	outdated := func(name cache.ObjectName) bool {

@@ -112,6 +112,8 @@ func (l *loop) step(ctx context.Context) error {
 	case l.conn = <-dialled:
 		if l.conn.stream == nil {
 			l.connectionEnded(ctx, l.conn.err)
+		} else {
+			l.health.worked()
 		}
 	case event, open := <-events:
 		switch {

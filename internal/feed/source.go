@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -52,8 +53,12 @@ type Source struct {
 	RequireServer bool
 	OnMode        func(context.Context, Mode)
 
+	// ignoresSelectors is set while the latest response was filtered here.
+	ignoresSelectors atomic.Bool
+
 	mu           sync.Mutex
 	sharding     capability.Sharding
+	advertised   bool
 	discoveredAt time.Time
 }
 
@@ -99,12 +104,21 @@ func (s *Source) plan(ctx context.Context, ranges shard.Set) (request, error) {
 	if ranges.Equal(shard.All()) {
 		return request{covers: ranges}, nil
 	}
+	r, err := s.planSelector(ctx, ranges)
+	if err == nil && r.local {
+		err = s.note(ctx, Local)
+	}
+	return r, err
+}
+
+// planSelector is plan with a selector even for the whole hash space, if the server takes one.
+func (s *Source) planSelector(ctx context.Context, ranges shard.Set) (request, error) {
 	sharding, err := s.discover(ctx)
 	if err != nil {
 		return request{}, err
 	}
 	if !sharding.Supports(s.Locator) {
-		return unfiltered, s.note(ctx, Local)
+		return unfiltered, nil
 	}
 	// A long label key reaches the limit on bytes before that on ranges.
 	for limit := sharding.MaxRanges; limit > 0; limit /= 2 {
@@ -113,7 +127,7 @@ func (s *Source) plan(ctx context.Context, ranges shard.Set) (request, error) {
 			return request{selector: text, covers: covers}, nil
 		}
 	}
-	return unfiltered, s.note(ctx, Local)
+	return unfiltered, nil
 }
 
 // coarsen fills the smallest gaps until the set has at most limit ranges.
@@ -148,8 +162,15 @@ func (s *Source) discover(ctx context.Context) (capability.Sharding, error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.sharding, s.discoveredAt = sharding, time.Now()
+	s.sharding, s.advertised, s.discoveredAt = sharding, advertised, time.Now()
 	return sharding, nil
+}
+
+// isAdvertised reports whether discovery last described sharding, as only a patched server's does.
+func (s *Source) isAdvertised() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.advertised
 }
 
 // forgetServer is called when the next request may meet a different server.
@@ -160,6 +181,7 @@ func (s *Source) forgetServer() {
 }
 
 func (s *Source) note(ctx context.Context, mode Mode) error {
+	s.ignoresSelectors.Store(mode == Local)
 	if mode == Local && s.RequireServer {
 		return fmt.Errorf("%w: %s by %s with %s", ErrNotFiltered, s.Resource.GroupResource(), s.Locator.Key(), s.Locator.Hash())
 	}

@@ -24,7 +24,7 @@ type Group struct {
 	Resources map[string]shard.Key `json:"resources,omitempty"`
 	Replicas  []Replica            `json:"replicas"`
 	Handoffs  []Handoff            `json:"handoffs,omitempty"`
-	// Gaps is what no live replica claims.
+	// Gaps is what no live and healthy replica works on, whether or not one claims it.
 	Gaps     Part     `json:"gaps"`
 	Problems []string `json:"problems,omitempty"`
 }
@@ -44,17 +44,22 @@ const (
 	Leaving = "leaving"
 	Left    = "left"
 	Stale   = "stale"
+	// Unable is a replica that is starting or sick, and Standby one that could work and has no share.
+	Unable  = "unable"
+	Standby = "standby"
 )
 
 // Replica is one member.
 type Replica struct {
-	Identity string    `json:"identity"`
-	Lease    string    `json:"lease"`
-	State    string    `json:"state"`
-	Renewed  time.Time `json:"renewed"`
-	Owns     Part      `json:"owns"`
+	Identity string `json:"identity"`
+	Lease    string `json:"lease"`
+	State    string `json:"state"`
+	// Reason explains the states unable and standby.
+	Reason  string    `json:"reason,omitempty"`
+	Renewed time.Time `json:"renewed"`
+	Owns    Part      `json:"owns"`
 
-	claims, planned slots.Set
+	claims, idle, planned slots.Set
 }
 
 // Live reports whether the replica can be expected to be working.
@@ -89,7 +94,7 @@ func Describe(all []coordinationv1.Lease, now time.Time) []Group {
 func (g *Group) read(own []*coordinationv1.Lease, now time.Time) {
 	var plan leases.Plan
 	var err error
-	if i := slices.IndexFunc(own, func(l *coordinationv1.Lease) bool { return l.Name == leases.PlanName(g.Name) }); i < 0 {
+	if i := slices.IndexFunc(own, func(l *coordinationv1.Lease) bool { return l.Name == leases.PlanName(g.Name) }); i < 0 || leases.IsPlaceholder(own[i]) {
 		g.Problems = append(g.Problems, "there is no plan yet, which is normal for a new group: its replicas wait one Lease duration")
 	} else if plan, err = leases.Read[leases.Plan](own[i]); err != nil {
 		g.Problems = append(g.Problems, err.Error())
@@ -104,7 +109,11 @@ func (g *Group) read(own []*coordinationv1.Lease, now time.Time) {
 			g.Problems = append(g.Problems, err.Error())
 			continue
 		}
-		r := Replica{Identity: member.Identity, Lease: lease.Name, State: Active, claims: member.Claims, planned: plan.Members[lease.Name].Slots}
+		share := plan.Members[lease.Name]
+		r := Replica{
+			Identity: member.Identity, Lease: lease.Name, State: Active,
+			claims: slots.Touching(member.Claims.Set), idle: slots.Touching(member.Idle.Set), planned: slots.Touching(share.Slots.Set),
+		}
 		if lease.Spec.RenewTime != nil {
 			r.Renewed = lease.Spec.RenewTime.Time
 		}
@@ -113,9 +122,13 @@ func (g *Group) read(own []*coordinationv1.Lease, now time.Time) {
 			r.State = Left
 		case now.Sub(r.Renewed) > member.Duration.Duration*2/3:
 			r.State = Stale
-		case member.State == leases.Leaving:
+		case member.EffectiveStanding() == leases.Stopping:
 			r.State = Leaving
-		case member.Claims.Empty():
+		case member.Standing == leases.Unable:
+			r.State, r.Reason = Unable, member.Reason
+		case share.Standby != "":
+			r.State, r.Reason = Standby, share.Standby
+		case member.Claims.IsEmpty():
 			r.State = Joining
 		}
 		if g.Key == "" || r.State == Active {
@@ -139,17 +152,14 @@ func (g *Group) read(own []*coordinationv1.Lease, now time.Time) {
 }
 
 func (g *Group) divide() {
-	var gaps slots.Set
-	for slot := range slots.Count {
-		gaps.Add(slot)
-	}
+	gaps := slots.Every()
 	for i := range g.Replicas {
 		r := &g.Replicas[i]
-		owns := r.claims
+		owns := r.claims.Minus(r.idle)
 		if r.State == Left {
 			owns = slots.Set{}
-		} else if r.Live() {
-			gaps = gaps.Minus(r.claims)
+		} else if r.Live() && r.State != Unable {
+			gaps = gaps.Minus(owns)
 		}
 		for _, other := range g.Replicas {
 			if other.Lease == r.Lease || other.State == Left || r.State == Left {

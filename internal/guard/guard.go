@@ -8,6 +8,7 @@ package guard
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -21,7 +22,9 @@ import (
 // Config describes one queue of items of type T.
 type Config[T comparable] struct {
 	// Name is the same for this queue in every replica.
-	Name    string
+	Name string
+	// Duty is what replicas are compared by, to see that none has a queue that another lacks.
+	Duty    string
 	Locator shard.Locator
 	// Stores returns the caches of the objects that the items name.
 	Stores func() []cache.Store
@@ -45,6 +48,9 @@ type Config[T comparable] struct {
 type Guard[T comparable] struct {
 	config Config[T]
 	set    *Set
+	madeAt time.Time
+	// served is set once a worker has asked for an item.
+	served atomic.Bool
 
 	mu       sync.Mutex
 	waiting  map[T]request // requests that have not been served, in the queue or not
@@ -70,9 +76,9 @@ type work struct {
 
 // New adds a guard to the set, and enqueues the objects that are owned already.
 func New[T comparable](set *Set, config Config[T]) *Guard[T] {
-	g := &Guard[T]{config: config, set: set, waiting: map[T]request{}, working: map[T]work{}, sweptAt: time.Now()}
+	g := &Guard[T]{config: config, set: set, madeAt: time.Now(), waiting: map[T]request{}, working: map[T]work{}, sweptAt: time.Now()}
 	set.add(g)
-	g.gained(set.gate().Opened().Ranges())
+	g.gained(set.gate().Opened())
 	return g
 }
 
@@ -87,6 +93,9 @@ func (g *Guard[T]) Close() {
 		cleanup()
 	}
 }
+
+// NoteWorker is called whenever a worker asks the queue for an item.
+func (g *Guard[T]) NoteWorker() { g.served.Store(true) }
 
 // OnClose adds a function for Close to call.
 func (g *Guard[T]) OnClose(cleanup func()) {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
@@ -14,10 +15,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
-	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
-
-	"github.com/kubeshard/kubeshard/internal/leases"
 )
 
 const (
@@ -53,15 +51,19 @@ type mailbox struct {
 	group     string
 	recipient recipient
 	wakeUp    chan struct{}
+	onMail    func()
+	// listen says whether to watch for letters. lastMail is when a Lease was last seen there.
+	listen   atomic.Bool
+	lastMail atomic.Pointer[time.Time]
 
 	mu       sync.Mutex
 	unsent   sets.Set[letter]
 	unposted sets.Set[string] // notices
 }
 
-func newMailbox(client coordinationclient.LeaseInterface, group string, to recipient) *mailbox {
+func newMailbox(client coordinationclient.LeaseInterface, group string, to recipient, onMail func()) *mailbox {
 	return &mailbox{
-		client: client, group: group, recipient: to, wakeUp: make(chan struct{}, 1),
+		client: client, group: group, recipient: to, onMail: onMail, wakeUp: make(chan struct{}, 1),
 		unsent: sets.New[letter](), unposted: sets.New[string](),
 	}
 }
@@ -81,22 +83,22 @@ func (m *mailbox) send(letters ...letter) {
 }
 
 func (m *mailbox) run(ctx context.Context) {
-	store, informer := cache.NewInformerWithOptions(cache.InformerOptions{
-		ListerWatcher: leases.ListWatch(m.client, metav1.ListOptions{LabelSelector: RequestsKey + "=" + m.group}),
-		ObjectType:    &coordinationv1.Lease{},
-		Handler:       cache.ResourceEventHandlerFuncs{AddFunc: func(any) { m.wake() }, UpdateFunc: func(any, any) { m.wake() }},
-	})
-	var running sync.WaitGroup
-	defer running.Wait()
-	running.Go(func() { informer.RunWithContext(ctx) })
+	var inbox inbox
+	defer inbox.close()
 	for {
 		select {
 		case <-m.wakeUp:
+		case <-time.After(mailMemory / 2):
 		case <-ctx.Done():
 			return
 		}
+		if m.listen.Load() {
+			inbox.open(ctx, m)
+		} else {
+			inbox.close()
+		}
 		pause := batchPeriod
-		if err := m.exchange(ctx, store); err != nil && ctx.Err() == nil {
+		if err := m.exchange(ctx, inbox.list()); err != nil && ctx.Err() == nil {
 			klog.FromContext(ctx).Error(err, "Passing requests between replicas failed; trying again")
 			pause = retryPeriod
 			m.wake()
@@ -108,12 +110,14 @@ func (m *mailbox) run(ctx context.Context) {
 	}
 }
 
-func (m *mailbox) exchange(ctx context.Context, store cache.Store) error {
+func (m *mailbox) exchange(ctx context.Context, inbox []*coordinationv1.Lease) error {
+	if len(inbox) > 0 {
+		m.noteMail()
+	}
 	ctx, cancel := context.WithTimeout(ctx, handOverTimeout)
 	defer cancel()
 	err := errors.Join(m.flush(ctx), m.postNotices(ctx))
-	for _, stored := range store.List() {
-		lease := stored.(*coordinationv1.Lease)
+	for _, lease := range inbox {
 		if notice := lease.Annotations[noticeKey]; notice != "" {
 			m.recipient.hear(notice)
 		} else {

@@ -51,7 +51,7 @@ func (s *Set) Knows(notice string) bool {
 
 func (s *Set) hear(notice string) {
 	if _, wasEnqueued := s.notices.note(notice, true); !wasEnqueued {
-		s.Gained(s.gate().Opened().Ranges())
+		s.Gained(s.gate().Opened())
 	}
 }
 

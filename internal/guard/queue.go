@@ -37,6 +37,7 @@ func (q Queue[T]) AddRateLimited(item T) {
 
 // Get returns the next item that is admitted.
 func (q Queue[T]) Get() (item T, shutdown bool) {
+	q.Guard.NoteWorker()
 	for {
 		item, shutdown = q.TypedRateLimitingInterface.Get()
 		if shutdown || q.AdmitOrDrop(item) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
@@ -33,6 +34,9 @@ type Host interface {
 // member is a Guard of any item type.
 type member interface {
 	name() string
+	duty() string
+	// unservedSince is zero once the queue has a worker.
+	unservedSince() time.Time
 	gained(shard.Set)
 	lost(shard.Set) (handOver func())
 	receive(letter) bool
@@ -47,7 +51,8 @@ type Set struct {
 	mailbox *mailbox
 	ctx     context.Context
 	stop    context.CancelFunc
-	used    chan struct{} // closed when the first guard is added
+	// started is set once Check has passed.
+	started atomic.Bool
 	handing sync.WaitGroup
 	notices notices
 
@@ -58,11 +63,11 @@ type Set struct {
 	cached    shard.Set
 }
 
-// NewSet returns an empty set. gate returns the gate of the replica's current Lease.
-func NewSet(gate func() *ownership.Gate, ranges Cache, leases coordinationclient.LeaseInterface, group string) *Set {
-	s := &Set{gate: gate, cache: ranges, catchUp: ranges.CatchUp, used: make(chan struct{})}
+// NewSet returns an empty set. gate returns the gate of the replica's current Lease. onMail is called when HasMail may have become true.
+func NewSet(gate func() *ownership.Gate, ranges Cache, leases coordinationclient.LeaseInterface, group string, onMail func()) *Set {
+	s := &Set{gate: gate, cache: ranges, catchUp: ranges.CatchUp}
 	s.ctx, s.stop = context.WithCancel(context.Background())
-	s.mailbox = newMailbox(leases, group, s)
+	s.mailbox = newMailbox(leases, group, s, onMail)
 	if host, ok := ranges.(Host); ok {
 		s.catchUp = host.CatchUpGuarded
 		host.AttachGuards(s)
@@ -70,16 +75,10 @@ func NewSet(gate func() *ownership.Gate, ranges Cache, leases coordinationclient
 	return s
 }
 
-// Start runs the mailbox, once there is a guard. The function that it returns sends what is left, and stops it.
+// Start runs the mailbox. The function that it returns sends what is left, and stops it.
 func (s *Set) Start(logger klog.Logger) (stop func()) {
 	var running sync.WaitGroup
-	running.Go(func() {
-		select {
-		case <-s.used:
-			s.mailbox.run(klog.NewContext(s.ctx, logger))
-		case <-s.ctx.Done():
-		}
-	})
+	running.Go(func() { s.mailbox.run(klog.NewContext(s.ctx, logger)) })
 	return func() {
 		s.handing.Wait()
 		s.stop()
@@ -96,12 +95,7 @@ func (s *Set) add(g member) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.guards = append(slices.Clip(s.guards), g)
-	select {
-	case <-s.used:
-		s.mailbox.wake()
-	default:
-		close(s.used)
-	}
+	s.mailbox.wake()
 }
 
 func (s *Set) remove(g member) {

@@ -31,9 +31,12 @@ type Set []Range
 
 // NewSet returns the union of the ranges.
 func NewSet(ranges ...Range) Set {
+	if len(ranges) == 0 {
+		return nil
+	}
 	sorted := slices.Clone(ranges)
 	slices.SortFunc(sorted, func(a, b Range) int { return cmp.Compare(a.First, b.First) })
-	var set Set
+	set := Set(sorted[:0:len(sorted)])
 	for _, r := range sorted {
 		if n := len(set); n > 0 && (r.First <= set[n-1].Last || r.First-1 == set[n-1].Last) {
 			set[n-1].Last = max(set[n-1].Last, r.Last)
@@ -60,7 +63,12 @@ func (s Set) Fraction() float64 {
 }
 
 // Union returns the points that are in either set.
-func (s Set) Union(other Set) Set { return NewSet(slices.Concat(s, other)...) }
+func (s Set) Union(other Set) Set {
+	if len(other) == 0 {
+		return s
+	}
+	return NewSet(slices.Concat(s, other)...)
+}
 
 // Intersect returns the points that are in both sets.
 func (s Set) Intersect(other Set) Set {
@@ -80,6 +88,9 @@ func (s Set) Intersect(other Set) Set {
 
 // Difference returns the points of s that are not in other.
 func (s Set) Difference(other Set) Set {
+	if len(s) == 0 || len(other) == 0 {
+		return s
+	}
 	var gaps Set
 	next := uint64(0)
 	for _, r := range other {
@@ -88,7 +99,7 @@ func (s Set) Difference(other Set) Set {
 		}
 		next = r.Last + 1
 	}
-	if len(other) == 0 || next != 0 {
+	if next != 0 {
 		gaps = append(gaps, Range{First: next, Last: math.MaxUint64})
 	}
 	return s.Intersect(gaps)

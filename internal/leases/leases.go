@@ -1,4 +1,5 @@
-// Package leases is the stored form of a group of replicas: one Lease for each member, and one for the plan.
+// Package leases is the stored form of a group of replicas: one Lease for each member, one for the plan,
+// and one for the planner's bulletin.
 //
 // A Lease holds its record as JSON in an annotation, beside the format's version and a checksum.
 // The checksum makes a hand edit count as corruption, which is safe, and not as a statement.
@@ -15,13 +16,10 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-
-	"github.com/kubeshard/kubeshard/internal/slots"
-	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
 const (
-	// GroupLabel is on every Lease of a group, with the group's name.
+	// GroupLabel is on the Leases of the members and the plan, with the group's name.
 	GroupLabel = "kubeshard.io/group"
 	// Format is the version that this code reads and writes.
 	Format = 1
@@ -37,43 +35,6 @@ var ErrFormat = errors.New("unknown format")
 // PlanName names the plan's Lease. Members' Leases are named GROUP.RANDOM, and a group's name has no dot.
 func PlanName(group string) string { return group + ".plan" }
 
-// State is how far a member is on its way out.
-type State string
-
-// A member with no state is staying.
-const (
-	Leaving State = "leaving" // It wants no slots, and works on until others are ready for them.
-	Left    State = "left"    // It has stopped all work for good.
-)
-
-// Member is what one replica says of itself.
-type Member struct {
-	Identity string     `json:"identity"`
-	Key      shard.Key  `json:"key"`
-	Hash     shard.Hash `json:"hash"`
-	// Duration is how long after a renewal the member may still be working.
-	Duration metav1.Duration `json:"duration"`
-	// Claims are the slots that it works on, or is ready to once nobody else claims them.
-	Claims slots.Set `json:"claims"`
-	State  State     `json:"state,omitempty"`
-	// Replaces names this process's previous Lease, under which it has stopped all work.
-	Replaces string `json:"replaces,omitempty"`
-	// Resources gives the key of each sharded resource, for people and tools.
-	Resources map[string]shard.Key `json:"resources,omitempty"`
-}
-
-// Plan says who should own what, by the names of members' Leases. It also lists everyone who
-// may hold a claim, so that a member whose Lease was deleted is not overlooked.
-type Plan struct {
-	Members map[string]Share `json:"members"`
-}
-
-// Share is one member's entry in the plan.
-type Share struct {
-	Slots    slots.Set       `json:"slots"`
-	Duration metav1.Duration `json:"duration"`
-}
-
 // checksum covers the UID, so that a copy restored from a backup is no statement either. A Lease has none until it is created.
 func checksum(name string, uid types.UID, record string) string {
 	return fmt.Sprintf("%08x", crc32.ChecksumIEEE([]byte(name+string(uid)+"\n"+record)))
@@ -81,18 +42,22 @@ func checksum(name string, uid types.UID, record string) string {
 
 // Write puts a record into a Lease that already has its name.
 func Write[Record Member | Plan](lease *coordinationv1.Lease, group string, record Record) {
+	metav1.SetMetaDataLabel(&lease.ObjectMeta, GroupLabel, group)
+	put(lease, record)
+}
+
+func put[Record Member | Plan | Bulletin](lease *coordinationv1.Lease, record Record) {
 	data, err := json.Marshal(record)
 	if err != nil {
-		panic(err) // Both types always encode.
+		panic(err) // Every record encodes.
 	}
-	metav1.SetMetaDataLabel(&lease.ObjectMeta, GroupLabel, group)
 	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, formatAnnotation, strconv.Itoa(Format))
 	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, recordAnnotation, string(data))
 	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, checksumAnnotation, checksum(lease.Name, lease.UID, string(data)))
 }
 
 // Read returns a Lease's record, or an empty one with an error.
-func Read[Record Member | Plan](lease *coordinationv1.Lease) (Record, error) {
+func Read[Record Member | Plan | Bulletin](lease *coordinationv1.Lease) (Record, error) {
 	var record, none Record
 	text, sum := lease.Annotations[recordAnnotation], lease.Annotations[checksumAnnotation]
 	switch format, err := strconv.Atoi(lease.Annotations[formatAnnotation]); {
@@ -118,4 +83,36 @@ func SpecDuration(lease *coordinationv1.Lease) time.Duration {
 		return 0
 	}
 	return time.Duration(*lease.Spec.LeaseDurationSeconds) * time.Second
+}
+
+// IsAsCreated reports whether a Lease still holds the record that it was created with.
+func IsAsCreated(lease *coordinationv1.Lease) bool {
+	return lease.UID != "" && lease.Annotations[checksumAnnotation] == checksum(lease.Name, "", lease.Annotations[recordAnnotation])
+}
+
+// Placeholder returns the Lease that is created for a plan. It holds no record, so it says nothing if the request
+// takes effect late. The plan is then written by an update, which is conditional.
+func Placeholder(group string) *coordinationv1.Lease {
+	return &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{
+		Name:        PlanName(group),
+		Labels:      map[string]string{GroupLabel: group},
+		Annotations: map[string]string{formatAnnotation: strconv.Itoa(Format)},
+	}}
+}
+
+// IsPlaceholder reports whether a Lease is as Placeholder made it.
+func IsPlaceholder(lease *coordinationv1.Lease) bool {
+	return Fingerprint(lease) == strconv.Itoa(Format)
+}
+
+// Revision returns a Lease's resourceVersion as a number. The protocol needs the server to number its writes in order.
+func Revision(lease *coordinationv1.Lease) uint64 {
+	revision, _ := strconv.ParseUint(lease.ResourceVersion, 10, 64)
+	return revision
+}
+
+// SameRecord reports whether two Leases have the same fingerprint.
+func SameRecord(a, b *coordinationv1.Lease) bool {
+	same := func(key string) bool { return a.Annotations[key] == b.Annotations[key] }
+	return same(checksumAnnotation) && same(formatAnnotation) && same(recordAnnotation)
 }

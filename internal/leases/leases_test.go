@@ -27,16 +27,13 @@ var (
 )
 
 func TestFormat1(t *testing.T) {
-	var claims slots.Set
-	for _, slot := range []int{0, 1, 4095} {
-		claims.Add(slot)
-	}
+	claims := Ranges{shard.NewSet(slots.Run{First: 0, Last: 1}.Range(), slots.Run{First: 4095, Last: 4095}.Range())}
 	duration := metav1.Duration{Duration: 15 * time.Second}
 	want := Member{Identity: "pod-1", Key: shard.NamespacedName, Hash: shard.XXH64, Duration: duration, Claims: claims, State: Leaving, Replaces: "g.b"}
 	if got, err := Read[Member](memberV1); err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("read %+v, %v", got, err)
 	}
-	if got, err := Read[Plan](planV1); err != nil || !maps.Equal(got.Members, map[string]Share{"g.a": {claims, duration}}) {
+	if got, err := Read[Plan](planV1); err != nil || !reflect.DeepEqual(got.Members, map[string]Share{"g.a": {Slots: claims, Duration: duration}}) {
 		t.Errorf("read %+v, %v", got, err)
 	}
 	written := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: "g.a"}}
@@ -57,5 +54,22 @@ func TestDamageIsNoticed(t *testing.T) {
 	newer.Annotations[formatAnnotation] = "2"
 	if _, err := Read[Member](newer); !errors.Is(err, ErrFormat) {
 		t.Errorf("format 2: %v", err)
+	}
+}
+
+func TestBulletinGivesEachMemberItsOwnOrder(t *testing.T) {
+	lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: BulletinName("g")}}
+	orders := map[string]Order{"g.a": {Plan: 3, Share: Ranges{shard.All()}}, "g.ab": {Standby: "two\nlines\ng.b {}"}}
+	WriteBulletin(lease, "g", Bulletin{Planner: "g.a"}, orders)
+	for _, name := range []string{"g.a", "g.ab", "g.b", "a"} {
+		bulletin, order, err := ReadBulletin(lease, name)
+		want, wanted := orders[name]
+		if err != nil || bulletin.Planner != "g.a" || wanted != (order != nil) || wanted && !reflect.DeepEqual(*order, want) {
+			t.Errorf("%s: read %+v, %v", name, order, err)
+		}
+	}
+	lease.Annotations[ordersAnnotation] += "g.b {}\n"
+	if _, _, err := ReadBulletin(lease, "g.b"); err == nil {
+		t.Error("an order that was added by hand was read")
 	}
 }

@@ -2,12 +2,15 @@
 package ownership
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/kubeshard/kubeshard/internal/slots"
+	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
 // Causes of the cancellation of work.
@@ -17,34 +20,59 @@ var (
 	ErrReleased     = errors.New("the object was handed to another replica")
 )
 
+// Clock is a monotonic clock.
+type Clock interface {
+	Now() time.Time
+	AfterFunc(time.Duration, func()) (stop func() bool)
+}
+
+// SystemClock is the process's own.
+type SystemClock struct{}
+
+// Now implements Clock.
+func (SystemClock) Now() time.Time { return time.Now() }
+
+// AfterFunc implements Clock.
+func (SystemClock) AfterFunc(d time.Duration, f func()) func() bool { return time.AfterFunc(d, f).Stop }
+
 // Gate admits work under one Lease. Once that Lease has run out the gate never opens again,
 // even if a late renewal succeeds: another replica may have taken over in between.
 type Gate struct {
-	// wake is called when the Lease runs out, and when work ends in a slot that is closed.
+	clock Clock
+	// wake is called when the Lease runs out, and when work ends at a point that is closed.
 	wake func()
 
-	mu       sync.Mutex
-	open     slots.Set
-	tokens   [slots.Count]uint64
-	work     map[*work]struct{}
-	tenures  map[tenureKey]*work
-	deadline time.Time // zero until the first renewal
-	timer    *time.Timer
-	expired  bool
+	mu        sync.Mutex
+	open      shard.Set
+	grants    []grant // the ranges of open, in order
+	work      map[*work]struct{}
+	tenures   map[tenureKey]*work
+	deadline  time.Time // zero until the first renewal
+	stopTimer func() bool
+	expired   bool
+}
+
+type grant struct {
+	shard.Range
+	token uint64
 }
 
 // NewGate returns a gate that admits nothing yet.
-func NewGate(wake func()) *Gate {
-	return &Gate{wake: wake, work: map[*work]struct{}{}, tenures: map[tenureKey]*work{}}
+func NewGate(clock Clock, wake func()) *Gate {
+	return &Gate{
+		clock: clock, wake: wake, stopTimer: func() bool { return false },
+		work: map[*work]struct{}{}, tenures: map[tenureKey]*work{},
+	}
 }
 
-// Begin starts work at a point, if it is open. The slot is busy until done is called.
+// Begin starts work at a point, if it is open. The point is busy until done is called.
 func (g *Gate) Begin(ctx context.Context, point uint64) (_ context.Context, done func(), owned bool) {
-	w := g.newWork(ctx, slots.Of(point)) // before the lock, as ctx may be other work
+	w := g.newWork(ctx, point) // before the lock, as ctx may be other work
 	g.mu.Lock()
-	owned = g.validLocked() && g.open.Has(w.slot)
+	owned = g.validLocked() && g.open.Contains(point)
 	if owned {
-		w.token = g.tokens[w.slot]
+		i, _ := slices.BinarySearchFunc(g.grants, point, func(g grant, point uint64) int { return cmp.Compare(g.Last, point) })
+		w.token = g.grants[i].token
 		g.work[w] = struct{}{}
 	}
 	g.mu.Unlock()
@@ -57,7 +85,7 @@ func (g *Gate) Begin(ctx context.Context, point uint64) (_ context.Context, done
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		delete(g.work, w)
-		if !g.open.Has(w.slot) {
+		if !g.open.Contains(point) {
 			g.wake()
 		}
 	}, true
@@ -67,10 +95,10 @@ func (g *Gate) Begin(ctx context.Context, point uint64) (_ context.Context, done
 func (g *Gate) Owns(point uint64) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.validLocked() && g.open.Has(slots.Of(point))
+	return g.validLocked() && g.open.Contains(point)
 }
 
-func (g *Gate) validLocked() bool { return !g.expired && time.Now().Before(g.deadline) }
+func (g *Gate) validLocked() bool { return !g.expired && g.clock.Now().Before(g.deadline) }
 
 // Valid reports whether the Lease holds, and cancels all work if it has just run out.
 func (g *Gate) Valid() bool {
@@ -86,12 +114,10 @@ func (g *Gate) Valid() bool {
 // Expire closes the gate for good, and cancels all work.
 func (g *Gate) Expire() {
 	g.mu.Lock()
-	g.expired, g.open = true, slots.Set{}
-	if g.timer != nil {
-		g.timer.Stop()
-	}
+	g.expired, g.open, g.grants = true, shard.None(), nil
+	g.stopTimer()
 	g.mu.Unlock()
-	g.Cancel(slots.Every(), ErrLeaseLost)
+	g.Cancel(shard.All(), ErrLeaseLost)
 	g.wake()
 }
 
@@ -107,69 +133,77 @@ func (g *Gate) Expired() bool {
 func (g *Gate) Extend(deadline time.Time) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	switch {
-	case g.deadline.IsZero():
-		g.timer = time.AfterFunc(time.Until(deadline), func() { g.Valid() })
-	case g.validLocked():
-		g.timer.Reset(time.Until(deadline))
-	default:
+	if g.expired || !g.deadline.IsZero() && !g.validLocked() {
 		return
 	}
+	g.stopTimer()
 	g.deadline = deadline
+	g.stopTimer = g.clock.AfterFunc(deadline.Sub(g.clock.Now()), func() { g.Valid() })
 }
 
-// Open admits work in the slots, each with its fencing token.
-func (g *Gate) Open(set slots.Set, tokenOf func(slot int) uint64) {
+// Open admits work in ranges that are closed, with a fencing token.
+func (g *Gate) Open(set shard.Set, token uint64) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.expired {
 		return
 	}
-	g.open = g.open.Or(set)
-	for slot := range set.All() {
-		g.tokens[slot] = tokenOf(slot)
+	g.open = g.open.Union(set)
+	for _, r := range set.Ranges() {
+		g.grants = append(g.grants, grant{r, token})
 	}
+	slices.SortFunc(g.grants, func(a, b grant) int { return cmp.Compare(a.First, b.First) })
 }
 
-// Close admits no more work in the slots.
-func (g *Gate) Close(set slots.Set) {
+// Close admits no more work in the ranges.
+func (g *Gate) Close(set shard.Set) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.open = g.open.Minus(set)
+	g.open = g.open.Difference(set)
+	var kept []grant
+	for _, old := range g.grants {
+		for _, r := range shard.NewSet(old.Range).Intersect(g.open).Ranges() {
+			kept = append(kept, grant{r, old.token})
+		}
+	}
+	g.grants = kept
 }
 
-// Opened returns the slots that admit work.
-func (g *Gate) Opened() slots.Set {
+// Opened returns the ranges that admit work.
+func (g *Gate) Opened() shard.Set {
 	g.Valid()
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return g.open
 }
 
-// Busy returns the slots with work in flight.
-func (g *Gate) Busy() (set slots.Set) {
+// Busy returns the slots in which work is in flight at a point that is closed.
+func (g *Gate) Busy() shard.Set {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	var busy slots.Set
 	for w := range g.work {
-		set.Add(w.slot)
+		if !g.open.Contains(w.point) {
+			busy.Add(slots.Of(w.point))
+		}
 	}
-	return set
+	return busy.Ranges()
 }
 
-// Cancel ends the contexts of all work and all tenures in the slots.
-func (g *Gate) Cancel(set slots.Set, cause error) {
-	if set.Empty() {
+// Cancel ends the contexts of all work and all tenures in the ranges.
+func (g *Gate) Cancel(set shard.Set, cause error) {
+	if set.IsEmpty() {
 		return
 	}
 	var doomed []*work
 	g.mu.Lock()
 	for w := range g.work {
-		if set.Has(w.slot) {
+		if set.Contains(w.point) {
 			doomed = append(doomed, w)
 		}
 	}
 	for key, w := range g.tenures {
-		if set.Has(w.slot) {
+		if set.Contains(w.point) {
 			doomed = append(doomed, w)
 			delete(g.tenures, key)
 		}

@@ -8,12 +8,16 @@ import (
 	"time"
 
 	"github.com/kubeshard/kubeshard/internal/slots"
+	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
+var firstSlot = shard.NewSet(slots.Run{}.Range())
+
 func openGate() *Gate {
-	g := NewGate(func() {})
+	g := NewGate(SystemClock{}, func() {})
 	g.Extend(time.Now().Add(10 * time.Second))
-	g.Open(slots.Every(), func(slot int) uint64 { return uint64(slot) + 7 })
+	g.Open(firstSlot, 7)
+	g.Open(shard.All().Difference(firstSlot), 8)
 	return g
 }
 
@@ -30,7 +34,7 @@ func TestALateRenewalDoesNotReopenTheGate(t *testing.T) {
 		}
 		time.Sleep(time.Second)
 		g.Extend(time.Now().Add(10 * time.Second))
-		g.Open(slots.Every(), func(int) uint64 { return 9 })
+		g.Open(shard.All(), 9)
 		if ctx.Err() == nil || !errors.Is(context.Cause(ctx), ErrLeaseLost) || g.Owns(0) || !g.Expired() {
 			t.Errorf("cause %v; owns: %v", context.Cause(ctx), g.Owns(0))
 		}
@@ -47,12 +51,10 @@ func TestTenureOutlastsWorkAndEndsWithItsSlot(t *testing.T) {
 			tenures = append(tenures, Tenure(context.WithValue(t.Context(), key{}, value), work))
 			done()
 		}
-		if token, _ := Token(tenures[1]); token != 7 || tenures[1].Value(key{}) != 1 || tenures[1].Err() != nil || !g.Busy().Empty() || len(g.tenures) != 2 {
+		if token, _ := Token(tenures[1]); token != 7 || tenures[1].Value(key{}) != 1 || tenures[1].Err() != nil || len(g.work) != 0 || len(g.tenures) != 2 {
 			t.Errorf("after the work: token %d, value %v, error %v, %d tenures", token, tenures[1].Value(key{}), tenures[1].Err(), len(g.tenures))
 		}
-		var first slots.Set
-		first.Add(0)
-		g.Cancel(first, ErrReleased)
+		g.Cancel(firstSlot, ErrReleased)
 		if !errors.Is(context.Cause(tenures[0]), ErrReleased) || tenures[1].Err() == nil || tenures[2].Err() != nil {
 			t.Errorf("after the release: %v, %v and %v", context.Cause(tenures[0]), tenures[1].Err(), tenures[2].Err())
 		}

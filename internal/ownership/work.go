@@ -1,18 +1,22 @@
 package ownership
 
-import "context"
+import (
+	"context"
+
+	"github.com/kubeshard/kubeshard/internal/slots"
+)
 
 // work is the context of one piece of work, or of a tenure.
 type work struct {
 	context.Context
 	cancel context.CancelCauseFunc
 	gate   *Gate
-	slot   int
+	point  uint64
 	token  uint64
 }
 
-func (g *Gate) newWork(ctx context.Context, slot int) *work {
-	w := &work{gate: g, slot: slot}
+func (g *Gate) newWork(ctx context.Context, point uint64) *work {
+	w := &work{gate: g, point: point}
 	w.Context, w.cancel = context.WithCancelCause(ctx)
 	return w
 }
@@ -61,12 +65,12 @@ type tenureKey struct {
 // or when the slot of the work is cancelled. inFlight is a context from Begin, whose done has not been called.
 func Tenure(parent, inFlight context.Context) context.Context {
 	w := inFlight.(*work)
-	g, key := w.gate, tenureKey{w.slot, parent.Done()}
+	g, key := w.gate, tenureKey{slots.Of(w.point), parent.Done()}
 	g.mu.Lock()
 	shared := g.tenures[key]
 	g.mu.Unlock()
 	if shared == nil {
-		shared = g.startTenure(parent, key, w.token)
+		shared = g.startTenure(parent, key, w)
 	}
 	if w.Err() != nil {
 		shared.cancel(context.Cause(w))
@@ -74,9 +78,9 @@ func Tenure(parent, inFlight context.Context) context.Context {
 	return tenure{shared, context.WithoutCancel(parent)}
 }
 
-func (g *Gate) startTenure(parent context.Context, key tenureKey, token uint64) *work {
-	started := g.newWork(parent, key.slot) // before the lock, as parent may be other work
-	started.token = token
+func (g *Gate) startTenure(parent context.Context, key tenureKey, first *work) *work {
+	started := g.newWork(parent, first.point) // before the lock, as parent may be other work
+	started.token = first.token
 	g.mu.Lock()
 	existing := g.tenures[key]
 	if existing == nil {

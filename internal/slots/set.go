@@ -1,4 +1,4 @@
-// Package slots divides the hash line into the equal pieces that replicas own, and assigns them.
+// Package slots divides the hash line into the equal pieces that Lease format 1 counts in.
 package slots
 
 import (
@@ -84,17 +84,38 @@ func (s Set) All() iter.Seq[int] {
 	}
 }
 
-// A run is the slots from first to last.
-type run struct{ first, last int }
+// A Run is the slots from First to Last.
+type Run struct{ First, Last int }
 
-func (r run) len() int { return r.last - r.first + 1 }
+// Len returns the number of slots.
+func (r Run) Len() int { return r.Last - r.First + 1 }
 
-func (s Set) runs() (runs []run) {
-	for slot := range s.All() {
-		if n := len(runs); n > 0 && runs[n-1].last == slot-1 {
-			runs[n-1].last = slot
-		} else {
-			runs = append(runs, run{slot, slot})
+// Range returns the points of the run.
+func (r Run) Range() shard.Range {
+	return shard.Range{First: uint64(r.First) << shift, Last: uint64(r.Last)<<shift | (1<<shift - 1)}
+}
+
+// AddRun puts the slots of a run in the set.
+func (s *Set) AddRun(r Run) {
+	for word := r.First / 64; word <= r.Last/64; word++ {
+		from, to := max(r.First-word*64, 0), min(r.Last-word*64, 63)
+		s[word] |= math.MaxUint64 >> (63 - to + from) << from
+	}
+}
+
+// Runs returns the fewest runs that make up the set, in order.
+func (s Set) Runs() (runs []Run) {
+	for i, word := range s {
+		for word != 0 {
+			from := bits.TrailingZeros64(word)
+			length := bits.TrailingZeros64(^(word >> from))
+			word &^= 1<<(from+length) - 1
+			r := Run{i*64 + from, i*64 + from + length - 1}
+			if n := len(runs); n > 0 && runs[n-1].Last == r.First-1 {
+				runs[n-1].Last = r.Last
+			} else {
+				runs = append(runs, r)
+			}
 		}
 	}
 	return runs
@@ -103,17 +124,25 @@ func (s Set) runs() (runs []run) {
 // Ranges returns the points of the set.
 func (s Set) Ranges() shard.Set {
 	var ranges []shard.Range
-	for _, r := range s.runs() {
-		ranges = append(ranges, shard.Range{First: uint64(r.first) << shift, Last: uint64(r.last)<<shift | (1<<shift - 1)})
+	for _, r := range s.Runs() {
+		ranges = append(ranges, r.Range())
 	}
 	return shard.NewSet(ranges...)
+}
+
+// Touching returns the slots that hold any of the points.
+func Touching(points shard.Set) (s Set) {
+	for _, r := range points.Ranges() {
+		s.AddRun(Run{Of(r.First), Of(r.Last)})
+	}
+	return s
 }
 
 // MarshalText writes runs of slots, as in "0-15,40-40".
 func (s Set) MarshalText() ([]byte, error) {
 	var parts []string
-	for _, r := range s.runs() {
-		parts = append(parts, strconv.Itoa(r.first)+"-"+strconv.Itoa(r.last))
+	for _, r := range s.Runs() {
+		parts = append(parts, strconv.Itoa(r.First)+"-"+strconv.Itoa(r.Last))
 	}
 	return []byte(strings.Join(parts, ",")), nil
 }
@@ -129,9 +158,8 @@ func (s *Set) UnmarshalText(text []byte) error {
 		if firstErr != nil || lastErr != nil || first < next || last < first || last >= Count {
 			return fmt.Errorf("%.40q is not an ascending run of slots below %d", part, Count)
 		}
-		for next = first; next <= last; next++ {
-			s.Add(next)
-		}
+		s.AddRun(Run{first, last})
+		next = last + 1
 	}
 	return nil
 }

@@ -1,93 +1,9 @@
 package slots
 
-import (
-	"math"
-	"math/rand/v2"
-	"slices"
-	"testing"
-)
-
-// extremes holds the worst values of a simulation.
-type extremes struct {
-	largest, smallest, moved float64
-	runs                     int
-}
-
-// change applies one join (leaver < 0) or leave.
-func (e *extremes) change(t *testing.T, sets []Set, leaver int) []Set {
-	least := float64(Count) / float64(len(sets)+1)
-	if leaver < 0 {
-		sets = append(sets, Set{})
-	} else {
-		least = float64(sets[leaver].Len())
-		sets = slices.Delete(sets, leaver, leaver+1)
-	}
-	next := Assign(sets)
-	var all Set
-	moved, total, mean := 0, 0, float64(Count)/float64(len(next))
-	for i, set := range next {
-		all, total, moved = all.Or(set), total+set.Len(), moved+set.Minus(sets[i]).Len()
-		e.largest, e.smallest, e.runs = max(e.largest, float64(set.Len())/mean), min(e.smallest, float64(set.Len())/mean), max(e.runs, len(set.runs()))
-	}
-	if all.Len() != Count || total != Count {
-		t.Fatalf("%d members hold %d slots, %d of them distinct", len(next), total, all.Len())
-	}
-	e.moved = max(e.moved, float64(moved)/least)
-	return next
-}
-
-func TestAssignmentThroughJoinsAndLeaves(t *testing.T) {
-	worst := extremes{smallest: math.Inf(1)}
-	// Each walk of 1,000 changes heads for each of its sizes in turn, straying one step in four.
-	for seed, sizes := range [][]int{{256, 1}, {256, 256}, {70, 50}, {128, 20}, {12, 2}} {
-		rng, sets, leg := rand.New(rand.NewPCG(uint64(seed), 1)), Assign([]Set{{}}), 0
-		for range 1000 {
-			if len(sets) == sizes[leg%2] {
-				leg++
-			}
-			grow := len(sets) < sizes[leg%2] != (rng.IntN(4) == 0)
-			if len(sets) == 1 || grow && len(sets) < 256 {
-				sets = worst.change(t, sets, -1)
-			} else {
-				sets = worst.change(t, sets, rng.IntN(len(sets)))
-			}
-		}
-	}
-	t.Logf("%+v", worst)
-	if worst.largest > 1.1 || worst.smallest < 0.85 || worst.moved > 1.5 || worst.runs > 64 {
-		t.Error("the limits are shares from 0.85 to 1.1 of the mean, 1.5 times the least movement, and 64 runs")
-	}
-}
-
-func TestRollingRestartMovesOneShareAtATime(t *testing.T) {
-	for _, n := range []int{1, 3, 20, 100} {
-		worst, sets := extremes{}, Assign(make([]Set, n))
-		for range n {
-			sets = worst.change(t, worst.change(t, sets, -1), 0)
-		}
-		if worst.moved > 1.5 || worst.runs > 64 {
-			t.Errorf("%d replicas: %+v", n, worst)
-		}
-		// Without a surge, the newcomer takes the leaver's place and nobody else is disturbed much.
-		replaced := append([]Set{{}}, sets[1:]...)
-		if got := Assign(replaced)[0]; got.And(sets[0]).Len() < min(sets[0].Len(), Count/n) {
-			t.Errorf("%d replicas: the newcomer got %d of the leaver's %d slots", n, got.And(sets[0]).Len(), sets[0].Len())
-		}
-	}
-}
-
-func TestMoreMembersThanSlots(t *testing.T) {
-	total := 0
-	for _, set := range Assign(make([]Set, Count+5)) {
-		total += set.Len()
-	}
-	if total != Count {
-		t.Errorf("%d slots are assigned", total)
-	}
-}
+import "testing"
 
 func FuzzText(f *testing.F) {
-	for _, seed := range []string{"", "0-4095", "0-15,40-40", "5-4", "0-4096", "3-9,1-2", "x"} {
+	for _, seed := range []string{"", "0-4095", "0-15,40-40", "63-64,127-191", "5-4", "0-4096", "3-9,1-2", "x"} {
 		f.Add(seed, uint64(1)<<52)
 	}
 	f.Fuzz(func(t *testing.T, text string, point uint64) {
@@ -99,7 +15,7 @@ func FuzzText(f *testing.F) {
 		if err := again.UnmarshalText(written); err != nil || again != set {
 			t.Fatalf("%q was written as %q: %v", text, written, err)
 		}
-		if set.Has(Of(point)) != set.Ranges().Contains(point) {
+		if Touching(set.Ranges()) != set || set.Has(Of(point)) != set.Ranges().Contains(point) {
 			t.Fatalf("%q: slots and ranges disagree on %x", text, point)
 		}
 	})

@@ -9,10 +9,10 @@
 // It compares no clocks between machines. It assumes only that they run at about the same
 // rate: within the ratio of LeaseDuration to RenewDeadline.
 //
-// Each replica lists its claims in a Lease of its own. It starts on a range only after it has
-// seen, at or after the write of its own claim, that no other live replica claims it. Of two
-// claims the later writer always sees the earlier, so safety rests on the API server's order
-// of writes alone. The plan, which the oldest replica writes, only says who should try.
+// Each replica lists its claims in a Lease of its own. It starts on a range only after it, or the
+// planner on its behalf, has seen that claim at a moment when no other live replica claimed the
+// range. Of two claims the later is never seen without the earlier, so safety rests on the API
+// server's order of writes alone. The plan only says who should try.
 package coordinator
 
 import (
@@ -20,9 +20,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"sync"
 	"sync/atomic"
-	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
@@ -31,11 +29,18 @@ import (
 
 	"github.com/kubeshard/kubeshard/internal/guard"
 	"github.com/kubeshard/kubeshard/internal/ownership"
+	"github.com/kubeshard/kubeshard/internal/replica"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// ErrIncompatible is the error of Run when the group's live replicas use another key, hash or format.
-var ErrIncompatible = errors.New("cannot join the group")
+// The errors of Run.
+var (
+	// ErrIncompatible means that the group's live replicas use another key, hash or
+	// format, or that each of them and this replica has a guarded queue that the other lacks.
+	ErrIncompatible = replica.ErrIncompatible
+	// ErrStuck means that work went on for LeaseDuration after it was cancelled. End the process.
+	ErrStuck = replica.ErrStuck
+)
 
 // Causes of the cancellation of a context from Begin or Queue.Context.
 var (
@@ -53,10 +58,8 @@ type Coordinator struct {
 	guards  *guard.Set
 	started atomic.Bool
 	gate    atomic.Pointer[ownership.Gate]
-	ready   atomic.Bool
-	wakeUp  chan struct{}
-	// unseenSince is when the first write was sent that no news of the group has followed. It outlasts a session.
-	unseenSince time.Time
+	status  atomic.Pointer[replica.Status]
+	loop    *loop
 }
 
 // New validates the options. Give the client a rate limit of its own: a renewal
@@ -65,18 +68,11 @@ func New(client coordinationclient.LeasesGetter, options Options) (*Coordinator,
 	if err := options.complete(); err != nil {
 		return nil, fmt.Errorf("invalid coordinator options: %w", err)
 	}
-	c := &Coordinator{options: options, client: client.Leases(options.Namespace), metrics: newMetrics(options.Group), wakeUp: make(chan struct{}, 1)}
+	c := &Coordinator{options: options, client: client.Leases(options.Namespace), metrics: newMetrics(options.Group), loop: newLoop()}
 	c.locator, _ = shard.NewLocator(options.Key, options.Hash) // complete has checked them.
-	c.gate.Store(ownership.NewGate(c.wake))
-	c.guards = guard.NewSet(c.gate.Load, options.Cache, c.client, options.Group)
+	c.gate.Store(ownership.NewGate(ownership.SystemClock{}, c.loop.Wake))
+	c.guards = guard.NewSet(c.gate.Load, options.Cache, c.client, options.Group, c.loop.Wake)
 	return c, nil
-}
-
-func (c *Coordinator) wake() {
-	select {
-	case c.wakeUp <- struct{}{}:
-	default:
-	}
 }
 
 // Run takes part in the group until ctx ends. It then hands the replica's ranges over, for up to
@@ -93,24 +89,11 @@ func (c *Coordinator) Run(ctx context.Context) error {
 	}
 	defer unregister()
 	logger := klog.FromContext(ctx).WithValues("group", c.options.Group)
-	background, stop := context.WithCancel(klog.NewContext(context.WithoutCancel(ctx), logger))
-	var running sync.WaitGroup
-	defer running.Wait()
-	defer stop()
 	defer c.guards.Start(logger)()
-	group := newView(c.options.Group, c.wake)
-	running.Go(func() { group.run(background, c.client) })
-
-	for previous := ""; ctx.Err() == nil; {
-		s := newSession(c, group, previous)
-		err := s.run(background, ctx.Done())
-		if !errors.Is(err, ErrLeaseLost) {
-			return err
-		}
-		logger.Error(err, "Stopped all work; joining again")
-		previous = s.lease.name
+	if ctx.Err() != nil {
+		return nil
 	}
-	return nil
+	return c.takePart(logger, ctx.Done())
 }
 
 // Begin starts work on the object at a point, if this replica owns it. The range is not handed
@@ -135,13 +118,18 @@ func (c *Coordinator) BeginObject(ctx context.Context, obj metav1.Object) (work 
 func Token(ctx context.Context) (token uint64, ok bool) { return ownership.Token(ctx) }
 
 // Owned returns the ranges for which Begin succeeds now.
-func (c *Coordinator) Owned() shard.Set { return c.gate.Load().Opened().Ranges() }
+func (c *Coordinator) Owned() shard.Set { return c.gate.Load().Opened() }
 
-// Ready is a readiness check. It passes once the replica has synced the share that it was
-// first given, and for as long as its Lease holds.
+// Ready is a readiness check. It passes once the replica has synced the share that it was first
+// given, or has been told to stand by. It fails while the replica has no Lease, or is unable to work.
 func (c *Coordinator) Ready(*http.Request) error {
-	if !c.ready.Load() || !c.gate.Load().Valid() {
-		return errors.New("the replica has not joined its group and synced its share")
+	status := c.status.Load()
+	switch {
+	case status != nil && status.NotReady != nil:
+		return status.NotReady
+	case status == nil || !c.gate.Load().Valid():
+		return errors.New("the replica has no Lease")
+	default:
+		return nil
 	}
-	return nil
 }

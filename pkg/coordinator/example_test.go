@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"strconv"
 	"sync/atomic"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
@@ -22,8 +21,8 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// These timings spare the examples the usual wait of a new group.
-var timings = coordinator.Timings{RenewPeriod: 100 * time.Millisecond, RenewDeadline: 800 * time.Millisecond, LeaseDuration: time.Second}
+// This spares the examples the usual wait of a new group.
+var timings = coordinator.Timings{SkipFirstWait: true}
 
 var web = &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: "web"}}
 

@@ -20,7 +20,7 @@ func newMetrics(group string) *metrics {
 		}),
 		unowned: prometheus.NewGauge(prometheus.GaugeOpts{
 			Name: "kubeshard_unowned_ratio", ConstLabels: labels,
-			Help: "The share of the hash line that, as this replica sees it, no replica with a recent renewal claims.",
+			Help: "The share of the hash line that, as this replica sees it, no healthy replica with a recent renewal works on.",
 		}),
 		handoff: prometheus.NewHistogram(prometheus.HistogramOpts{
 			Name: "kubeshard_handoff_seconds", ConstLabels: labels, Buckets: prometheus.ExponentialBuckets(0.01, 2, 14),

@@ -15,6 +15,7 @@ import (
 )
 
 // Cache is what must be ready before work on a range starts. *informer.Shard is one.
+// If it also has a method Check(context.Context) error, that is used as Options.Check is.
 type Cache interface {
 	// SetRanges must not block.
 	SetRanges(shard.Set)
@@ -37,6 +38,11 @@ type Timings struct {
 	DrainTimeout time.Duration
 	// ShutdownTimeout is how long a stopping replica waits for its successors. The default is 20s.
 	ShutdownTimeout time.Duration
+	// SyncTimeout is how long the Cache may take to sync a share before the replica gives that up. The default is 2m.
+	SyncTimeout time.Duration
+	// SkipFirstWait lets a new group start at once, for tests and local runs. Otherwise it waits one
+	// LeaseDuration, in case its Leases were deleted while a replica that is cut off works on.
+	SkipFirstWait bool
 }
 
 // Options configures a Coordinator. Namespace and Group are required.
@@ -56,6 +62,9 @@ type Options struct {
 
 	// Cache, if set, is given the ranges that the replica owns or is about to. Start it with none.
 	Cache Cache
+	// Check, if set, says whether the program could work now. It is called once in each RenewPeriod, and must
+	// return when its context ends. While it fails the replica gives its share to any other that can take it.
+	Check func(context.Context) error
 	// OnGain is called when Begin starts to succeed for some ranges: enqueue their objects.
 	// OnLoss is called when all work on some ranges has ended, before the Cache drops them.
 	// Both run between renewals, so they must be quick.
@@ -82,6 +91,9 @@ func (o *Options) complete() error {
 	if o.Cache == nil {
 		o.Cache = noCache{}
 	}
+	if o.Check == nil {
+		o.Check = func(context.Context) error { return nil }
+	}
 	for _, hook := range []*func(shard.Set){&o.OnGain, &o.OnLoss} {
 		if *hook == nil {
 			*hook = func(shard.Set) {}
@@ -99,8 +111,9 @@ func (t *Timings) complete() error {
 	t.LeaseDuration = cmp.Or(t.LeaseDuration, 15*time.Second)
 	t.DrainTimeout = cmp.Or(t.DrainTimeout, 30*time.Second)
 	t.ShutdownTimeout = cmp.Or(t.ShutdownTimeout, 20*time.Second)
+	t.SyncTimeout = cmp.Or(t.SyncTimeout, 2*time.Minute)
 	var problems []error
-	if min(t.RenewPeriod, t.RenewDeadline, t.LeaseDuration, t.DrainTimeout, t.ShutdownTimeout) < 0 {
+	if min(t.RenewPeriod, t.RenewDeadline, t.LeaseDuration, t.DrainTimeout, t.ShutdownTimeout, t.SyncTimeout) < 0 {
 		problems = append(problems, errors.New("no timing may be negative"))
 	}
 	if t.RenewDeadline < 3*t.RenewPeriod {

@@ -28,11 +28,12 @@ type Queue[T QueueItem] struct {
 
 // GuardQueue wraps a controller's queue. Use only the result from then on. The items name objects of
 // the informer, which must be sharded by the Coordinator's key and hash, or not at all. The name
-// identifies the queue among the replicas.
+// identifies the queue among the replicas: one that lacks it gets no share while another has it.
+// The replica gets none either until a worker has called Get.
 func GuardQueue[T QueueItem](c *Coordinator, name string, objects cache.SharedInformer, queue workqueue.TypedRateLimitingInterface[T]) *Queue[T] {
 	stores := []cache.Store{objects.GetStore()}
 	g := guard.New(c.guards, guard.Config[T]{
-		Name: name, Locator: c.locator, Stores: func() []cache.Store { return stores },
+		Name: name, Duty: name, Locator: c.locator, Stores: func() []cache.Store { return stores },
 		NameOf: nameOf[T], ItemOf: itemOf[T], Add: queue.Add, AddGained: queue.Add,
 	})
 	if _, byName := c.locator.PointOfName("", ""); !byName {

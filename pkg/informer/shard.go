@@ -81,9 +81,16 @@ func (s *Shard) WaitForSync(ctx context.Context, ranges shard.Set) error {
 }
 
 // CatchUp is WaitForSync, and also waits until the stores show every write in ranges that
-// finished before the call, whoever made it. That costs a list of ranges for each informer.
+// finished before the call, whoever made it. That costs each informer a list of one object
+// and, if its watch is quiet, a short second watch. Only where the server offers no better are the ranges listed.
 func (s *Shard) CatchUp(ctx context.Context, ranges shard.Set) error {
 	return s.each(ctx, ranges, (*feed.Feed).CatchUp)
+}
+
+// Check fails if an informer could not hold its shard now: its requests have been failing for some seconds,
+// or it has no ranges and may not list. An informer with no ranges makes one small request to find that out.
+func (s *Shard) Check(ctx context.Context) error {
+	return s.each(ctx, shard.None(), func(f *feed.Feed, ctx context.Context, _ shard.Set) error { return f.Check(ctx) })
 }
 
 func (s *Shard) each(ctx context.Context, ranges shard.Set, wait func(*feed.Feed, context.Context, shard.Set) error) error {

@@ -1,6 +1,7 @@
 package sharded
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -63,6 +64,7 @@ func Guard[request comparable](
 		return g.guardQueue(name, newQueue(defaults, name, limiter))
 	}
 	m.noteGuarded(s.kind)
+	m.startup.noteController(cmp.Or(defaults.CacheSyncTimeout, defaultCacheSyncTimeout))
 	return g, nil
 }
 

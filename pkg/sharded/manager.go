@@ -45,6 +45,7 @@ type shardedManager struct {
 	electsLeader   bool
 	servesWebhooks atomic.Bool
 	started        atomic.Bool
+	startup        startup
 
 	mu      sync.Mutex
 	guarded map[*kind]bool
@@ -83,7 +84,7 @@ func NewManager(config *rest.Config, managerOptions manager.Options, options Opt
 	}
 	coordinatorOptions := coordinator.Options{
 		Namespace: options.Namespace, Group: options.Group, Identity: options.Identity, Key: options.Key, Hash: options.Hash,
-		Resources: map[string]shard.Key{}, Cache: m.stores, Timings: options.Timings, Metrics: metrics.Registry,
+		Resources: map[string]shard.Key{}, Cache: m.stores, Check: m.startup.check, Timings: options.Timings, Metrics: metrics.Registry,
 	}
 	for _, k := range m.stores.kinds {
 		coordinatorOptions.Resources[k.resource.GroupResource().String()] = k.locator.Key()
@@ -94,7 +95,7 @@ func NewManager(config *rest.Config, managerOptions manager.Options, options Opt
 	if m.coordinator, err = coordinator.New(leases, coordinatorOptions); err != nil {
 		return nil, err
 	}
-	return m, m.AddReadyzCheck("shard", m.ready)
+	return m, errors.Join(m.AddReadyzCheck("shard", m.ready), m.Manager.Add(&m.startup))
 }
 
 // unthrottled keeps renewals and discovery from waiting behind reconciles.
@@ -206,17 +207,17 @@ func (m *shardedManager) Start(ctx context.Context) error {
 	ctx, leave := context.WithCancel(klog.NewContext(ctx, m.GetLogger().WithName("coordinator")))
 	defer leave()
 	defer context.AfterFunc(m.stores.lifetime, leave)()
-	var managerErr, coordinatorErr error
-	var running sync.WaitGroup
-	running.Go(func() {
+	managerErr := make(chan error, 1)
+	go func() {
 		defer leave()
-		managerErr = m.Manager.Start(managerCtx)
-	})
-	if m.view.WaitForCacheSync(ctx) {
-		coordinatorErr = m.coordinator.Run(ctx)
-	}
-	failure := context.Cause(m.stores.lifetime)
+		managerErr <- m.Manager.Start(managerCtx)
+	}()
+	go m.failIfNeverSynced(ctx)
+	err := m.coordinator.Run(ctx)
+	err = errors.Join(context.Cause(m.stores.lifetime), err)
 	stopManager()
-	running.Wait()
-	return errors.Join(failure, managerErr, coordinatorErr)
+	if errors.Is(err, coordinator.ErrStuck) {
+		return err // The manager would wait for the same reconcile, perhaps for ever.
+	}
+	return errors.Join(err, <-managerErr)
 }

@@ -56,9 +56,12 @@ func (g *guarded[request]) guardQueue(name string, inner workqueue.TypedRateLimi
 		panic("the options from one call of sharded.Guard were given to two controllers")
 	default:
 		defer close(g.ready)
+		defer g.manager.startup.unmade.Add(-1)
 	}
+	// A controller that is renamed has the same duty.
+	resource := g.store.kind.resource.GroupResource().String()
 	config := guard.Config[request]{
-		Name: g.store.kind.resource.GroupResource().String() + "/" + name, Locator: g.store.kind.locator, Stores: g.store.contents,
+		Name: resource + "/" + name, Duty: resource, Locator: g.store.kind.locator, Stores: g.store.contents,
 		NameOf: g.nameOf, ItemOf: func(name toolscache.ObjectName) request { return g.options.RequestFor(name.AsNamespacedName()) },
 		Add: inner.Add, AddGained: inner.Add, Wanted: g.wanted,
 		Find: g.find, Retry: func(req request) { inner.AddAfter(req, time.Second) },
@@ -187,6 +190,7 @@ func (q priorityQueue[request]) AddWithOpts(options priorityqueue.AddOpts, items
 }
 
 func (q priorityQueue[request]) GetWithPriority() (item request, priority int, shutdown bool) {
+	q.Guard.NoteWorker()
 	for {
 		item, priority, shutdown = q.inner.GetWithPriority()
 		if shutdown || q.AdmitOrDrop(item) {

@@ -34,7 +34,9 @@ type stores struct {
 	// newStockInformer makes the informers of types that are not sharded.
 	newStockInformer newInformerFunc
 
-	handoffs atomic.Uint64
+	// lastCheck points to the outcome of the latest Check.
+	lastCheck atomic.Pointer[error]
+	handoffs  atomic.Uint64
 	// gains holds the epoch in which each range was gained.
 	gains atomic.Pointer[freshness]
 
@@ -176,6 +178,19 @@ func (ss *stores) CatchUp(ctx context.Context, ranges shard.Set) error {
 	defer ss.mu.Unlock()
 	ss.gains.Store(new(ss.gains.Load().with(ranges, asOf)))
 	return nil
+}
+
+// Check tells the coordinator whether the sharded types that the program was set up with can be cached.
+// A form that is first read in a reconcile fails that read alone, as it would on a plain manager.
+func (ss *stores) Check(ctx context.Context) error {
+	err := ss.eachSharded(ctx, func(ctx context.Context, s *store) error {
+		if declared, _ := ss.of(s.kind.object); declared != s {
+			return nil
+		}
+		return s.shard.Check(ctx)
+	})
+	ss.lastCheck.Store(&err)
+	return err
 }
 
 // AttachGuards implements guard.Host.

@@ -103,9 +103,9 @@ func (l *controllerLab) cost(ctx context.Context, n, changes int) (cpu, heap []f
 	return cpu, heap, err
 }
 
-func newControllerLab(ctx context.Context, base *lab) (l *controllerLab, err error) {
+func newControllerLab(ctx context.Context, base *lab, binary string) (l *controllerLab, err error) {
 	l = &controllerLab{file: filepath.Join(base.dir, "history"), parents: base.pods / 5}
-	if l.server, err = base.start(ctx, ours, 0); err != nil {
+	if l.server, err = base.start(ctx, binary, 0); err != nil {
 		return nil, err
 	}
 	if l.log, err = history.Open(l.file); err != nil {
@@ -122,7 +122,7 @@ func controllerSuite(ctx context.Context, c config) (*report, error) {
 		return nil, err
 	}
 	defer base.close()
-	l, err := newControllerLab(ctx, base)
+	l, err := newControllerLab(ctx, base, ours)
 	if err != nil {
 		return nil, err
 	}

@@ -9,7 +9,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/kubeshard/kubeshard/test/internal/bundles"
 	"github.com/kubeshard/kubeshard/test/internal/history"
+	"github.com/kubeshard/kubeshard/test/internal/workload"
 )
 
 // handoffSamples holds seconds, by what they measure.
@@ -96,10 +98,7 @@ func (l *controllerLab) takeover(ctx context.Context) (float64, error) {
 
 // handoffs starts from 8 replicas.
 func (l *controllerLab) handoffs(ctx context.Context, runs int, result *report) error {
-	stop := func() error {
-		l.fleet.Remove(l.fleet.Running[0]).Stop()
-		return nil
-	}
+	stop := l.stopNewest
 	var calm, many, few handoffSamples
 	var takeovers []float64
 	for range runs {
@@ -124,13 +123,8 @@ func (l *controllerLab) handoffs(ctx context.Context, runs int, result *report) 
 			return err
 		}
 	}
-	for _, row := range []struct {
-		name   string
-		pauses []float64
-	}{{"7 and 8", many.pauses}, {"1 and 2", few.pauses}} {
-		p99 := quantile(row.pauses, 0.99)
-		result.add("pause for a moving object, between "+row.name+" replicas", fmt.Sprintf("median %.2f s, p99 %.2f s, of %d", median(row.pauses), p99, len(row.pauses)), verdict("p99 under 1 s", p99 < 1))
-	}
+	many.reportPauses(result, "7 and 8")
+	few.reportPauses(result, "1 and 2")
 	latency := func(s handoffSamples) string {
 		return fmt.Sprintf("median %.1f ms, p99 %.0f ms", 1e3*median(s.latencies), 1e3*quantile(s.latencies, 0.99))
 	}
@@ -141,4 +135,42 @@ func (l *controllerLab) handoffs(ctx context.Context, runs int, result *report) 
 	result.add("SIGKILL of one of 8 to the last takeover reconcile", fmt.Sprintf("median %.1f s, worst %.1f s", median(takeovers), worst),
 		verdict(fmt.Sprintf("the Lease's %v + 2 s, sync included", leaseDuration), worst <= leaseDuration.Seconds()+2))
 	return nil
+}
+
+// stopNewest scales down as a Deployment does.
+func (l *controllerLab) stopNewest() error {
+	l.fleet.Remove(l.fleet.Running[len(l.fleet.Running)-1]).Stop()
+	return nil
+}
+
+func (s *handoffSamples) reportPauses(result *report, between string) {
+	p99 := quantile(s.pauses, 0.99)
+	result.add("pause for a moving object, between "+between+" replicas",
+		fmt.Sprintf("median %.2f s, p99 %.2f s, of %d", median(s.pauses), p99, len(s.pauses)), verdict("p99 under 1 s", p99 < 1))
+}
+
+// stockHandoffSuite measures the pause where the default key is filtered in the client.
+func stockHandoffSuite(ctx context.Context, c config) (*report, error) {
+	base, err := newLab(ctx, c)
+	if err != nil {
+		return nil, err
+	}
+	defer base.close()
+	l, err := newControllerLab(ctx, base, stock)
+	if err != nil {
+		return nil, err
+	}
+	defer l.fleet.Kill()
+	if err := errors.Join(bundles.Create(ctx, l.objects, workload.Namespace, l.parents, 0), l.fleet.Grow(3)); err != nil {
+		return nil, err
+	}
+	var samples handoffSamples
+	for range c.runs {
+		if err := errors.Join(l.during(ctx, func() error { return l.fleet.Grow(1) }, &samples), l.during(ctx, l.stopNewest, &samples)); err != nil {
+			return nil, err
+		}
+	}
+	result := newReport("measure", "result", "target")
+	samples.reportPauses(result, "3 and 4")
+	return result, nil
 }

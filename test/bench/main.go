@@ -36,6 +36,10 @@ var suites = []suite{
 	{"informer", informerSuite},
 	{"controller", controllerSuite},
 	{"example", exampleSuite},
+	{"catchup", catchUpSuite},
+	{"stock-handoff", stockHandoffSuite},
+	{"group", groupSuite},
+	{"thousand", thousandSuite},
 	{"start", startSuite},
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -51,7 +52,12 @@ func newGroup(t *testing.T) *group {
 }
 
 func (g *group) join(changes ...func(*coordinator.Options)) *member {
+	return g.joinThrough(nil, changes...)
+}
+
+func (g *group) joinThrough(intercept func(*http.Request) (*http.Response, error), changes ...func(*coordinator.Options)) *member {
 	m := &member{net: newNetwork(g.t, "on"), registry: prometheus.NewRegistry(), result: make(chan error, 1)}
+	m.net.setIntercept(intercept)
 	options := coordinator.Options{Namespace: g.namespace, Group: "g", Timings: quick, Metrics: m.registry}
 	for _, change := range changes {
 		change(&options)
@@ -109,7 +115,7 @@ func (g *group) settle(members ...*member) {
 }
 
 func (g *group) list() []coordinationv1.Lease {
-	return Must(g.leases.List(g.t.Context(), metav1.ListOptions{}))(g.t).Items
+	return Must(g.leases.List(g.t.Context(), metav1.ListOptions{LabelSelector: "kubeshard.io/group"}))(g.t).Items
 }
 
 func (g *group) patch(name, patch string) {
@@ -143,6 +149,9 @@ func TestLoadEvensOutAndThenOnlyRenewalsAreWritten(t *testing.T) {
 	time.Sleep(10 * quick.RenewPeriod)
 	for i, m := range members {
 		calls := m.net.calls()[before[i]:]
+		if i == 0 { // The planner also writes its heartbeat.
+			calls = slices.DeleteFunc(calls, func(c call) bool { return c.method == http.MethodPut && strings.HasSuffix(c.path, ".bulletin") })
+		}
 		for _, c := range calls {
 			if c.method != http.MethodPut || c.path != calls[0].path || strings.HasSuffix(c.path, ".plan") || c.status > http.StatusOK {
 				t.Errorf("in a steady state: %v", c)

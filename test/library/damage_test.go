@@ -132,7 +132,7 @@ func TestRestoredLeaseIsNoStatement(t *testing.T) {
 			old := g.join(slowTimings)
 			var backup coordinationv1.Lease // from before it claimed anything
 			Eventually(t, func() error {
-				list := g.list()
+				list := slices.DeleteFunc(g.list(), func(l coordinationv1.Lease) bool { return l.Name == "g.plan" })
 				if len(list) != 1 || list[0].Spec.RenewTime.Equal(list[0].Spec.AcquireTime) {
 					return errors.New("not renewed yet")
 				}

@@ -87,12 +87,7 @@ func TestAnyControllerCanBeGuarded(t *testing.T) {
 				s.options.Fallback = sharded.FallbackNone
 				all := s.createParents("p")
 				var seen tally
-				built := map[int]bool{}
 				build := func(n *node) error {
-					if built[n.id] {
-						return nil
-					}
-					built[n.id] = true
 					return tc.build(n, reconcilerOf(func(ctx context.Context, request reconcile.Request) error {
 						var parent corev1.ConfigMap
 						err := n.GetClient().Get(ctx, request.NamespacedName, &parent)
@@ -100,13 +95,16 @@ func TestAnyControllerCanBeGuarded(t *testing.T) {
 						return err
 					}))
 				}
-				if !tc.late {
-					s.wire = build
+				s.wire = build
+				if tc.late {
+					s.wire = func(n *node) error {
+						return n.Add(manager.RunnableFunc(func(context.Context) error {
+							time.Sleep(3 * quick.LeaseDuration / 2) // The first replica has its share by then.
+							return build(n)
+						}))
+					}
 				}
 				s.throughScaling(func(round int) {
-					for _, n := range s.nodes {
-						Check(s, build(n))
-					}
 					for _, parent := range all {
 						s.annotate(parent, fmt.Sprint(round))
 					}

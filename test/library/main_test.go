@@ -19,9 +19,12 @@ import (
 
 	"github.com/go-logr/logr"
 	"github.com/prometheus/client_golang/prometheus"
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
@@ -100,6 +103,7 @@ type call struct {
 	method, path string
 	query        url.Values
 	status       int
+	ctx          context.Context
 }
 
 func (c call) isList() bool { return c.query.Has("limit") }
@@ -130,7 +134,7 @@ func (b balancer) RoundTrip(req *http.Request) (resp *http.Response, err error) 
 	req = req.Clone(ctx)
 	b.mu.Lock()
 	i := len(b.requests)
-	b.requests, b.open = append(b.requests, call{method: req.Method, path: req.URL.Path, query: req.URL.Query()}), append(b.open, cancel)
+	b.requests, b.open = append(b.requests, call{method: req.Method, path: req.URL.Path, query: req.URL.Query(), ctx: ctx}), append(b.open, cancel)
 	intercept := b.intercept
 	b.mu.Unlock()
 	req.URL.Host = b.servers[(i+i/5)%len(b.servers)].Address() // in no step with a client's own cycle
@@ -211,6 +215,18 @@ func (n *network) setLag(lag time.Duration, resource string) {
 	}
 }
 
+// lagLongWatches delays what all but the briefest watches deliver from now on.
+func (n *network) lagLongWatches(lag time.Duration) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.lag = func(req *http.Request) time.Duration {
+		if len(req.URL.Query().Get("timeoutSeconds")) > 1 {
+			return lag
+		}
+		return 0
+	}
+}
+
 func (n *network) setIntercept(intercept func(*http.Request) (*http.Response, error)) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -231,6 +247,20 @@ func (n *network) calls() []call {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	return slices.Clone(n.requests)
+}
+
+// watching counts the open watches with a label selector.
+func (n *network) watching(selector string) (count int) {
+	for _, c := range n.calls() {
+		if c.query.Has("watch") && c.query.Get("labelSelector") == selector && c.ctx.Err() == nil {
+			count++
+		}
+	}
+	return count
+}
+
+func leaseIn(t *testing.T, req *http.Request) *coordinationv1.Lease {
+	return Must(runtime.Decode(scheme.Codecs.UniversalDeserializer(), Must(io.ReadAll(req.Body))(t)))(t).(*coordinationv1.Lease)
 }
 
 func failure(code int, reason metav1.StatusReason) *http.Response {

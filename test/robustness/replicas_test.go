@@ -2,7 +2,6 @@
 package robustness
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -32,6 +31,8 @@ var faultCount = flag.Int("faults", 11, "the number of faults to inject")
 const (
 	leaseDuration = 2 * time.Second
 	parents       = 150
+	// unchanged is how many parents are never written again, so that only a handoff can enqueue them.
+	unchanged = 50
 )
 
 // rig is two API servers on one etcd, some replicas behind a load balancer each, and a writer.
@@ -44,6 +45,9 @@ type rig struct {
 	fleet   *bundles.Fleet
 	proxies map[*bundles.Replica]*tcpproxy.Proxy
 	log     *history.Log
+	args    []string
+	// released is the chance that a new replica is of the last release.
+	released float64
 	// stopWriter waits for the last write.
 	stopWriter func()
 }
@@ -59,9 +63,8 @@ func newRig(t *testing.T, servers int, args ...string) *rig {
 	Check(t, bundles.Install(t.Context(), config))
 	config.Host, config.Timeout = "https://"+r.balancer().Address(), 2*time.Second
 	r.client, r.log = Must(kubernetes.NewForConfig(config))(t), Must(history.Open(filepath.Join(dir, "history")))(t)
-	r.fleet = &bundles.Fleet{Binary: Binary("../tools/replica"), Dir: dir, Server: r.servers[0], Args: append([]string{
-		"--history", filepath.Join(dir, "history"), "--lease-duration", leaseDuration.String(), "--work=30ms", "--requeue=1s",
-	}, args...)}
+	r.fleet = &bundles.Fleet{Dir: dir, Server: r.servers[0]}
+	r.args = append([]string{"--history", filepath.Join(dir, "history"), "--lease-duration", leaseDuration.String(), "--work=60ms"}, args...)
 	t.Cleanup(r.fleet.Kill)
 
 	objects := Must(bundles.Client(config))(t)
@@ -75,7 +78,7 @@ func newRig(t *testing.T, servers int, args ...string) *rig {
 		rng := rand.New(rand.NewPCG(*Seed, 1))
 		// A write that fails under a fault may or may not be stored. Only confirmed ones are owed a reconcile.
 		for n, live := 1, parents; ctx.Err() == nil; n++ {
-			if i := rng.IntN(live); n%400 == 0 && live > parents*2/3 {
+			if i := unchanged + rng.IntN(live-unchanged); n%400 == 0 && live > parents*2/3 {
 				live--
 				r.log.Record(history.Event{Kind: history.Deleted, Object: bundles.Name(live)})
 				_ = objects.Namespace("default").Delete(ctx, bundles.Name(live), metav1.DeleteOptions{})
@@ -100,6 +103,10 @@ func (r *rig) balancer() *tcpproxy.Proxy {
 
 func (r *rig) add() *bundles.Replica {
 	proxy := r.balancer()
+	r.fleet.Binary, r.fleet.Args = Binary("../tools/replica"), append(slices.Clip(r.args), "--depend-on", bundles.Name(0))
+	if r.rng.Float64() < r.released {
+		r.fleet.Binary, r.fleet.Args = Binary("../tools/replica-released"), r.args
+	}
 	replica := Must(r.fleet.Add(proxy.Address()))(r.t)
 	r.proxies[replica] = proxy
 	// A replica that cannot reach a server at its start exits, to be restarted by its kubelet.
@@ -152,6 +159,32 @@ func (r *rig) settle() {
 	})
 }
 
+func (r *rig) roll() {
+	for _, old := range slices.Clone(r.fleet.Running) {
+		r.add()
+		r.stop(old)
+	}
+}
+
+// planner returns the replica that wrote the bulletin or is the oldest, as the releases differ, or else any.
+func (r *rig) planner() *bundles.Replica {
+	var identities []string
+	bulletin, err := r.client.CoordinationV1().Leases(bundles.LeaseNamespace).Get(r.t.Context(), leases.BulletinName(bundles.Group), metav1.GetOptions{})
+	members := r.members()
+	if err == nil && len(members) > 0 && members[0].ReadsBulletin() {
+		identities = append(identities, *bulletin.Spec.HolderIdentity)
+	}
+	for _, member := range members {
+		identities = append(identities, member.Identity)
+	}
+	for _, identity := range identities {
+		if i := slices.Index(r.fleet.Identities(), identity); i >= 0 {
+			return r.fleet.Running[i]
+		}
+	}
+	return r.anyReplica()
+}
+
 type fault struct {
 	name   string
 	inject func(*rig)
@@ -160,22 +193,9 @@ type fault struct {
 var faults = []fault{
 	{"scale up", func(r *rig) { r.add() }},
 	{"scale down", func(r *rig) { r.stop(r.anyReplica()) }},
-	{"rolling restart", func(r *rig) {
-		for _, old := range slices.Clone(r.fleet.Running) {
-			r.add()
-			r.stop(old)
-		}
-	}},
+	{"rolling restart", (*rig).roll},
 	{"SIGKILL", func(r *rig) { r.kill(r.anyReplica()) }},
-	{"SIGKILL of the planner", func(r *rig) {
-		var planner *bundles.Replica
-		for _, member := range r.members() {
-			if i := slices.Index(r.fleet.Identities(), member.Identity); i >= 0 {
-				planner = cmp.Or(planner, r.fleet.Running[i])
-			}
-		}
-		r.kill(cmp.Or(planner, r.anyReplica()))
-	}},
+	{"SIGKILL of the planner", func(r *rig) { r.kill(r.planner()) }},
 	{"SIGKILL in mid-handoff", func(r *rig) {
 		r.settle()
 		giver, taker := r.anyReplica(), r.add()
@@ -212,9 +232,34 @@ var faults = []fault{
 
 func TestReplicasUnderFaults(t *testing.T) {
 	r := newRig(t, 2)
+	r.inject(*faultCount)
+	r.check()
+}
+
+// The group starts on the last release, is upgraded, and is rolled back. Faults strike while either release plans for the other.
+func TestReleasesShareAGroupUnderFaults(t *testing.T) {
+	r := newRig(t, 2)
+	r.released = 1
+	for range 3 {
+		r.add()
+	}
+	for _, released := range []float64{0, 1} {
+		r.settle()
+		r.released = released
+		r.add()
+		r.settle() // The oldest is of the other release.
+		r.roll()
+		r.settle()
+	}
+	r.released = 0.5
+	r.inject(*faultCount)
+	r.check()
+}
+
+func (r *rig) inject(count int) {
 	injected := map[string]int{}
 	var order []int
-	for n := range *faultCount {
+	for n := range count {
 		for len(r.fleet.Running) < 3 {
 			r.add()
 		}
@@ -234,14 +279,22 @@ func TestReplicasUnderFaults(t *testing.T) {
 		injected[f.name]++
 		f.inject(r)
 	}
+	r.t.Log(injected)
+}
+
+func (r *rig) check() {
+	t := r.t
 	r.settle()
 	r.stopWriter()
-	Eventually(t, func() error { return errors.Join(history.Unreconciled(Must(r.log.Read())(t))...) })
+	Eventually(t, func() error {
+		events := Must(r.log.Read())(t)
+		return errors.Join(append(history.Unreconciled(events), history.Abandoned(events)...)...)
+	})
 	for len(r.fleet.Running) > 0 {
 		r.stop(r.anyReplica())
 	}
 	summary, err := history.Check(Must(r.log.Read())(t))
-	t.Logf("%+v after %v", summary, injected)
+	t.Logf("%+v", summary)
 	if Check(t, err); summary.Handoffs == 0 || summary.Children < parents {
 		t.Error("the history is too thin to show anything")
 	}

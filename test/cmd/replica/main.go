@@ -40,7 +40,7 @@ var (
 	historyFile   = flag.String("history", "", "the file to append to")
 	leaseDuration = flag.Duration("lease-duration", 15*time.Second, "the other timings scale with it")
 	workTime      = flag.Duration("work", 0, "how long each reconcile lingers")
-	requeue       = flag.Duration("requeue", 0, "how soon each object is reconciled again")
+	dependency    = flag.String("depend-on", "", "a Bundle that every reconcile reads too")
 	noDrain       = flag.Bool("break-drain", false, "a bug on purpose: let work go on after Reconcile has returned")
 )
 
@@ -123,6 +123,9 @@ func (r *reconciler) Reconcile(ctx context.Context, request ctrl.Request) (ctrl.
 			e.Generation = bundle.Generation
 		}
 	}
+	if *dependency != "" && apierrors.IsNotFound(r.Get(ctx, client.ObjectKey{Namespace: request.Namespace, Name: *dependency}, &api.Bundle{})) {
+		r.record(history.Event{Kind: history.Missing, Object: *dependency})
+	}
 	finish := func(ctx context.Context, linger time.Duration) {
 		select {
 		case <-time.After(linger):
@@ -137,10 +140,7 @@ func (r *reconciler) Reconcile(ctx context.Context, request ctrl.Request) (ctrl.
 	} else {
 		finish(ctx, *workTime)
 	}
-	if err != nil {
-		return ctrl.Result{}, client.IgnoreNotFound(err)
-	}
-	return ctrl.Result{RequeueAfter: *requeue}, nil
+	return ctrl.Result{}, client.IgnoreNotFound(err)
 }
 
 func (r *reconciler) ensureChild(ctx context.Context, bundle *api.Bundle, name string, note func(history.Kind)) error {

@@ -65,7 +65,8 @@ func Shares(ctx context.Context, client kubernetes.Interface, identities []strin
 		if err != nil {
 			return nil, err
 		}
-		shares[member.Identity], all, total = member.Claims.Fraction(), all.Or(member.Claims), total+member.Claims.Len()
+		worked := slots.Touching(member.Claims.Difference(member.Idle.Set))
+		shares[member.Identity], all, total = worked.Fraction(), all.Or(worked), total+slots.Touching(member.Claims.Set).Len()
 	}
 	settled := len(list.Items) == len(identities)+1 && all.Len() == slots.Count && total == slots.Count
 	for _, identity := range identities {

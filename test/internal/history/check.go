@@ -14,6 +14,8 @@ var (
 	ErrUnreconciled = errors.New("the last generation was not reconciled")
 	ErrCreatedTwice = errors.New("a child was created twice")
 	ErrFalseDelete  = errors.New("an object that exists was taken for deleted")
+	ErrAbandoned    = errors.New("an object that changed hands was not reconciled")
+	ErrDisturbed    = errors.New("an object that stayed and did not change was reconciled again")
 )
 
 // span is one reconcile.
@@ -69,7 +71,9 @@ func Check(events []Event) (Summary, error) {
 	byID, byObject := spansOf(events)
 	summary := Summary{Reconciles: len(byID)}
 	var all []error
-	for _, problems := range [][]error{checkOwners(byObject, &summary), checkChildren(events, byID, &summary), checkDeletions(events), Unreconciled(events)} {
+	for _, problems := range [][]error{
+		checkOwners(byObject, &summary), checkChildren(events, byID, &summary), checkDeletions(events), Unreconciled(events), checkUndisturbed(events),
+	} {
 		all = append(all, problems[:min(3, len(problems))]...)
 	}
 	return summary, errors.Join(all...)

@@ -2,6 +2,7 @@ package history
 
 import (
 	"errors"
+	"slices"
 	"testing"
 	"time"
 )
@@ -27,13 +28,18 @@ func TestCheckerCatchesEachViolation(t *testing.T) {
 		"unreconciled":        {[]Event{start("a", 1), end("a", false), {Kind: Wrote, Generation: 2}}, ErrUnreconciled},
 		"only cancelled":      {[]Event{{Kind: Wrote, Generation: 1}, start("a", 1), end("a", true)}, ErrUnreconciled},
 		"stale cache":         {[]Event{start("a", 1), by(Created, "a"), end("a", false), start("b", 2), by(Creating, "b"), end("b", false)}, ErrCreatedTwice},
+		"disturbed":           {slices.Repeat([]Event{start("a", 1), end("a", false)}, 4), ErrDisturbed},
+		"released":            {[]Event{start("a", 1), end("a", false), by(Released, "a")}, ErrAbandoned},
+		"left behind":         {[]Event{start("a", 1), end("a", false), by(Killed, "a")}, ErrAbandoned},
+		"released late":       {[]Event{start("a", 1), end("a", false), start("b", 2), end("b", false), by(Released, "a")}, nil},
 		"deleted":             {[]Event{{Kind: Deleted}, by(Missing, "a")}, nil},
 		"evicted":             {[]Event{by(Missing, "a"), {Kind: Deleted}}, ErrFalseDelete},
 	} {
 		for i := range tc.events {
 			tc.events[i].Time, tc.events[i].Object = time.Unix(int64(i), 0), "o"
 		}
-		if _, err := Check(tc.events); !errors.Is(err, tc.want) {
+		_, err := Check(tc.events)
+		if err := errors.Join(append(Abandoned(tc.events), err)...); !errors.Is(err, tc.want) {
 			t.Errorf("%s: got %v, want %v", name, err, tc.want)
 		}
 	}

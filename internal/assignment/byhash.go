@@ -1,8 +1,10 @@
-package slots
+package assignment
 
 import (
 	"cmp"
 	"slices"
+
+	"github.com/kubeshard/kubeshard/internal/slots"
 )
 
 const (
@@ -13,28 +15,29 @@ const (
 	nobody    = -1
 )
 
-// Assign divides all slots among members, given what each has now. A newcomer has the empty
-// set, and slots that no member has are free. It moves little more than it must, and keeps
+// byHash divides all slots among members, given what each has now. A newcomer has the empty
+// set, and slots that no member has are free. Of two members that have a slot, the first keeps it.
+// It moves little more than it must, and keeps
 // each member's slots in few runs, since each run is a range in a selector.
-func Assign(current []Set) []Set {
+func byHash(current []slots.Set) []slots.Set {
 	if len(current) == 0 {
 		return nil
 	}
-	mean := float64(Count) / float64(len(current))
-	a := &assignment{
-		sets: make([]Set, len(current)), sizes: make([]int, len(current)),
+	mean := float64(slots.Count) / float64(len(current))
+	a := &division{
+		sets: make([]slots.Set, len(current)), sizes: make([]int, len(current)),
 		fair: int(mean), low: min(int(mean), int(mean*(1-tolerance))+1), high: max(int(mean)+1, int(mean*(1+tolerance))),
 	}
 	for slot := range a.owners {
 		a.owners[slot] = nobody
-		a.free.Add(slot)
 	}
+	a.free = slots.Every()
 	var newcomers []int
 	for member, set := range current {
 		if set.Empty() {
 			newcomers = append(newcomers, member)
 		}
-		for _, r := range set.And(a.free).runs() {
+		for _, r := range set.And(a.free).Runs() {
 			a.give(r, member)
 		}
 	}
@@ -60,71 +63,71 @@ func Assign(current []Set) []Set {
 	return a.sets
 }
 
-type assignment struct {
-	owners          [Count]int
-	sets            []Set
+type division struct {
+	owners          [slots.Count]int
+	sets            []slots.Set
 	sizes           []int
-	free            Set
+	free            slots.Set
 	low, fair, high int
 }
 
-func (a *assignment) set(member int) *Set {
+func (a *division) set(member int) *slots.Set {
 	if member == nobody {
 		return &a.free
 	}
 	return &a.sets[member]
 }
 
-func (a *assignment) ownerOf(slot int) int {
-	if slot < 0 || slot >= Count {
+func (a *division) ownerOf(slot int) int {
+	if slot < 0 || slot >= slots.Count {
 		return nobody
 	}
 	return a.owners[slot]
 }
 
-func (a *assignment) smallest() int { return slices.Index(a.sizes, slices.Min(a.sizes)) }
+func (a *division) smallest() int { return slices.Index(a.sizes, slices.Min(a.sizes)) }
 
 // give hands over a run that has one owner.
-func (a *assignment) give(r run, to int) {
-	from := a.owners[r.first]
-	var moved Set
-	for slot := r.first; slot <= r.last; slot++ {
+func (a *division) give(r slots.Run, to int) {
+	from := a.owners[r.First]
+	var moved slots.Set
+	for slot := r.First; slot <= r.Last; slot++ {
 		a.owners[slot] = to
-		moved.Add(slot)
 	}
+	moved.AddRun(r)
 	*a.set(from), a.sets[to] = a.set(from).Minus(moved), a.sets[to].Or(moved)
-	if a.sizes[to] += r.len(); from != nobody {
-		a.sizes[from] -= r.len()
+	if a.sizes[to] += r.Len(); from != nobody {
+		a.sizes[from] -= r.Len()
 	}
 }
 
 // giveEdge hands over up to n slots of a run, from the end that touches the receiver if one does.
-func (a *assignment) giveEdge(r run, to, n int) int {
-	n = min(n, r.len())
-	if a.ownerOf(r.first-1) == to {
-		a.give(run{r.first, r.first + n - 1}, to)
+func (a *division) giveEdge(r slots.Run, to, n int) int {
+	n = min(n, r.Len())
+	if a.ownerOf(r.First-1) == to {
+		a.give(slots.Run{First: r.First, Last: r.First + n - 1}, to)
 	} else {
-		a.give(run{r.last - n + 1, r.last}, to)
+		a.give(slots.Run{First: r.Last - n + 1, Last: r.Last}, to)
 	}
 	return n
 }
 
-func shortestFirst(runs []run) []run {
-	slices.SortStableFunc(runs, func(x, y run) int { return cmp.Compare(x.len(), y.len()) })
+func shortestFirst(runs []slots.Run) []slots.Run {
+	slices.SortStableFunc(runs, func(x, y slots.Run) int { return cmp.Compare(x.Len(), y.Len()) })
 	return runs
 }
 
 // move hands over up to n slots, in the way that makes the fewest new runs.
-func (a *assignment) move(from, to, n int) {
+func (a *division) move(from, to, n int) {
 	for n > 0 && !a.set(from).Empty() {
-		runs := shortestFirst(a.set(from).runs())
-		touching := slices.IndexFunc(runs, func(r run) bool { return a.ownerOf(r.first-1) == to || a.ownerOf(r.last+1) == to })
+		runs := shortestFirst(a.set(from).Runs())
+		touching := slices.IndexFunc(runs, func(r slots.Run) bool { return a.ownerOf(r.First-1) == to || a.ownerOf(r.Last+1) == to })
 		n -= a.giveEdge(runs[max(touching, 0)], to, n)
 	}
 }
 
 // fill raises a member to size, from free slots and then from the largest members.
-func (a *assignment) fill(member, size int) {
+func (a *division) fill(member, size int) {
 	a.move(nobody, member, size-a.sizes[member])
 	for a.sizes[member] < size {
 		from := slices.Index(a.sizes, slices.Max(a.sizes))
@@ -133,9 +136,9 @@ func (a *assignment) fill(member, size int) {
 }
 
 // neighbourWithRoom returns the smaller of the run's neighbours, if it can take n more slots.
-func (a *assignment) neighbourWithRoom(r run, n int) int {
+func (a *division) neighbourWithRoom(r slots.Run, n int) int {
 	best := nobody
-	for _, neighbour := range []int{a.ownerOf(r.first - 1), a.ownerOf(r.last + 1)} {
+	for _, neighbour := range []int{a.ownerOf(r.First - 1), a.ownerOf(r.Last + 1)} {
 		if neighbour != nobody && a.sizes[neighbour]+n <= a.high && (best == nobody || a.sizes[neighbour] < a.sizes[best]) {
 			best = neighbour
 		}
@@ -143,9 +146,9 @@ func (a *assignment) neighbourWithRoom(r run, n int) int {
 	return best
 }
 
-func (a *assignment) shareOutFree() {
+func (a *division) shareOutFree() {
 	for !a.free.Empty() {
-		r := shortestFirst(a.free.runs())[0]
+		r := shortestFirst(a.free.Runs())[0]
 		to := a.neighbourWithRoom(r, 1)
 		if to == nobody {
 			to = a.smallest()
@@ -154,11 +157,11 @@ func (a *assignment) shareOutFree() {
 	}
 }
 
-func (a *assignment) tidy(member int) {
-	runs := shortestFirst(a.sets[member].runs())
+func (a *division) tidy(member int) {
+	runs := shortestFirst(a.sets[member].Runs())
 	excess := len(runs) - tidyAbove
 	for _, r := range runs {
-		if to := a.neighbourWithRoom(r, r.len()); excess > 0 && to != nobody && a.sizes[member]-r.len() >= a.low {
+		if to := a.neighbourWithRoom(r, r.Len()); excess > 0 && to != nobody && a.sizes[member]-r.Len() >= a.low {
 			a.give(r, to)
 			excess--
 		}

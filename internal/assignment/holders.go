@@ -1,0 +1,144 @@
+package assignment
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/membership"
+	"github.com/kubeshard/kubeshard/internal/slots"
+)
+
+// chooseHolders returns the seats that are to have shares, and notes in the others why they stand by.
+func (p *planning) chooseHolders() []*seat {
+	var unreachable, sick, fit []*seat
+	for _, s := range p.seats {
+		switch {
+		case s.peer == nil && s.holds():
+			unreachable = append(unreachable, s) // Its share stays until it is back under a new name, or has expired.
+		case s.is(leases.Able), s.is(leases.Reserve) && !p.underRelease:
+			fit = append(fit, s)
+		case s.is(leases.Unable) && s.holds() && !p.underRelease:
+			sick = append(sick, s)
+		}
+	}
+	// When all fall sick together, the cause is outside. The first to recover must not be given everything.
+	if len(fit) == 0 && len(sick) > 1 {
+		p.Memory.RecoveryFor = p.LeaseDuration
+	}
+
+	var holders, newcomers []*seat
+	for _, s := range p.withAllDuties(fit) {
+		if s.holds() {
+			holders = append(holders, s)
+		} else {
+			newcomers = append(newcomers, s)
+		}
+	}
+	holders = append(holders, unreachable...)
+	for _, s := range sick {
+		// Members notice a common cause one after the other, and the last must not be given everything either.
+		sudden := p.Now.Sub(s.peer.StandingSince) < p.LeaseDuration/3 && s.peer.Record.Idle.IsEmpty()
+		if len(fit) > 0 && (sudden || p.Memory.RecoveryFor > 0 || p.afterOutage) {
+			holders = append(holders, s)
+		}
+	}
+	p.noteRollout(len(holders))
+	return append(holders, p.admit(newcomers, holders)...)
+}
+
+// admit returns the newcomers that get a share now.
+func (p *planning) admit(newcomers, holders []*seat) (admitted []*seat) {
+	slices.SortFunc(newcomers, func(a, b *seat) int { return a.peer.Compare(b.peer) })
+	lastHeard := lastHeardByIdentity(holders)
+	for _, s := range newcomers {
+		s.Standby = cmp.Or(p.distrust(s, lastHeard), p.surplus(s, len(holders)+len(admitted)))
+		if s.Standby == "" {
+			admitted = append(admitted, s)
+		}
+	}
+	if len(holders)+len(admitted) == 0 {
+		admitted = newcomers[:min(len(newcomers), slots.Count)] // A doubtful worker is better than none.
+		for _, s := range admitted {
+			s.Standby = ""
+		}
+	}
+	p.noteGrowth(len(holders), admitted)
+	return admitted
+}
+
+// surplus says why a newcomer is not needed beside so many holders, or returns "".
+func (p *planning) surplus(s *seat, holders int) string {
+	switch {
+	case holders >= slots.Count:
+		return "there are more replicas than slots"
+	case p.Memory.RolloutFor > 0 && holders >= p.Memory.RolloutSize && p.Now.Sub(s.peer.StandingSince) < p.LeaseDuration:
+		return "a rolling update seems to be under way; it will take over from the next replica that stops"
+	default:
+		return ""
+	}
+}
+
+// withAllDuties returns the seats that do all that any other does, and notes in the rest what they lack.
+func (p *planning) withAllDuties(fit []*seat) []*seat {
+	model := mostDutiful(fit)
+	// Controllers that start while their replicas run do not start in all at one moment.
+	changing := !p.DutiesChangedAt.IsZero() && p.Now.Sub(p.DutiesChangedAt) < p.LeaseDuration
+	return slices.DeleteFunc(slices.Clone(fit), func(s *seat) bool {
+		record := s.peer.Record
+		if sameDuties(record, model.peer.Record) || changing && s.holds() {
+			return false
+		}
+		lacks, extra := membership.Lacks(record, model.peer.Record), membership.Lacks(model.peer.Record, record)
+		// Between releases only resources can be compared, and a child type may have been swapped for another.
+		comparable := record.ReadsBulletin() && model.peer.Record.ReadsBulletin()
+		if len(lacks) == 0 || len(extra) > 0 && !comparable {
+			return false
+		}
+		s.Standby = "it does not work on " + strings.Join(lacks, ", ") + ", as others do"
+		if len(extra) > 0 {
+			s.Standby += fmt.Sprintf(", and they do not work on %s; add and remove controllers in separate updates", strings.Join(extra, ", "))
+			s.Refused = model.holds() && !changing && !s.holds() && record.Had.IsEmpty()
+		}
+		return true
+	})
+}
+
+func sameDuties(a, b leases.Member) bool {
+	return a.ReadsBulletin() == b.ReadsBulletin() && slices.Equal(a.Duties, b.Duties) && maps.Equal(a.Resources, b.Resources)
+}
+
+// mostDutiful returns a seat whose duties no other's include. Of several it prefers one with a share, and then the oldest.
+func mostDutiful(fit []*seat) (model *seat) {
+	var kinds []*seat
+	for _, s := range fit {
+		i := slices.IndexFunc(kinds, func(kind *seat) bool { return sameDuties(kind.peer.Record, s.peer.Record) })
+		if i < 0 {
+			kinds = append(kinds, s)
+		} else if precedes(s, kinds[i]) {
+			kinds[i] = s
+		}
+	}
+	for _, s := range kinds {
+		exceeded := slices.ContainsFunc(kinds, func(other *seat) bool {
+			return len(membership.Lacks(other.peer.Record, s.peer.Record)) == 0 && len(membership.Lacks(s.peer.Record, other.peer.Record)) > 0
+		})
+		if !exceeded && (model == nil || precedes(s, model)) {
+			model = s
+		}
+	}
+	if model == nil && len(kinds) > 0 {
+		return kinds[0] // Across releases, inclusion can go round in a circle.
+	}
+	return model
+}
+
+func precedes(a, b *seat) bool {
+	if a.holds() != b.holds() {
+		return a.holds()
+	}
+	return a.peer.Compare(b.peer) < 0
+}

@@ -1,0 +1,129 @@
+package assignment
+
+import (
+	"slices"
+	"time"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+)
+
+// These are in Lease durations.
+const (
+	// rolloutStep is the longest time between two steps of one rolling update.
+	rolloutStep = 4
+	// crashMemory outlasts the longest hold-back and a kubelet's longest back-off together.
+	crashMemory, longestHoldBack = 80, 20
+)
+
+// maxCrashes bounds the identities that are remembered.
+const maxCrashes = 32
+
+func aged(m leases.Memory, by time.Duration) leases.Memory {
+	for _, countdown := range []*time.Duration{&m.NewestFor, &m.RolloutFor, &m.RecoveryFor} {
+		*countdown = max(0, *countdown-by)
+	}
+	if m.NewestFor == 0 {
+		m.Newest, m.SizeBefore = "", 0
+	}
+	if m.RolloutFor == 0 {
+		m.RolloutSize = 0
+	}
+	var crashes []leases.Crashes
+	for _, c := range m.Crashes {
+		if c.For -= by; c.For > 0 {
+			crashes = append(crashes, c)
+		}
+	}
+	m.Crashes = crashes
+	return m
+}
+
+func (p *planning) noteGrowth(holders int, admitted []*seat) {
+	if holders > 0 && len(admitted) > 0 {
+		p.Memory.Newest, p.Memory.NewestFor, p.Memory.SizeBefore = admitted[len(admitted)-1].name, rolloutStep*p.LeaseDuration, holders
+	}
+}
+
+// noteRollout recognises a rolling update by its first step: a member joins, and an older one stops. A surge
+// pod that is given a share makes objects move twice, so later ones wait for the share of a member that stops.
+func (p *planning) noteRollout(holders int) {
+	newest := p.Members[p.Memory.Newest]
+	for _, s := range p.seats {
+		switch {
+		case !s.is(leases.Stopping) || !s.holds():
+		case p.Memory.RolloutFor > 0:
+			p.Memory.RolloutFor = rolloutStep * p.LeaseDuration
+		case newest != nil && s.peer != newest && !newest.Lease.CreationTimestamp.Before(&s.peer.Lease.CreationTimestamp):
+			p.Memory.RolloutFor, p.Memory.RolloutSize = rolloutStep*p.LeaseDuration, max(holders, p.Memory.SizeBefore)
+		}
+	}
+}
+
+// noteCrashes counts the members that have expired since the last plan.
+func (p *planning) noteCrashes() {
+	var expired []string
+	for name := range p.Planned() {
+		if peer := p.Peers[name]; peer != nil && peer.Err == nil && !p.Present[name] && !p.Ended[name] && !p.afterOutage {
+			expired = append(expired, name)
+		}
+	}
+	slices.Sort(expired)
+	for _, name := range expired {
+		identity := p.Peers[name].Record.Identity
+		// Several replicas may have one identity, which then says nothing of any.
+		if slices.ContainsFunc(p.seats, func(s *seat) bool { return s.holds() && s.peer != nil && s.peer.Record.Identity == identity }) {
+			continue
+		}
+		crashes := p.crashesOf(identity)
+		if crashes.Last == name {
+			continue
+		}
+		others := slices.DeleteFunc(p.Memory.Crashes, func(c leases.Crashes) bool { return c.Identity == identity })
+		p.Memory.Crashes = append(others[max(0, len(others)-maxCrashes+1):], leases.Crashes{
+			Identity: identity, Count: crashes.Count + 1, Last: name, For: crashMemory * p.LeaseDuration,
+		})
+	}
+}
+
+func (p *planning) crashesOf(identity string) leases.Crashes {
+	for _, c := range p.Memory.Crashes {
+		if c.Identity == identity {
+			return c
+		}
+	}
+	return leases.Crashes{}
+}
+
+// lastHeardByIdentity returns, for each identity, the revision of the holder that has been silent for longest.
+func lastHeardByIdentity(holders []*seat) map[string]uint64 {
+	lastHeard := make(map[string]uint64, len(holders))
+	for _, s := range holders {
+		if s.peer == nil {
+			continue
+		}
+		identity, revision := s.peer.Record.Identity, leases.Revision(s.peer.Lease)
+		if earliest, found := lastHeard[identity]; !found || revision < earliest {
+			lastHeard[identity] = revision
+		}
+	}
+	return lastHeard
+}
+
+// distrust says why a newcomer might stall a share that a healthy member works on now, or returns "".
+func (p *planning) distrust(s *seat, lastHeard map[string]uint64) string {
+	record := s.peer.Record
+	if s.is(leases.Reserve) {
+		return "it was unable to work a short while ago"
+	}
+	if record.Replaces != "" {
+		return "" // Its process has not ended.
+	}
+	if revision, found := lastHeard[record.Identity]; found && revision < s.peer.FirstRevision {
+		return "it may be the restart of a replica that has not expired yet"
+	}
+	count := p.crashesOf(record.Identity).Count
+	if count > 1 && p.Now.Sub(s.peer.FirstSeenAt) < min(p.LeaseDuration<<min(count-1, 8), longestHoldBack*p.LeaseDuration) {
+		return "it has crashed repeatedly, and is held back until it has run for longer"
+	}
+	return ""
+}

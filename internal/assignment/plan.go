@@ -1,0 +1,164 @@
+// Package assignment decides who should own what. It does no I/O and reads no clock.
+// A wrong plan can delay work and cannot double it, so nothing here bears on safety but who is listed.
+package assignment
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/membership"
+	"github.com/kubeshard/kubeshard/internal/slots"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// Input is all that a plan depends on. Every delay is a multiple of the observer's LeaseDuration.
+type Input struct {
+	*membership.Census
+	Now time.Time
+	// Memory is the result of the last call, which was Elapsed ago.
+	Memory  leases.Memory
+	Elapsed time.Duration
+	// ReturnedAt is when the planner joined again after losing its Lease, or zero.
+	ReturnedAt time.Time
+}
+
+// A seat is one entry of the plan that is being made.
+type seat struct {
+	name string
+	// peer is nil for someone whose Lease is missing, damaged or expired.
+	peer *membership.Peer
+	leases.Share
+}
+
+func (s *seat) holds() bool { return !s.Slots.IsEmpty() }
+
+func (s *seat) is(standing leases.Standing) bool {
+	return s.peer != nil && s.peer.Record.EffectiveStanding() == standing
+}
+
+type planning struct {
+	Input
+	seats []*seat
+	// underRelease is set while a member of release 0.1.0 is the oldest, and so plans too. It
+	// undoes any change to who is listed, and takes away the share of a member that is not able.
+	underRelease bool
+	// afterOutage is set while the members of a group that lost its Leases together are coming back.
+	afterOutage bool
+}
+
+// Next returns the plan for a census. Given its own result, it changes nothing until the group does or time passes.
+func Next(in Input) (leases.Plan, leases.Memory) {
+	p := &planning{Input: in}
+	p.Memory = aged(in.Memory, in.Elapsed)
+	oldest := in.Oldest()
+	p.underRelease = in.HasPlan() && oldest != nil && !oldest.Record.ReadsBulletin()
+	p.afterOutage = p.isAfterOutage()
+	p.fillSeats()
+	p.noteCrashes()
+	p.divide(p.chooseHolders())
+
+	plan := leases.Plan{Members: make(map[string]leases.Share, len(p.seats))}
+	for _, s := range p.seats {
+		plan.Members[s.name] = s.Share
+	}
+	return plan, p.Memory
+}
+
+// isAfterOutage is true until no member has come back for one Lease duration, and for three at most.
+func (p *planning) isAfterOutage() bool {
+	if p.ReturnedAt.IsZero() || p.Now.Sub(p.ReturnedAt) > 3*p.LeaseDuration {
+		return false
+	}
+	latest := p.ReturnedAt
+	for _, peer := range p.Members {
+		if peer.Record.Replaces != "" && peer.FirstSeenAt.After(latest) {
+			latest = peer.FirstSeenAt
+		}
+	}
+	return p.Now.Sub(latest) < p.LeaseDuration
+}
+
+func (p *planning) fillSeats() {
+	listed := map[string]bool{}
+	for name, share := range p.Planned() {
+		awaited := p.afterOutage && !p.Ended[name] && !share.Slots.IsEmpty()
+		if p.Present[name] || awaited || p.underRelease {
+			listed[name] = true
+		}
+	}
+	for name, peer := range p.Members {
+		// A provisional Lease of this release has no claims, and is listed once it has been updated.
+		if !p.underRelease && !(peer.Record.ReadsBulletin() && peer.Provisional) {
+			listed[name] = true
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(listed)) {
+		share, planned := p.Planned()[name]
+		s := &seat{name: name, peer: p.Members[name], Share: leases.Share{Slots: share.Slots, Duration: share.Duration}}
+		if s.peer != nil && !planned {
+			// It goes on with what it has, if the plan was lost, or with what it had under its last name.
+			record := s.peer.Record
+			s.Slots.Set, s.Duration = record.Claims.Union(p.Planned()[record.Replaces].Slots.Set), record.Duration
+		}
+		p.seats = append(p.seats, s)
+	}
+}
+
+// divide gives the holders everything. If there are none, those who have shares and are not stopping keep them.
+func (p *planning) divide(holders []*seat) {
+	chosen := make(map[*seat]bool, len(holders))
+	for _, s := range holders {
+		chosen[s] = true
+	}
+	for _, s := range p.seats {
+		keeps := len(holders) == 0 && !s.is(leases.Stopping) && !p.underRelease
+		if !chosen[s] && !keeps {
+			s.Slots.Set = shard.None()
+		}
+	}
+	if len(holders) == 0 || isDivided(holders) {
+		return
+	}
+	for i, assigned := range byHash(startingPoints(holders)) {
+		holders[i].Slots.Set = assigned.Ranges()
+	}
+}
+
+// isDivided reports whether all holders have shares, which cover the hash space once.
+func isDivided(holders []*seat) bool {
+	var all slots.Set
+	total := 0
+	for _, s := range holders {
+		if !s.holds() {
+			return false
+		}
+		share := slots.Touching(s.Slots.Set)
+		all, total = all.Or(share), total+share.Len()
+	}
+	return total == slots.Count && all.Len() == slots.Count
+}
+
+// startingPoints returns the holders' shares. When one is back from an outage or a sickness,
+// all who remember a share that is not too large start from that.
+func startingPoints(holders []*seat) []slots.Set {
+	had := func(s *seat) shard.Set {
+		if s.peer == nil || s.peer.Record.Had.Fraction()*float64(len(holders)) > 1+2*tolerance {
+			return shard.None()
+		}
+		return s.peer.Record.Had.Set
+	}
+	points := make([]slots.Set, len(holders))
+	var restored slots.Set
+	if slices.ContainsFunc(holders, func(s *seat) bool { return !s.holds() && !had(s).IsEmpty() }) {
+		for i, s := range holders {
+			points[i] = slots.Touching(had(s)).Minus(restored)
+			restored = restored.Or(points[i])
+		}
+	}
+	for i, s := range holders {
+		points[i] = points[i].Or(slots.Touching(s.Slots.Set).Minus(restored))
+	}
+	return points
+}

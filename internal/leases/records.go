@@ -1,0 +1,110 @@
+package leases
+
+import (
+	"cmp"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/kubeshard/kubeshard/internal/slots"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// Ranges is a set of points that is stored as runs of slots.
+type Ranges struct{ shard.Set }
+
+// IsZero lets JSON leave an empty set out.
+func (r Ranges) IsZero() bool { return r.IsEmpty() }
+
+// MarshalText implements encoding.TextMarshaler.
+func (r Ranges) MarshalText() ([]byte, error) { return slots.Touching(r.Set).MarshalText() }
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (r *Ranges) UnmarshalText(text []byte) error {
+	var set slots.Set
+	err := set.UnmarshalText(text)
+	r.Set = set.Ranges()
+	return err
+}
+
+// State is all that release 0.1.0 reads of whether a member wants a share.
+type State string
+
+// A member with no state wants one.
+const (
+	Leaving State = "leaving" // It wants none, and works on until others are ready for its ranges.
+	Left    State = "left"    // It has stopped all work for good.
+)
+
+// Standing says whether a member can work. Any but Able goes with the State Leaving or Left.
+type Standing string
+
+// The standings.
+const (
+	Able     Standing = "able"
+	Reserve  Standing = "reserve" // It was unable a short while ago, and wants a share only if nobody else can take it.
+	Unable   Standing = "unable"  // It is starting, or sick.
+	Stopping Standing = "stopping"
+)
+
+// Member is what one replica says of itself.
+type Member struct {
+	Identity string     `json:"identity"`
+	Key      shard.Key  `json:"key"`
+	Hash     shard.Hash `json:"hash"`
+	// Duration is how long after a renewal the member may still be working.
+	Duration metav1.Duration `json:"duration"`
+	// Claims are the ranges that it works on, or is ready to once nobody else claims them.
+	Claims Ranges `json:"claims"`
+	State  State  `json:"state,omitempty"`
+	// Replaces names this process's previous Lease, under which it has stopped all work.
+	Replaces string `json:"replaces,omitempty"`
+	// Resources gives the key of each sharded resource, for people and tools.
+	Resources map[string]shard.Key `json:"resources,omitempty"`
+
+	// Release 0.1.0 neither writes nor reads the rest.
+
+	Standing Standing `json:"standing,omitempty"`
+	// Reason says why it is not able.
+	Reason string `json:"reason,omitempty"`
+	// Duties names its guarded queues, in order. A name may repeat.
+	Duties []string `json:"duties,omitempty"`
+	// Target and Standby repeat its latest order, which the planner then need not.
+	Target  Ranges `json:"target,omitzero"`
+	Standby bool   `json:"standby,omitempty"`
+	// Idle is the part of Claims in which it admits no work.
+	Idle Ranges `json:"idle,omitzero"`
+	// Had is the share that it lost a short while ago, and would like back.
+	Had Ranges `json:"had,omitzero"`
+}
+
+// ReadsBulletin is false for a member of release 0.1.0, which watches every Lease and plans if it is the oldest.
+func (m Member) ReadsBulletin() bool { return m.Standing != "" }
+
+// EffectiveStanding is Standing, for a member of any release.
+func (m Member) EffectiveStanding() Standing {
+	if m.State == "" {
+		return Able
+	}
+	return cmp.Or(m.Standing, Stopping)
+}
+
+// Plan says who should own what, by the names of members' Leases. It also lists everyone who
+// may hold a claim, so that a member whose Lease was deleted is not overlooked.
+type Plan struct {
+	Members map[string]Share `json:"members"`
+}
+
+// Share is one member's entry in the plan.
+type Share struct {
+	Slots    Ranges          `json:"slots"`
+	Duration metav1.Duration `json:"duration"`
+	// Standby says why a member that could work has no share.
+	Standby string `json:"standby,omitempty"`
+	// Refused is set if that reason will not pass.
+	Refused bool `json:"refused,omitempty"`
+}
+
+// Equal reports whether two entries say the same.
+func (s Share) Equal(other Share) bool {
+	return s.Slots.Equal(other.Slots.Set) && s.Duration == other.Duration && s.Standby == other.Standby && s.Refused == other.Refused
+}

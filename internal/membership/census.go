@@ -1,0 +1,184 @@
+package membership
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// Observer is the replica that takes a census.
+type Observer struct {
+	Name          string
+	Key           shard.Key
+	Hash          shard.Hash
+	LeaseDuration time.Duration
+	// AsOf is when the observer sent the latest of its own writes that the view shows. Silence is judged up
+	// to then, and not up to now, so a watch that has fallen behind makes nobody look dead.
+	AsOf time.Time
+}
+
+// Census is what one replica concludes from a view. Use it before the view changes.
+type Census struct {
+	*View
+	Observer
+
+	// Present holds the names of all who may still be working, whether or not they have a Lease.
+	Present map[string]bool
+	// Members are those of them with a readable Lease and the observer's key and hash.
+	Members map[string]*Peer
+	// Ended holds those who have said that they stopped all work, under that name or a later one.
+	Ended map[string]bool
+	// Unknown is set if someone may be working on ranges that cannot be told.
+	Unknown bool
+	// NextExpiry is when someone's silence will next be long enough, or zero.
+	NextExpiry time.Time
+
+	// contested is what two members claim, and awaited what the member that the plan gives it to claims.
+	contested, awaited shard.Set
+	// staying counts the members that are not stopping.
+	staying int
+}
+
+// Take makes a census.
+func Take(view *View, observer Observer) *Census {
+	c := &Census{
+		View: view, Observer: observer, Ended: map[string]bool{},
+		Present: make(map[string]bool, len(view.Peers)), Members: make(map[string]*Peer, len(view.Peers)),
+	}
+	for name, p := range view.Peers {
+		if p.Record.Replaces != "" {
+			c.Ended[p.Record.Replaces] = true
+		}
+		if p.Record.State == leases.Left {
+			c.Ended[name] = true
+		}
+	}
+	for name, p := range view.Peers {
+		c.notePresence(name, p.SeenAt.Add(c.durationOf(p)))
+		if c.Present[name] {
+			c.classify(name, p)
+		}
+	}
+	for name, share := range view.Planned() {
+		if view.Peers[name] == nil {
+			c.notePresence(name, view.missingSince[name].Add(share.Duration.Duration))
+			c.Unknown = c.Unknown || c.Present[name]
+		}
+	}
+	c.compareClaims()
+	return c
+}
+
+func (c *Census) durationOf(p *Peer) time.Duration {
+	if p.Err != nil {
+		return max(c.LeaseDuration, leases.SpecDuration(p.Lease), c.Planned()[p.Lease.Name].Duration.Duration)
+	}
+	return p.Record.Duration.Duration
+}
+
+func (c *Census) notePresence(name string, expiry time.Time) {
+	if c.Ended[name] || !c.AsOf.Before(expiry) {
+		return
+	}
+	c.Present[name] = true
+	if c.NextExpiry.IsZero() || expiry.Before(c.NextExpiry) {
+		c.NextExpiry = expiry
+	}
+}
+
+func (c *Census) classify(name string, p *Peer) {
+	switch {
+	case p.Err != nil:
+		c.Unknown = true
+	case !c.agreesWith(p.Record):
+		c.Unknown = c.Unknown || !p.Record.Claims.IsEmpty()
+	default:
+		c.Members[name] = p
+		// Release 0.1.0 retries a Create under one name. A late one can stand in for a deleted Lease that had claims.
+		if _, planned := c.Planned()[name]; planned && !p.Record.ReadsBulletin() && p.Provisional {
+			c.Unknown = true
+		}
+	}
+}
+
+func (c *Census) agreesWith(m leases.Member) bool { return m.Key == c.Key && m.Hash == c.Hash }
+
+func (c *Census) compareClaims() {
+	var claims, awaited, contested []shard.Range
+	for name, p := range c.Members {
+		claims = append(claims, p.Record.Claims.Ranges()...)
+		awaited = append(awaited, p.Record.Claims.Intersect(c.Planned()[name].Slots.Set).Ranges()...)
+		if p.Record.EffectiveStanding() != leases.Stopping && !p.Provisional {
+			c.staying++
+		}
+	}
+	slices.SortFunc(claims, func(a, b shard.Range) int { return cmp.Compare(a.First, b.First) })
+	var reach uint64 // the last point of the claims so far
+	for i, r := range claims {
+		if i > 0 && r.First <= reach {
+			contested = append(contested, shard.Range{First: r.First, Last: min(r.Last, reach)})
+		}
+		reach = max(reach, r.Last)
+	}
+	c.awaited, c.contested = shard.NewSet(awaited...), shard.NewSet(contested...)
+}
+
+// OrderFor returns the order for a member.
+func (c *Census) OrderFor(name string) (order leases.Order) {
+	p := c.Members[name]
+	claims := p.Record.Claims.Set
+	share, planned := c.Planned()[name]
+	if planned {
+		order = leases.Order{Plan: leases.Revision(c.Plan.Lease), Share: share.Slots, Standby: share.Standby, Refused: share.Refused}
+	}
+	working := claims.Difference(p.Record.Idle.Set)
+	if c.staying == 0 {
+		order.Give.Set = working // There is nobody to wait for.
+	} else {
+		order.Give.Set = working.Difference(share.Slots.Set).Intersect(c.awaited)
+	}
+	if waiting := p.Record.Idle.Intersect(share.Slots.Set); !c.Unknown && !waiting.IsEmpty() {
+		order.Clear.Set, order.AsOf = waiting.Difference(c.contested), leases.Revision(p.Lease)
+	}
+	return order
+}
+
+// Orders returns those that would tell their members something new.
+func (c *Census) Orders() map[string]leases.Order {
+	orders := map[string]leases.Order{}
+	for name, p := range c.Members {
+		if !p.Record.ReadsBulletin() {
+			continue
+		}
+		order := c.OrderFor(name)
+		acknowledged := order.Share.Equal(p.Record.Target.Set) && (order.Standby != "") == p.Record.Standby
+		if order.Plan != 0 && !acknowledged || order.Refused || !order.Give.IsEmpty() || !order.Clear.IsEmpty() {
+			orders[name] = order
+		}
+	}
+	return orders
+}
+
+// Unowned returns the share of the hash space that no healthy member with a renewal since then works on.
+func (c *Census) Unowned(since time.Time) float64 {
+	var worked []shard.Range
+	for _, p := range c.Members {
+		if p.SeenAt.After(since) && p.Record.Standing != leases.Unable {
+			worked = append(worked, p.Record.Claims.Difference(p.Record.Idle.Set).Ranges()...)
+		}
+	}
+	return 1 - shard.NewSet(worked...).Fraction()
+}
+
+// Oldest returns the member that release 0.1.0 takes for the planner, or nil.
+func (c *Census) Oldest() (oldest *Peer) {
+	for _, p := range c.Members {
+		if oldest == nil || p.Compare(oldest) < 0 {
+			oldest = p
+		}
+	}
+	return oldest
+}

@@ -1,0 +1,120 @@
+package replica
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+const (
+	// firstCheckPause grows to RenewPeriod, so that a replica joins as soon as its program has started.
+	firstCheckPause = 10 * time.Millisecond
+	// A replica that lost its share by sickness is in reserve for one Lease duration, twice as long after
+	// each relapse up to longestReserve, until it has been well for relapseMemory.
+	longestReserve, relapseMemory = 32, 80
+	// maxReason bounds the text in a Lease.
+	maxReason = 400
+)
+
+var errBlind = errors.New("its watches of the group's Leases deliver nothing")
+
+// health is whether a replica can work.
+type health struct {
+	check      cacheCall
+	checkErr   error
+	checkPause time.Duration
+	duties     []string
+	blind      bool
+
+	// sick is what the last step concluded, and heldShare whether the replica had a share when it fell sick.
+	sick, heldShare bool
+	reserves        int // the next time in reserve, in Lease durations
+	reserveUntil    time.Time
+	logged          string // the last reason for taking no share
+}
+
+// checkProgram asks the program now and then whether it could work.
+func (r *Replica) checkProgram() {
+	h := &r.health
+	if h.check.cancel != nil {
+		return
+	}
+	if r.now.Before(h.check.retryAt) {
+		r.wakeAt(h.check.retryAt)
+		return
+	}
+	h.check.cancel = r.host.Call(Check, shard.None(), func(err error) {
+		h.checkErr, h.checkPause = err, min(max(firstCheckPause, h.checkPause*5/4), r.RenewPeriod)
+		if err == nil {
+			h.duties, h.checkPause = r.host.Duties(), r.RenewPeriod
+		}
+		h.check = cacheCall{retryAt: r.host.Now().Add(h.checkPause)}
+	})
+}
+
+// trouble says why the replica cannot work, or is nil.
+func (r *Replica) trouble() error {
+	if r.health.blind {
+		return errBlind
+	}
+	// Objects are paused while the cache catches up, and not while it syncs.
+	return cmp.Or(r.health.checkErr, r.stall(&r.session.warming, "synced", r.SyncTimeout), r.stall(&r.session.catching, "caught up", r.LeaseDuration))
+}
+
+func (r *Replica) stall(c *cacheCall, what string, limit time.Duration) error {
+	switch {
+	case c.since.IsZero() || r.now.Sub(c.since) < limit:
+		return nil
+	case c.err != nil:
+		return fmt.Errorf("its cache has not %s for %v: %w", what, limit, c.err)
+	default:
+		return fmt.Errorf("its cache has not %s for %v", what, limit)
+	}
+}
+
+// judgeHealth notes when the replica falls sick, and when it recovers.
+func (r *Replica) judgeHealth() {
+	h := &r.health
+	h.blind = h.blind && !r.hasNews()
+	trouble, hasShare := r.trouble(), !r.session.holdings.Target().IsEmpty()
+	switch {
+	case trouble != nil && !h.sick:
+		h.sick, h.heldShare = true, hasShare
+		if hasShare {
+			r.logger.Error(trouble, "Unable to work; giving the share up if another replica can take it")
+		}
+	case trouble == nil && h.sick:
+		h.sick = false
+		r.logger.Info("Able to work")
+		// With no share, what failed is no longer being tried, and may well fail again.
+		if h.heldShare && !hasShare {
+			if r.now.Sub(h.reserveUntil) > relapseMemory*r.LeaseDuration {
+				h.reserves = 1
+			}
+			h.reserveUntil = r.now.Add(time.Duration(h.reserves) * r.LeaseDuration)
+			h.reserves = min(2*h.reserves, longestReserve)
+		}
+	}
+	// A replica that has never been able is slow to start, or never will.
+	if trouble != nil && h.checkPause == r.RenewPeriod && !h.heldShare && trouble.Error() != h.logged {
+		h.logged = trouble.Error()
+		r.logger.Error(trouble, "Unable to work; taking no share")
+	}
+}
+
+func (r *Replica) standing() (standing leases.Standing, reason string) {
+	switch trouble := r.trouble(); {
+	case r.stopping():
+		return leases.Stopping, ""
+	case trouble != nil:
+		return leases.Unable, fmt.Sprintf("%.*s", maxReason, trouble)
+	case r.now.Before(r.health.reserveUntil):
+		return leases.Reserve, "it was unable to work a short while ago"
+	default:
+		return leases.Able, ""
+	}
+}

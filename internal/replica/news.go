@@ -1,0 +1,248 @@
+package replica
+
+import (
+	"fmt"
+	"math/bits"
+	"slices"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/membership"
+)
+
+const (
+	// smallGroup is the size up to which a newcomer that gets no answer soon
+	// watches every Lease. If all the others are dead, it then learns so soonest.
+	smallGroup = 8
+	// censusCost is the pause between two censuses for each member, which bounds their share of the processor.
+	censusCost = 20 * time.Microsecond
+)
+
+// news is how a session learns of the group. Every member watches the bulletin. The
+// planner and its deputies also watch every Lease, as any member does while the bulletin is silent.
+type news struct {
+	bulletinWatch, groupWatch watch
+
+	// stored is the bulletin's Lease, or nil. bulletin is the last that could be read, and revision that of the last seen.
+	stored     *coordinationv1.Lease
+	bulletin   leases.Bulletin
+	revision   uint64
+	unreadable bool
+	// order is that of the latest bulletin, until it has been obeyed.
+	order *leases.Order
+	// wave spreads out the members that start to watch when the bulletin falls silent.
+	wave uint64
+
+	// watchedFrom is the revision of our last write before the group's watch began.
+	watchedFrom uint64
+	// These describe the last census.
+	censusAt             time.Time
+	changes, ownRevision uint64
+	nextExpiry           time.Time
+}
+
+// watch is a Sink that remembers whether it has had its first list.
+type watch struct {
+	Sink
+	listed bool
+	cancel func()
+}
+
+func (w *watch) Replace(list []*coordinationv1.Lease, now time.Time) {
+	w.listed = true
+	w.Sink.Replace(list, now)
+}
+
+func (w *watch) running() bool { return w.cancel != nil }
+
+func (w *watch) stop() {
+	if w.running() {
+		w.cancel()
+	}
+	*w = watch{}
+}
+
+func (r *Replica) watchBulletin() {
+	n := &r.session.news
+	n.wave = r.host.Random()
+	n.bulletinWatch.Sink = bulletinSink{r}
+	n.bulletinWatch.cancel = r.host.Watch(leases.BulletinName(r.Group), &n.bulletinWatch)
+}
+
+type bulletinSink struct{ *Replica }
+
+func (b bulletinSink) Replace(list []*coordinationv1.Lease, now time.Time) {
+	b.session.news.stored = nil
+	for _, lease := range list {
+		b.Put(lease, now)
+	}
+}
+
+func (b bulletinSink) Put(lease *coordinationv1.Lease, _ time.Time) {
+	s, n := b.session, &b.session.news
+	if n.stored != nil && leases.Revision(lease) <= n.revision {
+		return // It is the planner's own, which it had as the answer to its write.
+	}
+	n.stored, n.revision = lease, leases.Revision(lease)
+	bulletin, order, err := leases.ReadBulletin(lease, s.lease.name())
+	n.unreadable = err != nil
+	if err != nil {
+		return
+	}
+	if bulletin.Planner != s.lease.name() {
+		s.planner.active = false
+	}
+	n.bulletin = bulletin
+	b.view.LongestLease = max(b.view.LongestLease, bulletin.LongestLease)
+	if order != nil {
+		n.order = order
+	}
+	if !n.groupWatch.listed {
+		b.unowned = bulletin.Unowned
+	}
+}
+
+func (b bulletinSink) Remove(lease *coordinationv1.Lease, _ time.Time) {
+	if n := &b.session.news; n.stored != nil && n.stored.UID == lease.UID {
+		n.stored = nil
+	}
+}
+
+// bulletinSilence returns for how many of its periods the bulletin has been silent while our own writes went through.
+func (r *Replica) bulletinSilence() int {
+	n := &r.session.news
+	period := n.bulletin.Period
+	if period <= 0 {
+		period = r.RenewPeriod
+	}
+	return int(r.session.lease.writes.since(n.revision) / period)
+}
+
+// patience is the silence after which a member stands in for the planner. The deputies go first, in
+// turn. The others follow in waves, each twice as large as the last, so that a few do if any is alive.
+func (r *Replica) patience() int {
+	s, n := r.session, &r.session.news
+	if rank := slices.Index(n.bulletin.Deputies, s.lease.name()); rank >= 0 {
+		return 2 + rank
+	}
+	return 3 + deputies + bits.Len64(n.wave%uint64(n.bulletin.Members/2+1))
+}
+
+func (r *Replica) mustWatchGroup() bool {
+	s, n := r.session, &r.session.news
+	watchers := append([]string{n.bulletin.Planner}, n.bulletin.Deputies...)
+	switch {
+	case s.lease.stored != nil && slices.Contains(watchers, s.lease.name()), s.replaces != "" && slices.Contains(watchers, s.replaces):
+		return true
+	case r.bulletinSilence() >= r.patience():
+		return true
+	case n.bulletin.Planner == "":
+		return n.unreadable
+	case n.bulletin.Key != r.Key || n.bulletin.Hash != r.Hash:
+		return true
+	default:
+		isSmall := n.bulletin.Members > 0 && n.bulletin.Members <= smallGroup
+		unanswered := len(s.lease.writes) > 0 && len(s.lease.writes.upTo(n.revision)) == 0
+		return isSmall && unanswered && r.now.Sub(s.lease.createdAt) >= r.RenewPeriod/4
+	}
+}
+
+func (r *Replica) chooseWatches() {
+	s, n := r.session, &r.session.news
+	r.wakeAt(s.lease.createdAt.Add(r.RenewPeriod / 4))
+	switch wanted := r.mustWatchGroup(); {
+	case wanted && !n.groupWatch.running():
+		n.watchedFrom, n.ownRevision = s.lease.writes.latest().revision, 0
+		n.groupWatch.Sink = r.view
+		n.groupWatch.cancel = r.host.Watch("", &n.groupWatch)
+	case !wanted && n.groupWatch.running():
+		n.groupWatch.stop()
+		n.nextExpiry = time.Time{}
+		longest := r.view.LongestLease
+		r.view = membership.NewView(r.Group)
+		r.view.LongestLease = longest
+	}
+}
+
+// viewLag returns for how long the group's watch has failed to show our writes.
+func (r *Replica) viewLag() time.Duration {
+	n := &r.session.news
+	reached := n.watchedFrom
+	if n.groupWatch.listed {
+		reached = max(reached, r.view.Revision)
+	}
+	return r.session.lease.writes.since(reached)
+}
+
+// isBlind reports whether the replica has long been able to write, and has had no news from either watch.
+func (r *Replica) isBlind() bool {
+	s := r.session
+	return s.news.groupWatch.running() && r.viewLag() > r.LeaseDuration && s.lease.writes.since(s.news.revision) > r.LeaseDuration
+}
+
+// hasNews reports whether either watch has shown anything since this session's Lease was created.
+func (r *Replica) hasNews() bool {
+	s := r.session
+	return len(s.lease.writes.upTo(s.news.revision)) > 0 || s.news.groupWatch.listed && len(s.lease.writes.upTo(r.view.Revision)) > 0
+}
+
+// takeCensus returns nil if there is no view, or no reason to look at it again yet.
+func (r *Replica) takeCensus() *membership.Census {
+	s, n := r.session, &r.session.news
+	if !n.groupWatch.listed {
+		return nil
+	}
+	// The view shows everything that anyone wrote before this write was sent.
+	own := s.lease.writes.upTo(r.view.Revision).latest()
+	if own.revision == 0 {
+		return nil
+	}
+	r.wakeAt(s.planner.dueAt)
+	plannerDue := !s.planner.dueAt.IsZero() && !r.now.Before(s.planner.dueAt)
+	if own.revision == n.ownRevision && r.view.Changes == n.changes && !plannerDue {
+		return nil
+	}
+	if earliest := n.censusAt.Add(censusCost * time.Duration(len(r.view.Peers))); r.now.Before(earliest) {
+		r.wakeAt(earliest)
+		return nil
+	}
+	census := membership.Take(r.view, membership.Observer{
+		Name: s.lease.name(), Key: r.Key, Hash: r.Hash, LeaseDuration: r.LeaseDuration, AsOf: own.sentAt,
+	})
+	n.censusAt, n.changes, n.ownRevision, n.nextExpiry = r.now, r.view.Changes, own.revision, census.NextExpiry
+	s.planner.dueAt = time.Time{}
+	return census
+}
+
+func (r *Replica) useCensus(c *membership.Census) {
+	s := r.session
+	r.unowned = c.Unowned(r.now.Add(-r.RenewDeadline))
+	// Until a plan has named us, a replica that disagrees may yet turn out to be the older.
+	if !s.admitted || s.plan == 0 {
+		var err error
+		s.admitted, err = c.Admission()
+		if err != nil {
+			r.refuse(err)
+		}
+	}
+	if s.admitted && c.Members[c.Name] != nil {
+		r.obey(c.OrderFor(c.Name))
+		r.leadOrFollow(c)
+	}
+}
+
+func (r *Replica) obeyBulletin() {
+	s := r.session
+	if order := s.news.order; order != nil {
+		s.news.order = nil
+		s.admitted = s.admitted || order.Plan != 0
+		r.obey(*order)
+	}
+}
+
+func (r *Replica) refuse(reason error) {
+	r.session.lost = fmt.Errorf("%w %s: %w", ErrIncompatible, r.Group, reason)
+	r.logger.Error(reason, "Refusing to join the group")
+}

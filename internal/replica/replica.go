@@ -1,0 +1,238 @@
+package replica
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/membership"
+	"github.com/kubeshard/kubeshard/internal/ownership"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// Replica is one process's part in a group.
+type Replica struct {
+	Config
+	host   Host
+	logger klog.Logger
+
+	health health
+	// view outlasts its watch, because it remembers the longest Lease.
+	view    *membership.View
+	session *session
+
+	cached  shard.Set // what the cache was last given
+	had     shard.Set // a share that was lost, and is asked for until hadTill
+	hadTill time.Time
+	unowned float64
+	leaveBy time.Time // zero until the replica is told to stop
+
+	// now is the time of the present step, and next the latest time for the one after it.
+	now, next time.Time
+	exit      exit
+}
+
+// session is the life of one Lease. A replica that loses its Lease starts
+// a new session under a new name, so no old claim can come back to life.
+type session struct {
+	lease    ownLease
+	gate     *ownership.Gate
+	holdings ownership.Holdings
+	news     news
+	planner  planner
+	warming  cacheCall
+	catching cacheCall
+
+	replaces string
+	// plan is the revision of the latest plan that an order has told of, and standby what that said.
+	plan    uint64
+	standby string
+	// admitted is set once no replica that disagrees with this one is known to have come first.
+	admitted bool
+	synced   bool
+	// lost says why the Lease is no longer renewed. The session ends when its work has.
+	lost error
+}
+
+// exit is the end of a replica, which waits for its last requests.
+type exit struct {
+	begun    bool
+	err      error
+	requests int
+}
+
+// New returns a replica that does nothing before its first Step.
+func New(config Config, host Host, logger klog.Logger) *Replica {
+	r := &Replica{Config: config, host: host, logger: logger, view: membership.NewView(config.Group), unowned: 1}
+	r.health.checkErr = errors.New("it is starting")
+	return r
+}
+
+// Stop makes the replica hand its ranges over and leave.
+func (r *Replica) Stop() {
+	if !r.stopping() {
+		r.leaveBy = r.host.Now().Add(r.ShutdownTimeout)
+		r.logger.Info("Leaving the group")
+	}
+}
+
+func (r *Replica) stopping() bool { return !r.leaveBy.IsZero() }
+
+// Step does all that can be done now, and returns when to call it again at the latest.
+func (r *Replica) Step() (next time.Time) {
+	r.now = r.host.Now()
+	r.next = r.now.Add(r.RenewPeriod)
+	if r.session == nil {
+		r.startSession("")
+	}
+	if !r.exit.begun {
+		r.checkProgram()
+		r.noticeLoss()
+		if r.session.lost == nil {
+			r.takePart()
+		}
+	}
+	if !r.exit.begun && r.session.lost != nil {
+		r.windDown()
+	}
+	return r.next
+}
+
+// Done reports whether the replica has ended, and why. No work is in flight then, unless the error is ErrStuck.
+func (r *Replica) Done() (bool, error) { return r.exit.begun && r.exit.requests == 0, r.exit.err }
+
+// wakeAt asks for a step at a time, if that is still to come.
+func (r *Replica) wakeAt(t time.Time) {
+	if t.After(r.now) && t.Before(r.next) {
+		r.next = t
+	}
+}
+
+func (r *Replica) startSession(replaces string) {
+	s := &session{gate: ownership.NewGate(r.host, r.host.Wake), replaces: replaces}
+	s.lease.nextRenewal = r.now.Add(time.Duration(r.host.Random() % uint64(r.RenewPeriod)))
+	r.session = s
+	r.host.UseGate(s.gate)
+	r.watchBulletin()
+}
+
+func (r *Replica) takePart() {
+	s := r.session
+	r.chooseWatches()
+	if census := r.takeCensus(); census != nil {
+		r.useCensus(census)
+	}
+	r.obeyBulletin()
+	if s.lost != nil {
+		return
+	}
+	r.release()
+	r.acquire()
+	r.judgeHealth()
+	r.renew()
+	r.contendForBulletin()
+	switch {
+	case r.isStuck():
+		r.end(r.stuckError())
+	case s.lease.record.State == leases.Left, r.stopping() && s.lease.stored == nil && !s.lease.writing:
+		r.end(nil)
+	}
+}
+
+func (r *Replica) noticeLoss() {
+	switch s := r.session; {
+	case s.lost != nil:
+	case s.gate.Expired():
+		s.lost = fmt.Errorf("%w: there was no renewal for %v", ownership.ErrLeaseLost, r.RenewDeadline)
+	case r.isBlind():
+		// It could not hand a range over. Under a new name it is also the youngest, so release 0.1.0 does not wait for its plans.
+		r.health.blind = true
+		s.lost = fmt.Errorf("%w: %w", ownership.ErrLeaseLost, errBlind)
+	}
+}
+
+// windDown ends all work under a lost Lease, and then the session.
+func (r *Replica) windDown() {
+	s := r.session
+	r.closeSession()
+	r.stopWork(s.holdings.Active(), r.now)
+	s.holdings.Hurry(r.now)
+	r.releaseIdle()
+	switch {
+	case r.isStuck():
+		r.end(r.stuckError())
+	case !s.holdings.Draining().IsEmpty():
+	case errors.Is(s.lost, ErrIncompatible):
+		r.end(s.lost)
+		r.deleteOnExit(s.lease.stored)
+	case r.stopping():
+		r.end(nil)
+	default:
+		r.logger.Error(s.lost, "Stopped all work; joining again")
+		r.rememberShare(s.holdings.Target())
+		// The cache keeps its ranges, which are likely to come back.
+		if len(s.lease.writes) > 1 {
+			r.startSession(s.lease.stored.Name)
+		} else {
+			r.startSession(s.replaces) // This Lease was only created, and never had claims.
+		}
+		r.host.Wake()
+	}
+}
+
+// closeSession may be called more than once.
+func (r *Replica) closeSession() {
+	s := r.session
+	if !s.gate.Expired() {
+		s.gate.Expire()
+	}
+	s.warming.stop()
+	s.catching.stop()
+	s.news.bulletinWatch.stop()
+	s.news.groupWatch.stop()
+}
+
+// isStuck reports whether work has outlasted its cancellation by a Lease duration. Only the process's end can stop it.
+func (r *Replica) isStuck() bool {
+	return !r.session.holdings.Overdue(r.now.Add(-r.LeaseDuration)).IsEmpty()
+}
+
+func (r *Replica) stuckError() error {
+	return fmt.Errorf("%w more than %v ago; make it return when its context ends, and end this process", ErrStuck, r.LeaseDuration)
+}
+
+func (r *Replica) end(err error) {
+	r.exit.begun, r.exit.err = true, err
+	if r.isPlanner() && !r.session.planner.hasSuccessor {
+		r.deleteOnExit(r.session.news.stored) // The next replica to start then need not wait for this one's silence.
+	}
+	r.closeSession()
+	r.health.check.stop()
+}
+
+// Status is what the program may know of its replica.
+type Status struct {
+	// NotReady is nil once the replica has synced its first share or stands by, while it could work.
+	NotReady error
+	Owned    shard.Set
+	Unowned  float64
+	// WantsMail is set if requests from other replicas are to be listened for.
+	WantsMail bool
+}
+
+var errNotJoined = errors.New("the replica has not joined its group and synced its share")
+
+// Status may be called after the first Step.
+func (r *Replica) Status() Status {
+	s := r.session
+	status := Status{Owned: s.holdings.Active(), Unowned: r.unowned, WantsMail: s.news.groupWatch.running() || s.news.bulletin.Mail}
+	if trouble := r.trouble(); trouble != nil {
+		status.NotReady = fmt.Errorf("the replica is unable to work: %w", trouble)
+	} else if !s.synced || s.lost != nil || r.exit.begun {
+		status.NotReady = errNotJoined
+	}
+	return status
+}

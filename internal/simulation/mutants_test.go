@@ -1,0 +1,73 @@
+package simulation
+
+import (
+	"encoding/json"
+	"flag"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+)
+
+var allMutants = flag.Bool("mutants", false, "plant every bug, and not only the first")
+
+// A mutant is a bug that is planted in the real source, through the compiler's overlay.
+type mutant struct {
+	name           string
+	file, old, new string
+	want           error
+}
+
+var mutants = []mutant{
+	{"a Create is retried under one name, as in release 0.1.0", "replica/lease.go", "r.host.Random()%tenDigits", "r.session.news.wave%tenDigits", errTwoOwners},
+	{"a missing Lease is overlooked", "membership/census.go", "c.Unknown = c.Unknown || c.Present[name]", "", errTwoOwners},
+	{"other members' claims are overlooked", "membership/census.go", "waiting.Difference(c.contested)", "waiting", errTwoOwners},
+	{"a new plan does not wait", "replica/planner.go", "if c.AsOf.Before(end) {", "if false {", errTwoOwners},
+	{"silence is judged by the clock alone", "replica/news.go", "AsOf: own.sentAt", "AsOf: r.now", errTwoOwners},
+	{"the deadline counts from the answer", "replica/lease.go", "s.gate.Extend(sent.sentAt.Add(", "s.gate.Extend(r.host.Now().Add(", errTwoOwners},
+	{"a dropped claim stays exclusive", "ownership/holdings.go", "h.exclusive.Intersect(claims), h.catchingUp", "h.exclusive, h.catchingUp", errTwoOwners},
+	{"a range is released with work in flight", "replica/handoff.go", "s.holdings.Release(s.gate.Busy())", "s.holdings.Release(shard.None())", errTwoOwners},
+	{"the token is not the claim's", "replica/handoff.go", "claim.Ranges, claim.Revision", "claim.Ranges, r.session.lease.writes[0].revision", errToken},
+	{"the cache does not catch up", "replica/handoff.go", "r.startCall(&s.catching, CatchUp, ranges)", "r.startCall(&s.catching, WaitForSync, ranges)", errStaleStart},
+	{"nobody stands in for a silent planner", "replica/news.go", "case r.bulletinSilence() >= r.patience():", "case false:", errNoWorker},
+}
+
+func TestSimulationFindsPlantedBugs(t *testing.T) {
+	planted := mutants[:1]
+	if *allMutants {
+		planted = mutants
+	}
+	for _, m := range planted {
+		t.Run(m.name, func(t *testing.T) {
+			command := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-overlay", m.overlay(t), ".",
+				"-run", "^TestFaults$", "-faults", "300000", "-look-for", m.want.Error())
+			output, _ := command.CombinedOutput() // It is meant to fail.
+			_, found, _ := strings.Cut(string(output), ": "+m.want.Error())
+			if !strings.Contains(found, "replay it") {
+				t.Fatalf("want %q, got:\n%s", m.want, output)
+			}
+			t.Log(m.want.Error() + strings.Join(strings.SplitN(found, "\n", 3)[:2], ";"))
+		})
+	}
+}
+
+// overlay returns the name of an overlay file that plants the bug.
+func (m mutant) overlay(t *testing.T) string {
+	original, err := filepath.Abs(filepath.Join("..", m.file))
+	if err != nil {
+		t.Fatal(err)
+	}
+	source, err := os.ReadFile(original)
+	if err != nil || strings.Count(string(source), m.old) != 1 {
+		t.Fatalf("%s must hold %q once: %v", m.file, m.old, err)
+	}
+	changed, overlay := filepath.Join(t.TempDir(), "changed.go"), filepath.Join(t.TempDir(), "overlay.json")
+	description, _ := json.Marshal(map[string]map[string]string{"Replace": {original: changed}}) // Strings always encode.
+	for name, content := range map[string][]byte{changed: []byte(strings.Replace(string(source), m.old, m.new, 1)), overlay: description} {
+		if err := os.WriteFile(name, content, 0o600); err != nil {
+			t.Fatal(err)
+		}
+	}
+	return overlay
+}

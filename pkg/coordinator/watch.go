@@ -1,0 +1,68 @@
+package coordinator
+
+import (
+	"context"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/replica"
+)
+
+func (h *host) Watch(name string, sink replica.Sink) (stop func()) {
+	ctx, stop := context.WithCancel(h.ctx)
+	group := h.options.Group
+	store := &watchStore{ctx: ctx, loop: h.loop, sink: sink}
+	// The server finds the watchers of one name by an index, so other Leases' renewals cost them nothing.
+	selectors := metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector("metadata.name", name).String()}
+	store.selects = func(lease *coordinationv1.Lease) bool { return lease.Name == name }
+	if name == "" {
+		selectors = metav1.ListOptions{LabelSelector: leases.GroupLabel + "=" + group}
+		store.selects = func(lease *coordinationv1.Lease) bool { return lease.Labels[leases.GroupLabel] == group }
+	}
+	reflector := cache.NewReflectorWithOptions(leases.ListWatch(h.client, selectors), &coordinationv1.Lease{}, store, cache.ReflectorOptions{
+		Name: "leases of " + group,
+		// No range changes hands while a watch is behind, so the usual 30 seconds are too long.
+		Backoff: &wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 1, Steps: 5, Cap: time.Second},
+	})
+	h.running.Go(func() { reflector.RunWithContext(ctx) })
+	return stop
+}
+
+// watchStore posts a Reflector's changes to the loop. An informer would not do, because a relist must replace everything at once.
+type watchStore struct {
+	ctx  context.Context
+	loop *loop
+	sink replica.Sink
+	// selects repeats the selector, which a fake client ignores.
+	selects func(*coordinationv1.Lease) bool
+}
+
+func (s *watchStore) Add(obj any) error    { return s.apply(obj, s.sink.Put) }
+func (s *watchStore) Update(obj any) error { return s.apply(obj, s.sink.Put) }
+func (s *watchStore) Delete(obj any) error { return s.apply(obj, s.sink.Remove) }
+func (s *watchStore) Resync() error        { return nil }
+
+func (s *watchStore) apply(obj any, change func(*coordinationv1.Lease, time.Time)) error {
+	if lease, now := obj.(*coordinationv1.Lease), time.Now(); s.selects(lease) {
+		s.loop.post(s.ctx, func() { change(lease, now) })
+	}
+	return nil
+}
+
+func (s *watchStore) Replace(objs []any, _ string) error {
+	var list []*coordinationv1.Lease
+	for _, obj := range objs {
+		if lease := obj.(*coordinationv1.Lease); s.selects(lease) {
+			list = append(list, lease)
+		}
+	}
+	now := time.Now()
+	s.loop.post(s.ctx, func() { s.sink.Replace(list, now) })
+	return nil
+}
