@@ -1,7 +1,6 @@
 package assignment
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -30,8 +29,13 @@ func (p *planning) chooseHolders() []*seat {
 		p.Memory.RecoveryFor = p.LeaseDuration
 	}
 
+	trusted, doubtful := p.sortByTrust(fit, unreachable)
+	// A member that is only slow does better than one that has failed, and its share would have to be synced again.
+	if len(trusted) == 0 && !slices.ContainsFunc(sick, func(s *seat) bool { return s.peer.Record.Slow }) {
+		trusted = doubtful // A doubtful worker is better than none.
+	}
 	var holders, newcomers []*seat
-	for _, s := range p.withAllDuties(fit) {
+	for _, s := range p.withAllDuties(trusted) {
 		if s.holds() {
 			holders = append(holders, s)
 		} else {
@@ -42,31 +46,44 @@ func (p *planning) chooseHolders() []*seat {
 	for _, s := range sick {
 		// Members notice a common cause one after the other, and the last must not be given everything either.
 		sudden := p.Now.Sub(s.peer.StandingSince) < p.LeaseDuration/3 && s.peer.Record.Idle.IsEmpty()
-		if len(fit) > 0 && (sudden || p.Memory.RecoveryFor > 0 || p.afterOutage) {
+		if len(trusted) == 0 || sudden || p.Memory.RecoveryFor > 0 || p.afterOutage {
 			holders = append(holders, s)
 		}
 	}
 	p.noteRollout(len(holders))
-	return append(holders, p.admit(newcomers, holders)...)
+	return append(holders, p.admit(newcomers, len(holders))...)
+}
+
+// sortByTrust notes in each doubtful seat why it is. A member that has a share is trusted.
+func (p *planning) sortByTrust(fit, unreachable []*seat) (trusted, doubtful []*seat) {
+	holders := slices.DeleteFunc(slices.Concat(fit, unreachable), func(s *seat) bool { return !s.holds() })
+	lastHeard := lastHeardByIdentity(holders)
+	moving := slices.ContainsFunc(holders, func(s *seat) bool {
+		return s.peer != nil && !s.peer.Record.Claims.Difference(s.peer.Record.Idle.Set).Covers(s.Slots.Set)
+	})
+	for _, s := range fit {
+		if !s.holds() {
+			s.Standby = p.distrust(s, lastHeard, moving)
+		}
+		if s.Standby == "" {
+			trusted = append(trusted, s)
+		} else {
+			doubtful = append(doubtful, s)
+		}
+	}
+	return trusted, doubtful
 }
 
 // admit returns the newcomers that get a share now.
-func (p *planning) admit(newcomers, holders []*seat) (admitted []*seat) {
+func (p *planning) admit(newcomers []*seat, holders int) (admitted []*seat) {
 	slices.SortFunc(newcomers, func(a, b *seat) int { return a.peer.Compare(b.peer) })
-	lastHeard := lastHeardByIdentity(holders)
 	for _, s := range newcomers {
-		s.Standby = cmp.Or(p.distrust(s, lastHeard), p.surplus(s, len(holders)+len(admitted)))
+		s.Standby = p.surplus(s, holders+len(admitted))
 		if s.Standby == "" {
 			admitted = append(admitted, s)
 		}
 	}
-	if len(holders)+len(admitted) == 0 {
-		admitted = newcomers[:min(len(newcomers), slots.Count)] // A doubtful worker is better than none.
-		for _, s := range admitted {
-			s.Standby = ""
-		}
-	}
-	p.noteGrowth(len(holders), admitted)
+	p.noteGrowth(holders, admitted)
 	return admitted
 }
 
@@ -75,7 +92,7 @@ func (p *planning) surplus(s *seat, holders int) string {
 	switch {
 	case holders >= slots.Count:
 		return "there are more replicas than slots"
-	case p.Memory.RolloutFor > 0 && holders >= p.Memory.RolloutSize && p.Now.Sub(s.peer.StandingSince) < p.LeaseDuration:
+	case p.Memory.RolloutFor > 0 && holders > 0 && holders >= p.Memory.RolloutSize && p.Now.Sub(s.peer.StandingSince) < p.LeaseDuration:
 		return "a rolling update seems to be under way; it will take over from the next replica that stops"
 	default:
 		return ""

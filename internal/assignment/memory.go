@@ -110,10 +110,14 @@ func lastHeardByIdentity(holders []*seat) map[string]uint64 {
 }
 
 // distrust says why a newcomer might stall a share that a healthy member works on now, or returns "".
-func (p *planning) distrust(s *seat, lastHeard map[string]uint64) string {
+// moving is set while some holder is not yet working on all of its share.
+func (p *planning) distrust(s *seat, lastHeard map[string]uint64, moving bool) string {
 	record := s.peer.Record
 	if s.is(leases.Reserve) {
-		return "it was unable to work a short while ago"
+		return record.Reason
+	}
+	if moving && record.Replaces == "" && !record.Had.IsEmpty() {
+		return "it was unable to work a short while ago, and others are syncing"
 	}
 	if record.Replaces != "" {
 		return "" // Its process has not ended.

@@ -106,15 +106,14 @@ func (p *planning) fillSeats() {
 	}
 }
 
-// divide gives the holders everything. If there are none, those who have shares and are not stopping keep them.
+// divide gives the holders everything.
 func (p *planning) divide(holders []*seat) {
 	chosen := make(map[*seat]bool, len(holders))
 	for _, s := range holders {
 		chosen[s] = true
 	}
 	for _, s := range p.seats {
-		keeps := len(holders) == 0 && !s.is(leases.Stopping) && !p.underRelease
-		if !chosen[s] && !keeps {
+		if !chosen[s] {
 			s.Slots.Set = shard.None()
 		}
 	}

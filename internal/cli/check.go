@@ -140,13 +140,25 @@ func (a *app) printCheck(result checkResult) {
 	}
 	fmt.Fprintf(a.out, "%s shards %s.\nKeys:    %s\nHashes:  %s\nRanges:  up to %d in a selector\n", server, what, plain(shortKeyList(common)), plain(strings.Join(first.Hashes, ", ")), first.MaxRanges)
 	if len(names) == 1 {
+		fmt.Fprintf(a.out, "Indexed: %s\n", indexed(first))
 		return
 	}
-	rows := []row{{cells: []string{"RESOURCE", "MORE KEYS"}}}
+	rows := []row{{cells: []string{"RESOURCE", "INDEXED", "MORE KEYS"}}}
 	for _, name := range names {
 		more := slices.DeleteFunc(slices.Clone(result.Resources[name].Keys), func(key string) bool { return slices.Contains(common, key) })
-		rows = append(rows, row{cells: []string{name, cmp.Or(shortKeyList(more), "-")}})
+		rows = append(rows, row{cells: []string{name, indexed(result.Resources[name]), cmp.Or(shortKeyList(more), "-")}})
 	}
 	fmt.Fprintln(a.out)
 	a.out.table(rows)
+}
+
+func indexed(entry capability.Sharding) string {
+	switch {
+	case entry.Indexed == nil:
+		return "unknown"
+	case *entry.Indexed:
+		return "yes"
+	default:
+		return "no"
+	}
 }

@@ -7,6 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
@@ -17,6 +18,12 @@ const (
 	promptTimeout, promptPatience = 1, 250 * time.Millisecond
 	stockTimeout, stockPatience   = 3, 3 * time.Second
 )
+
+// change is an event, without its object.
+type change struct {
+	Item
+	deleted bool
+}
 
 // peek lists one object, for what the list says of the collection.
 func (s *Source) peek(ctx context.Context) (metav1.ListInterface, error) {
@@ -97,7 +104,7 @@ func (f *Feed) collectChanges(ctx context.Context, stream watch.Interface, goal 
 					return false
 				}
 				item.Object = nil
-				changes.items = append(changes.items, item)
+				changes.events = append(changes.events, change{item, event.Type == watch.Deleted})
 			}
 			if revision >= goal {
 				return true
@@ -108,13 +115,19 @@ func (f *Feed) collectChanges(ctx context.Context, stream watch.Interface, goal 
 
 // needChanges makes a job wait for the last of the changes that concern its ranges. The feed's own watch brings each of those.
 func (l *loop) needChanges(j *job, changes *listing) {
-	for _, item := range changes.items {
-		// An object whose key has changed lies elsewhere now.
-		old, known := l.known[item.Name]
-		if j.ranges.Contains(item.Point) || known && j.ranges.Contains(old.Point) && old.Revision < item.Revision {
-			j.lastChange = max(j.lastChange, item.Revision)
+	inRanges := map[cache.ObjectName]bool{}
+	for _, item := range changes.events {
+		was, changed := inRanges[item.Name]
+		if old, known := l.known[item.Name]; !changed && known {
+			was = j.ranges.Contains(old.Point) && old.Revision < item.Revision
+		}
+		// An object whose key has changed may have left the ranges with this event.
+		is := j.ranges.Contains(item.Point)
+		inRanges[item.Name] = is && !item.deleted
+		if was || is {
+			j.need = item.Revision
 		}
 	}
-	changes.items = nil
-	j.listed, j.need = changes, j.lastChange
+	changes.events = nil
+	j.listed = changes
 }

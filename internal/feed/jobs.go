@@ -31,8 +31,6 @@ type job struct {
 
 	listed *listing // nil until the list has returned
 	need   uint64   // the latest revision among the listed items in ranges
-	// lastChange is the revision of the last event that the watch must bring, if the listing is of changes.
-	lastChange uint64
 	// stale holds the objects in the store that the list did not find. It is made once the watch reaches need.
 	stale []cache.ObjectName
 	// replaced is set on a catch-up if the store is replaced, by a list made after the job began, before the job ends.
@@ -45,8 +43,9 @@ type job struct {
 type listing struct {
 	items           []Item
 	resourceVersion string
-	// changesOnly is set if the items are not a list, but every event between the watch's position and resourceVersion.
+	// changesOnly is set if there are no items, but every event between the watch's position and resourceVersion.
 	changesOnly bool
+	events      []change
 }
 
 // list reads ranges once, keeping the objects or only what is known about them.
@@ -79,10 +78,14 @@ func (f *Feed) list(ctx context.Context, ranges shard.Set, withObjects bool) (re
 }
 
 func (j *job) narrow(ranges shard.Set) {
-	j.ranges, j.need, j.stale = j.ranges.Intersect(ranges), 0, nil
 	if j.listed != nil && j.listed.changesOnly {
-		j.need = j.lastChange
-	} else if j.listed != nil {
+		if ranges.Covers(j.ranges) {
+			return
+		}
+		j.listed = nil // The event that it waits for may be of a range that is lost.
+	}
+	j.ranges, j.need, j.stale = j.ranges.Intersect(ranges), 0, nil
+	if j.listed != nil {
 		j.listed.items = slices.DeleteFunc(j.listed.items, func(item Item) bool { return !j.ranges.Contains(item.Point) })
 		for _, item := range j.listed.items {
 			j.need = max(j.need, item.Revision)
@@ -139,6 +142,7 @@ func (l *loop) finishFetch(ctx context.Context, result *listing) error {
 		return nil
 	}
 	if result.changesOnly {
+		j.need = 0
 		l.needChanges(j, result)
 		return nil
 	}

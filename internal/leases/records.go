@@ -66,6 +66,8 @@ type Member struct {
 	Standing Standing `json:"standing,omitempty"`
 	// Reason says why it is not able.
 	Reason string `json:"reason,omitempty"`
+	// Slow is set if it is unable only because its cache is taking long.
+	Slow bool `json:"slow,omitempty"`
 	// Duties names its guarded queues, in order. A name may repeat.
 	Duties []string `json:"duties,omitempty"`
 	// Target and Standby repeat its latest order, which the planner then need not.

@@ -31,14 +31,18 @@ type publication struct {
 // contendForBulletin creates a group's first bulletin. So of any number that start together, one plans and the rest watch only that.
 func (r *Replica) contendForBulletin() {
 	s, n := r.session, &r.session.news
-	if r.isPlanner() && r.host.HasMail() != s.planner.published.bulletin.Mail && !s.planner.bulletin.busy {
-		r.lookAgainAt(r.now.Add(time.Millisecond))
-	}
 	if s.lease.stored == nil || r.stopping() || !n.bulletinWatch.listed || n.stored != nil || n.bulletin.Planner != "" {
 		return
 	}
 	if r.mayWrite(&s.planner.bulletin) {
 		r.writeBulletin(r.newBulletin(), nil)
+	}
+}
+
+// noticeMail has the planner publish a change at once.
+func (r *Replica) noticeMail() {
+	if p := &r.session.planner; r.isPlanner() && r.host.HasMail() != p.hadMail {
+		p.hadMail, p.dueAt = !p.hadMail, r.now
 	}
 }
 

@@ -13,9 +13,9 @@ import (
 const (
 	// firstCheckPause grows to RenewPeriod, so that a replica joins as soon as its program has started.
 	firstCheckPause = 10 * time.Millisecond
-	// A replica that lost its share by sickness is in reserve for one Lease duration, twice as long after
-	// each relapse up to longestReserve, until it has been well for relapseMemory.
-	longestReserve, relapseMemory = 32, 80
+	// A replica that lost its share by sickness is in reserve for one Lease duration. Each relapse makes that four
+	// times as long, and gives its cache twice the time, in case it is only slow. Relapses are forgotten after relapseMemory.
+	maxRelapses, relapseMemory = 4, 80
 	// maxReason bounds the text in a Lease.
 	maxReason = 400
 )
@@ -29,10 +29,12 @@ type health struct {
 	checkPause time.Duration
 	duties     []string
 	blind      bool
+	// blindings counts the Leases that were given up in a row for want of news.
+	blindings int
 
 	// sick is what the last step concluded, and heldShare whether the replica had a share when it fell sick.
 	sick, heldShare bool
-	reserves        int // the next time in reserve, in Lease durations
+	relapses        int
 	reserveUntil    time.Time
 	logged          string // the last reason for taking no share
 }
@@ -66,6 +68,9 @@ func (r *Replica) trouble() error {
 }
 
 func (r *Replica) stall(c *cacheCall, what string, limit time.Duration) error {
+	if c.err == nil {
+		limit <<= min(r.health.relapses, maxRelapses-1)
+	}
 	switch {
 	case c.since.IsZero() || r.now.Sub(c.since) < limit:
 		return nil
@@ -76,10 +81,22 @@ func (r *Replica) stall(c *cacheCall, what string, limit time.Duration) error {
 	}
 }
 
+func (r *Replica) isOnlySlow() bool {
+	return !r.health.blind && cmp.Or(r.health.checkErr, r.session.warming.err, r.session.catching.err) == nil
+}
+
 // judgeHealth notes when the replica falls sick, and when it recovers.
 func (r *Replica) judgeHealth() {
 	h := &r.health
-	h.blind = h.blind && !r.hasNews()
+	if r.hasNews() {
+		h.blind = false
+		if r.newsLag() == 0 && r.now.Sub(r.session.lease.createdAt) > r.LeaseDuration<<h.blindings {
+			h.blindings = 0
+		}
+	}
+	if r.now.Sub(h.reserveUntil) > relapseMemory*r.LeaseDuration && !h.sick && r.trouble() == nil {
+		h.relapses = 0
+	}
 	trouble, hasShare := r.trouble(), !r.session.holdings.Target().IsEmpty()
 	switch {
 	case trouble != nil && !h.sick:
@@ -92,11 +109,8 @@ func (r *Replica) judgeHealth() {
 		r.logger.Info("Able to work")
 		// With no share, what failed is no longer being tried, and may well fail again.
 		if h.heldShare && !hasShare {
-			if r.now.Sub(h.reserveUntil) > relapseMemory*r.LeaseDuration {
-				h.reserves = 1
-			}
-			h.reserveUntil = r.now.Add(time.Duration(h.reserves) * r.LeaseDuration)
-			h.reserves = min(2*h.reserves, longestReserve)
+			h.reserveUntil = r.now.Add(r.LeaseDuration << (2 * h.relapses))
+			h.relapses = min(h.relapses+1, maxRelapses)
 		}
 	}
 	// A replica that has never been able is slow to start, or never will.
@@ -114,6 +128,8 @@ func (r *Replica) standing() (standing leases.Standing, reason string) {
 		return leases.Unable, fmt.Sprintf("%.*s", maxReason, trouble)
 	case r.now.Before(r.health.reserveUntil):
 		return leases.Reserve, "it was unable to work a short while ago"
+	case r.health.blindings > 0 && r.newsLag() > r.LeaseDuration/2:
+		return leases.Reserve, "its watches of the group's Leases lag"
 	default:
 		return leases.Able, ""
 	}

@@ -108,6 +108,7 @@ func (r *Replica) record() leases.Member {
 		record.Had.Set = r.had
 	}
 	record.Standing, record.Reason = r.standing()
+	record.Slow = record.Standing == leases.Unable && r.isOnlySlow()
 	switch {
 	case record.Standing == leases.Stopping && record.Claims.IsEmpty():
 		record.State = leases.Left

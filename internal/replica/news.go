@@ -176,11 +176,18 @@ func (r *Replica) viewLag() time.Duration {
 	return r.session.lease.writes.since(reached)
 }
 
-// isBlind reports whether the replica has long been able to write, and has had no news from either watch.
-func (r *Replica) isBlind() bool {
+// newsLag returns how far the better of the two watches is behind.
+func (r *Replica) newsLag() time.Duration {
 	s := r.session
-	return s.news.groupWatch.running() && r.viewLag() > r.LeaseDuration && s.lease.writes.since(s.news.revision) > r.LeaseDuration
+	if !s.news.groupWatch.running() {
+		return 0 // It starts as soon as the bulletin lags.
+	}
+	return min(r.viewLag(), s.lease.writes.since(s.news.revision))
 }
+
+// isBlind reports whether the replica has long been able to write, and has had no news from
+// either watch. It grows more patient each time, since the server may lag for everyone.
+func (r *Replica) isBlind() bool { return r.newsLag() > r.LeaseDuration<<r.health.blindings }
 
 // hasNews reports whether either watch has shown anything since this session's Lease was created.
 func (r *Replica) hasNews() bool {

@@ -31,6 +31,7 @@ type planner struct {
 	memory       leases.Memory
 	rememberedAt time.Time
 	hasSuccessor bool
+	hadMail      bool
 	// dueAt is when a census is needed even if nothing has changed, or zero.
 	dueAt time.Time
 
@@ -87,8 +88,8 @@ func (r *Replica) sendPaced(p *pace, pause time.Duration, verb Verb, lease *coor
 
 func (r *Replica) leadOrFollow(c *membership.Census) {
 	p := &r.session.planner
-	// A planner whose watch is behind falls silent, and a deputy takes over.
-	if r.viewLag() > r.RenewPeriod || r.session.lost != nil {
+	// A planner whose watch is behind falls silent, so that a deputy takes over. If none does, theirs are behind too.
+	if r.viewLag() > r.RenewPeriod && r.bulletinSilence() < 3+deputies || r.session.lost != nil {
 		return
 	}
 	if !r.isPlanner() && !r.shouldSucceed(c) {

@@ -122,6 +122,7 @@ func (r *Replica) startSession(replaces string) {
 func (r *Replica) takePart() {
 	s := r.session
 	r.chooseWatches()
+	r.noticeMail()
 	if census := r.takeCensus(); census != nil {
 		r.useCensus(census)
 	}
@@ -149,7 +150,7 @@ func (r *Replica) noticeLoss() {
 		s.lost = fmt.Errorf("%w: there was no renewal for %v", ownership.ErrLeaseLost, r.RenewDeadline)
 	case r.isBlind():
 		// It could not hand a range over. Under a new name it is also the youngest, so release 0.1.0 does not wait for its plans.
-		r.health.blind = true
+		r.health.blind, r.health.blindings = true, min(r.health.blindings+1, maxRelapses)
 		s.lost = fmt.Errorf("%w: %w", ownership.ErrLeaseLost, errBlind)
 	}
 }

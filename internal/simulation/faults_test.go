@@ -108,6 +108,9 @@ var faults = []fault{
 	{"failing check", sicken(failsCheck)},
 	{"no sync", sicken(neverSyncs)},
 	{"failing catch-up", sicken(failsCatchUp)},
+	{"slow cache", func(w *world, p *process) {
+		p.callTime[replica.WaitForSync], p.callTime[replica.CatchUp] = w.upTo(2*leaseDuration), w.upTo(2*leaseDuration)
+	}},
 	{"Lease deleted", damage(func(s *server, lease *coordinationv1.Lease) { s.remove(lease.Name) })},
 	{"Lease edited", damage(func(s *server, lease *coordinationv1.Lease) {
 		lease.Annotations["kubeshard.io/record"] = "{}"
@@ -157,6 +160,7 @@ func (w *world) heal() {
 	var awake time.Duration
 	for _, p := range w.processes {
 		p.setNetwork(sound, 0)
+		clear(p.callTime[:])
 		p.sickness, awake = well, max(awake, p.pausedUntil)
 	}
 	w.run(max(0, awake-w.now))

@@ -51,6 +51,8 @@ type process struct {
 	pausedUntil  time.Duration
 	// loseAnswers is how many of the next answers are lost.
 	loseAnswers int
+	// callTime is how long each kind of call takes, beyond the usual.
+	callTime [replica.CatchUp + 1]time.Duration
 
 	gate        *ownership.Gate
 	cached      shard.Set
@@ -255,6 +257,6 @@ func (p *process) Call(call replica.Call, ranges shard.Set, done func(error)) (c
 			done(nil)
 		}
 	}
-	p.later(p.latency()+p.upTo(50*time.Millisecond), finish)
+	p.later(p.callTime[call]+p.latency()+p.upTo(50*time.Millisecond), finish)
 	return func() { cancelled = true }
 }
