@@ -128,11 +128,12 @@ include hack/kind/kind.mk
 FUZZTIME ?= 30s
 # Minimizing one manifest would otherwise take the whole run.
 FUZZ = -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
-fuzz: assemble ## Fuzz each parser, and the selector's against upstream's
+fuzz: assemble ## Fuzz each parser, and the selector's and the encoder against upstream's
 	go test -run '^$$' -fuzz FuzzParse $(FUZZ) ./internal/keyspace
 	go test -run '^$$' -fuzz FuzzText $(FUZZ) ./internal/slots
 	go test -C test -run '^$$' -fuzz FuzzParse $(FUZZ) ./internal/manifest
 	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardselector
+	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardwire
 
 bench: build stock replica ## Measure beside stock; ARGS go to test/bench
 	go run -C test ./bench -root $(CURDIR) $(ARGS)

@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
-	"strings"
 	"sync/atomic"
 	"syscall"
 
@@ -27,9 +26,6 @@ const clientCommand = "informer-process"
 
 // The kinds of client.
 const idleClient, wholeClient, localClient, shardedClient = "idle", "whole", "local", "sharded"
-
-// uncompressed is a suffix for a kind. The server compresses a WatchList's later events, and not a plain watch's.
-const uncompressed = "-uncompressed"
 
 // clientUsage is what a client appends to its output: when it has synced, and then at each SIGUSR1.
 type clientUsage struct {
@@ -60,7 +56,7 @@ func runClient(kind, kubeconfig string) {
 	}
 	config, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
 	must(err)
-	kind, config.DisableCompression = strings.CutSuffix(kind, uncompressed)
+	config.DisableCompression = true // The server would compress a WatchList's later events, and not a plain watch's.
 	var read atomic.Int64
 	config.QPS, config.Dial = -1, func(ctx context.Context, network, address string) (net.Conn, error) {
 		conn, err := new(net.Dialer).DialContext(ctx, network, address)

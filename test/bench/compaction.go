@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -11,37 +12,25 @@ import (
 
 // compactionSuite pages through 16 shards of pods that nobody has written since etcd was compacted.
 func compactionSuite(ctx context.Context, c config) (*report, error) {
-	l, err := newLab(ctx, c)
+	result := newReport(versusHeader...)
+	return result, withPair(ctx, c, false, func(theirs, mine *server) error {
+		if err := errors.Join(awaitCompaction(ctx, theirs), awaitCompaction(ctx, mine)); err != nil {
+			return err
+		}
+		_, _, cells, err := c.versus(ctx, theirs, mine, podPages, 16, conditions{})
+		result.add(cells...)
+		return err
+	}, "--etcd-compaction-interval=10s")
+}
+
+func awaitCompaction(ctx context.Context, s *server) error {
+	pods := s.client.CoreV1().Pods("")
+	before, err := pods.List(ctx, metav1.ListOptions{Limit: 1})
 	if err != nil {
-		return nil, err
+		return err
 	}
-	defer l.close()
-	pair, err := startPair(ctx, l, "--etcd-compaction-interval=10s")
-	if err != nil {
-		return nil, err
-	}
-	for _, s := range pair {
-		pods := s.client.CoreV1().Pods("")
-		before, err := pods.List(ctx, metav1.ListOptions{Limit: 1})
-		if err != nil {
-			return nil, err
-		}
-		if err := wait.PollUntilContextTimeout(ctx, time.Second, 2*time.Minute, false, func(ctx context.Context) (bool, error) {
-			_, err := pods.List(ctx, metav1.ListOptions{Limit: 1, ResourceVersion: before.ResourceVersion})
-			return apierrors.IsResourceExpired(err), nil
-		}); err != nil {
-			return nil, err
-		}
-	}
-	var theirs, mine samples
-	for range c.runs {
-		for i, into := range []*samples{&theirs, &mine} {
-			if err := syncAll(ctx, pair[i], pagedList, 16, c.pods, into); err != nil {
-				return nil, err
-			}
-		}
-	}
-	result := newReport(syncHeader...)
-	result.add(syncCells(theirs, mine)...)
-	return result, nil
+	return wait.PollUntilContextTimeout(ctx, time.Second, 2*time.Minute, false, func(ctx context.Context) (bool, error) {
+		_, err := pods.List(ctx, metav1.ListOptions{Limit: 1, ResourceVersion: before.ResourceVersion})
+		return apierrors.IsResourceExpired(err), nil
+	})
 }

@@ -13,11 +13,7 @@ import (
 	"syscall"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/apimachinery/pkg/watch"
-	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/kubeshard/kubeshard/pkg/informer"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -57,7 +53,7 @@ func measureClients(ctx context.Context, l *lab, w *writer, into map[string][]cl
 		return err
 	}
 	clients := map[string]*process.Process{}
-	for _, kind := range []string{idleClient, wholeClient, localClient, shardedClient, wholeClient + uncompressed, localClient + uncompressed, shardedClient + uncompressed} {
+	for _, kind := range []string{idleClient, wholeClient, localClient, shardedClient} {
 		if clients[kind], err = process.Start(self, []string{clientCommand, kind, kubeconfig}, filepath.Join(l.dir, kind)); err != nil {
 			return err
 		}
@@ -83,32 +79,7 @@ func measureClients(ctx context.Context, l *lab, w *writer, into map[string][]cl
 	return nil
 }
 
-// countedPods counts the objects that a client receives.
-type countedPods struct {
-	corev1client.PodInterface
-	received *atomic.Int64
-}
-
-func (c countedPods) List(ctx context.Context, options metav1.ListOptions) (*corev1.PodList, error) {
-	list, err := c.PodInterface.List(ctx, options)
-	if err == nil {
-		c.received.Add(int64(len(list.Items)))
-	}
-	return list, err
-}
-
-func (c countedPods) Watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-	stream, err := c.PodInterface.Watch(ctx, options)
-	if err != nil {
-		return nil, err
-	}
-	return watch.Filter(stream, func(e watch.Event) (watch.Event, bool) {
-		c.received.Add(1)
-		return e, true
-	}), nil
-}
-
-// measureReshard returns the objects received for each one gained, when a shard of 1/16 doubles under churn.
+// measureReshard returns the objects received for each one gained, when a shard of 1/16 doubles under churn and catches up.
 func measureReshard(ctx context.Context, w *writer) (ratio float64, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	var running sync.WaitGroup
@@ -121,7 +92,7 @@ func measureReshard(ctx context.Context, w *writer) (ratio float64, err error) {
 	var received atomic.Int64
 	parts := shard.All().Split(16)
 	s := informer.NewShard(w.client.Discovery(), parts[0], informer.Options{})
-	pods, err := informer.New(s, podConfig(informer.From(countedPods{w.client.CoreV1().Pods(""), &received})), 0, nil)
+	pods, err := informer.New(s, podConfig(countingPods(w.server, &received)), 0, nil)
 	if err != nil {
 		return 0, err
 	}
@@ -132,7 +103,7 @@ func measureReshard(ctx context.Context, w *writer) (ratio float64, err error) {
 	time.Sleep(time.Second)
 	held, before := len(pods.GetStore().ListKeys()), received.Load()
 	s.SetRanges(parts[0].Union(parts[9]))
-	err = s.WaitForSync(ctx, parts[9])
+	err = s.CatchUp(ctx, parts[9])
 	return float64(received.Load()-before) / float64(len(pods.GetStore().ListKeys())-held), err
 }
 
@@ -167,13 +138,12 @@ func informerSuite(ctx context.Context, c config) (*report, error) {
 
 	result := newReport("above an idle process", "unsharded informer", "1/16, filtered in the client", "1/16, filtered by the server", "target")
 	for _, measure := range []struct {
-		name, format, variant string
-		of                    func(clientUsage) float64
+		name, format string
+		of           func(clientUsage) float64
 	}{
-		{"bytes received", "%.2f MB", "", func(u clientUsage) float64 { return u.Bytes / 1e6 }},
-		{"bytes received, with compression off", "%.2f MB", uncompressed, func(u clientUsage) float64 { return u.Bytes / 1e6 }},
-		{"CPU", "%.3f s", "", func(u clientUsage) float64 { return u.CPU }},
-		{"live heap", "%.1f MB", "", func(u clientUsage) float64 { return u.Heap / 1e6 }},
+		{"bytes received", "%.2f MB", func(u clientUsage) float64 { return u.Bytes / 1e6 }},
+		{"CPU", "%.3f s", func(u clientUsage) float64 { return u.CPU }},
+		{"live heap", "%.1f MB", func(u clientUsage) float64 { return u.Heap / 1e6 }},
 	} {
 		medianOf := func(kind string) float64 {
 			var values []float64
@@ -182,7 +152,7 @@ func informerSuite(ctx context.Context, c config) (*report, error) {
 			}
 			return median(values)
 		}
-		above := func(kind string) float64 { return medianOf(kind+measure.variant) - medianOf(idleClient) }
+		above := func(kind string) float64 { return medianOf(kind) - medianOf(idleClient) }
 		sixteenths := 16 * above(shardedClient) / above(wholeClient)
 		target := verdict(fmt.Sprintf("%.2f/16 of unsharded, at most 1.25/16", sixteenths), sixteenths <= 1.25)
 		if saving := above(localClient) / above(shardedClient); measure.name == "CPU" {
@@ -190,6 +160,6 @@ func informerSuite(ctx context.Context, c config) (*report, error) {
 		}
 		result.add(measure.name, fmt.Sprintf(measure.format, above(wholeClient)), fmt.Sprintf(measure.format, above(localClient)), fmt.Sprintf(measure.format, above(shardedClient)), target)
 	}
-	result.add("objects received in a reshard, for each gained", "", "", fmt.Sprintf("%.3f", median(reshards)), verdict("at most 1.1", median(reshards) <= 1.1))
+	result.add("objects received in a handoff, for each gained", "", "", fmt.Sprintf("%.3f", median(reshards)), verdict("at most 1.1", median(reshards) <= 1.1))
 	return result, nil
 }

@@ -2,18 +2,17 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
-	"math/rand/v2"
 	"os"
-	"slices"
+	"path"
 
-	"github.com/google/uuid"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/scheme"
 
@@ -68,54 +67,91 @@ func (l *lab) close() {
 type server struct {
 	*controlplane.Server
 	client *kubernetes.Clientset
+	prefix string // in etcd
 }
 
-// start runs a server on that many pods, with the periodic work that would land in random samples turned off.
-func (l *lab) start(ctx context.Context, binary string, pods int, flags ...string) (*server, error) {
+// serverFlags turn off the periodic work that would land in random samples.
+func serverFlags(prefix string) []string {
+	return []string{"--etcd-prefix=" + prefix, "--etcd-compaction-interval=0", "--feature-gates=DetectCacheInconsistency=false"}
+}
+
+// start runs a server on that many pods.
+func (l *lab) start(ctx context.Context, binary string, pods int, flags ...string) (s *server, err error) {
 	l.servers++
-	prefix := fmt.Sprintf("/server-%d", l.servers)
-	if err := l.seed(ctx, prefix, pods); err != nil {
+	s = &server{prefix: fmt.Sprintf("/server-%d", l.servers)}
+	encoder := scheme.Codecs.EncoderForVersion(protobuf.NewSerializer(scheme.Scheme, scheme.Scheme), corev1.SchemeGroupVersion)
+	if err := l.seed(ctx, pods, func(i int) (string, []byte, error) {
+		pod := l.template.DeepCopy()
+		workload.Vary(pod, i)
+		data, err := runtime.Encode(encoder, pod)
+		return path.Join(s.prefix, "pods", pod.Namespace, pod.Name), data, err
+	}); err != nil {
 		return nil, err
 	}
-	started, err := l.cluster.StartServer(ctx, controlplane.ServerOptions{Binary: l.binary(binary), Flags: slices.Concat([]string{
-		"--etcd-prefix=" + prefix, "--etcd-compaction-interval=0", "--feature-gates=DetectCacheInconsistency=false",
-	}, flags)})
+	s.Server, err = l.cluster.StartServer(ctx, controlplane.ServerOptions{Binary: l.binary(binary), Flags: append(serverFlags(s.prefix), flags...)})
 	if err != nil {
 		return nil, err
 	}
-	client, err := workload.Client(started.Config())
+	s.client, err = workload.Client(s.Config())
 	if err != nil {
 		return nil, err
 	}
-	// client-go repeats this until the watch cache is ready.
-	err = client.CoreV1().RESTClient().Get().Resource("pods").Param("labelSelector", "none").MaxRetries(120).Do(ctx).Error()
-	return &server{started, client}, err
+	return s, s.awaitPods(ctx)
 }
 
-// seed writes pods straight into etcd, which takes seconds where the API takes minutes.
-func (l *lab) seed(ctx context.Context, prefix string, pods int) error {
+// awaitPods returns once the watch cache is ready, as client-go repeats the request until then.
+func (s *server) awaitPods(ctx context.Context) error {
+	return s.client.CoreV1().RESTClient().Get().Resource("pods").Param("labelSelector", "none").MaxRetries(120).Do(ctx).Error()
+}
+
+const recordCRD = `{"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+	"metadata": {"name": "records.bench.kubeshard.io"},
+	"spec": {"group": "bench.kubeshard.io", "scope": "Namespaced", "names": {"plural": "records", "kind": "Record"}, "versions": [
+		{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}}]}}`
+
+// addRecords gives a server as many custom resources as the lab has pods.
+func (l *lab) addRecords(ctx context.Context, s *server) error {
+	if err := l.seed(ctx, l.pods, func(i int) (string, []byte, error) {
+		record := unstructured.Unstructured{Object: workload.Record(i)}
+		data, err := json.Marshal(record.Object)
+		return path.Join(s.prefix, "bench.kubeshard.io/records", record.GetNamespace(), record.GetName()), data, err
+	}); err != nil {
+		return err
+	}
+	if _, err := s.client.Discovery().RESTClient().Post().AbsPath("/apis/apiextensions.k8s.io/v1/customresourcedefinitions").
+		SetHeader("Content-Type", "application/json").Body([]byte(recordCRD)).DoRaw(ctx); err != nil {
+		return err
+	}
+	return until(ctx, func() (bool, error) {
+		_, err := s.records("").Param("labelSelector", "none").DoRaw(ctx)
+		return err == nil, nil
+	})
+}
+
+// seed writes objects straight into etcd, which takes seconds where the API takes minutes.
+func (l *lab) seed(ctx context.Context, n int, object func(i int) (key string, data []byte, err error)) error {
 	etcd, err := l.cluster.EtcdClient()
 	if err != nil {
 		return err
 	}
 	defer etcd.Close()
-	encoder := scheme.Codecs.EncoderForVersion(protobuf.NewSerializer(scheme.Scheme, scheme.Scheme), corev1.SchemeGroupVersion)
-	uids := rand.NewChaCha8([32]byte{})
 	var batch []clientv3.Op
-	for i := range pods {
-		pod, own := l.template.DeepCopy(), workload.Pod(i)
-		pod.Name, pod.Labels, pod.Spec.Containers[0].Env = own.Name, own.Labels, own.Spec.Containers[0].Env
-		pod.UID, pod.ResourceVersion = types.UID(uuid.Must(uuid.NewRandomFromReader(uids)).String()), ""
-		data, err := runtime.Encode(encoder, pod)
+	size := 0
+	for i := range n {
+		key, data, err := object(i)
 		if err != nil {
 			return err
 		}
-		if batch = append(batch, clientv3.OpPut(prefix+"/pods/"+pod.Namespace+"/"+pod.Name, string(data))); len(batch) == 100 || i == pods-1 {
+		batch, size = append(batch, clientv3.OpPut(key, string(data))), size+len(data)
+		if len(batch) == 100 || i == n-1 {
 			if _, err := etcd.Txn(ctx).Then(batch...).Commit(); err != nil {
 				return err
 			}
 			batch = nil
 		}
+	}
+	if n > 0 {
+		logf("stored %d objects of %d bytes on average", n, size/n)
 	}
 	return nil
 }

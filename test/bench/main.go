@@ -15,10 +15,10 @@ import (
 )
 
 type config struct {
-	root       string
-	pods, runs int
-	shards     []int
-	updateDocs bool
+	root                 string
+	pods, runs           int
+	shards               []int
+	updateDocs, profiles bool
 }
 
 func (c config) binary(name string) string { return filepath.Join(c.root, "_output", "bin", name) }
@@ -30,6 +30,8 @@ type suite struct {
 
 var suites = []suite{
 	{"sync", syncSuite},
+	{"shards", shardsSuite},
+	{"cliffs", cliffsSuite},
 	{"writes", writesSuite},
 	{"compaction", compactionSuite},
 	{"cache", cacheSuite},
@@ -48,7 +50,7 @@ func main() {
 		runClient(os.Args[2], os.Args[3])
 		return
 	}
-	c := config{shards: []int{1, 4, 16, 64, 256, 1024}}
+	c := config{shards: []int{1, 16, 64, 256, 1024}}
 	var names []string
 	for _, s := range suites {
 		names = append(names, s.name)
@@ -57,6 +59,7 @@ func main() {
 	flag.IntVar(&c.pods, "pods", 50000, "the size of the collection")
 	flag.IntVar(&c.runs, "runs", 3, "the runs that each median is taken over")
 	flag.BoolVar(&c.updateDocs, "update-docs", false, "write the results into docs/")
+	flag.BoolVar(&c.profiles, "profile", false, "also write the server's CPU profiles in the sync suite to _output/bench")
 	only := flag.String("only", strings.Join(names, ","), "the suites to run")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)

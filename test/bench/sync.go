@@ -4,151 +4,195 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
+	"os"
+	"path/filepath"
+	"strings"
 	"sync/atomic"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/watch"
-
-	"github.com/kubeshard/kubeshard/internal/keyspace"
+	"github.com/kubeshard/kubeshard/pkg/shard"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 )
 
-// A method fetches one shard and returns its size.
-type method struct {
-	name  string
-	fetch func(ctx context.Context, s *server, selector string) (int, error)
+// sweep is one way to fetch a whole collection from one server, and what its runs took.
+type sweep struct {
+	*server
+	method
+	split
+	conditions
+	cpu, wall []float64 // seconds
 }
 
-var (
-	plainList = method{"LIST", func(ctx context.Context, s *server, selector string) (int, error) { return list(ctx, s, selector, 0) }}
-	pagedList = method{"paged LIST", func(ctx context.Context, s *server, selector string) (int, error) { return list(ctx, s, selector, 500) }}
-	methods   = []method{plainList, pagedList, {"WatchList", watchList}}
-)
-
-func list(ctx context.Context, s *server, selector string, limit int64) (pods int, err error) {
-	for options := (metav1.ListOptions{ShardSelector: selector, Limit: limit}); ; {
-		page, err := s.client.CoreV1().Pods("").List(ctx, options)
-		if err != nil {
-			return 0, err
-		}
-		if pods, options.Continue = pods+len(page.Items), page.Continue; options.Continue == "" {
-			return pods, nil
-		}
-	}
-}
-
-func watchList(ctx context.Context, s *server, selector string) (pods int, err error) {
-	stream, err := s.client.CoreV1().Pods("").Watch(ctx, metav1.ListOptions{
-		ShardSelector: selector, SendInitialEvents: new(true), AllowWatchBookmarks: true, ResourceVersionMatch: metav1.ResourceVersionMatchNotOlderThan,
-	})
-	if err != nil {
-		return 0, err
-	}
-	defer stream.Stop()
-	for event := range stream.ResultChan() {
-		if event.Type == watch.Bookmark {
-			return pods, nil
-		}
-		pods++
-	}
-	return 0, errors.New("the watch ended before its initial events did")
-}
-
-// uidShard returns the selector of shard i of n, or none for n = 0.
-func uidShard(i, n int) string {
-	if n == 0 {
-		return ""
-	}
-	return keyspace.Selector{Ranges: []keyspace.Range{keyspace.Shard(uint64(i), uint64(n))}}.String()
-}
-
-// samples holds the seconds that each run took.
-type samples struct{ cpu, wall []float64 }
-
-// syncAll fetches every shard, four at a time, and adds the cost to into.
-func syncAll(ctx context.Context, s *server, m method, shards, pods int, into *samples) error {
+// run fetches every shard, four at a time.
+func (s *sweep) run(ctx context.Context, objects int) error {
 	if err := s.CollectGarbage(ctx); err != nil {
 		return err
 	}
 	var fetched atomic.Int64
 	began := time.Now()
 	cpu, err := s.cpuDuring(func() error {
-		return workload.Parallel(ctx, 4, max(1, shards), func(ctx context.Context, i int) error {
-			n, err := m.fetch(ctx, s, uidShard(i, shards))
+		return workload.Parallel(ctx, 4, max(1, s.shards), func(ctx context.Context, i int) error {
+			client, err := s.under(s.conditions)
+			if err != nil {
+				return err
+			}
+			n, err := s.fetch(ctx, client, s.selector(i))
 			fetched.Add(int64(n))
 			return err
 		})
 	})
-	if err == nil && int(fetched.Load()) != pods {
-		err = fmt.Errorf("%s of %d shards fetched %d of %d pods", m.name, shards, fetched.Load(), pods)
+	if err == nil && int(fetched.Load()) != objects {
+		err = fmt.Errorf("%s of %d shards fetched %d of %d %s", s.name, s.shards, fetched.Load(), objects, s.kind)
 	}
-	into.cpu, into.wall = append(into.cpu, cpu), append(into.wall, time.Since(began).Seconds())
+	s.cpu, s.wall = append(s.cpu, cpu), append(s.wall, time.Since(began).Seconds())
 	return err
 }
 
-// compareSync alternates between the two servers.
-func compareSync(ctx context.Context, c config, pair [2]*server, m method, shards int) (theirs, mine samples, err error) {
-	runs := c.runs
-	if shards <= 16 {
-		runs = 2*c.runs + 1 // These are short, and the two servers are close.
-	}
+// inTurn runs the sweeps one after the other, so that the machine's drift hits all alike.
+func (c config) inTurn(ctx context.Context, runs int, sweeps ...*sweep) error {
 	for range runs {
-		if err := errors.Join(syncAll(ctx, pair[0], m, shards, c.pods, &theirs), syncAll(ctx, pair[1], m, shards, c.pods, &mine)); err != nil {
-			return theirs, mine, err
+		for _, s := range sweeps {
+			if err := s.run(ctx, c.pods); err != nil {
+				return err
+			}
 		}
 	}
-	logf("%s, %d shards: stock %.2f, ours %.2f", m.name, shards, theirs.cpu, mine.cpu)
-	return theirs, mine, nil
+	for _, s := range sweeps {
+		logf("%s, %s, %d shards: %.2f", s.kind, s.name, s.shards, s.cpu)
+	}
+	return nil
 }
 
-// startPair starts stock and ours.
-func startPair(ctx context.Context, l *lab, flags ...string) (pair [2]*server, err error) {
-	for i, binary := range []string{stock, ours} {
-		if pair[i], err = l.start(ctx, binary, l.pods, flags...); err != nil {
-			break
+// profile repeats a sweep while the server records a CPU profile, if -profile asks for that.
+func (c config) profile(ctx context.Context, s sweep) error {
+	if !c.profiles {
+		return nil
+	}
+	var profile []byte
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		profile, err = s.Get(ctx, "/debug/pprof/profile?seconds=5")
+		done <- err
+	}()
+	for len(done) == 0 {
+		if err := workload.Parallel(ctx, 4, s.shards, func(ctx context.Context, i int) error {
+			_, err := s.fetch(ctx, s.server, s.selector(i))
+			return err
+		}); err != nil {
+			return err
 		}
 	}
-	return pair, err
+	dir, name := filepath.Join(c.root, "_output", "bench"), strings.ReplaceAll(fmt.Sprintf("%s-%s-%d.pprof", s.kind, s.name, s.shards), " ", "-")
+	return errors.Join(<-done, os.MkdirAll(dir, 0o755), os.WriteFile(filepath.Join(dir, name), profile, 0o644))
 }
 
-func syncCells(theirs, mine samples) []string {
-	seconds := func(values []float64) string { return fmt.Sprintf("%.2f s", median(values)) }
-	return []string{seconds(theirs.cpu), seconds(mine.cpu), fmt.Sprintf("%.2f×", median(theirs.cpu)/median(mine.cpu)), seconds(theirs.wall), seconds(mine.wall)}
-}
+func seconds(values []float64) string { return fmt.Sprintf("%.2f s", median(values)) }
 
-var syncHeader = []string{"stock CPU", "our CPU", "stock ÷ ours", "stock latency", "our latency"}
-
-func syncSuite(ctx context.Context, c config) (*report, error) {
+// withPair runs a suite on stock and ours, which have the same pods, and custom resources too if asked.
+func withPair(ctx context.Context, c config, withRecords bool, measure func(theirs, mine *server) error, flags ...string) error {
 	l, err := newLab(ctx, c)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer l.close()
-	pair, err := startPair(ctx, l)
-	if err != nil {
-		return nil, err
-	}
-	result := newReport(append(append([]string{"method", "shards"}, syncHeader...), "target")...)
-	var panels []panel
-	for _, m := range methods {
-		p := panel{title: m.name}
-		for _, shards := range append([]int{0}, c.shards...) {
-			theirs, mine, err := compareSync(ctx, c, pair, m, shards)
-			if err != nil {
-				return nil, err
-			}
-			label, target := "unsharded", ""
-			if shards > 0 {
-				want := max(1, map[int]float64{64: 2.5, 256: 8, 1024: 20}[shards])
-				label, target = strconv.Itoa(shards), verdict(fmt.Sprintf("%v×", want), median(theirs.cpu) >= want*median(mine.cpu))
-				p.stock, p.ours = append(p.stock, median(theirs.cpu)), append(p.ours, median(mine.cpu))
-			}
-			result.add(append(append([]string{m.name, label}, syncCells(theirs, mine)...), target)...)
+	var pair [2]*server
+	for i, binary := range []string{stock, ours} {
+		pair[i], err = l.start(ctx, binary, l.pods, flags...)
+		if err == nil && withRecords {
+			err = l.addRecords(ctx, pair[i])
 		}
-		panels = append(panels, p)
+		if err != nil {
+			return err
+		}
 	}
-	result.svg = plot(fmt.Sprintf("Server CPU to sync all shards of %d pods", c.pods), c.shards, panels)
-	return result, nil
+	return measure(pair[0], pair[1])
+}
+
+// syncLimits are the targets, in times one unsharded sync on stock. Every row also has the project's aim of 1.
+var syncLimits = map[string]float64{
+	"custom resources paged LIST 64": 0.33, "custom resources WatchList 64": 0.33,
+	"custom resources paged LIST 1024": 0.5, "custom resources WatchList 1024": 0.5,
+	"pods paged LIST 64": 0.7, "pods WatchList 64": 0.7, "pods paged LIST 1024": 1,
+}
+
+func syncSuite(ctx context.Context, c config) (*report, error) {
+	result := newReport("objects", "method", "shards", "stock, unsharded", "ours, all shards", "ours ÷ stock", "target")
+	return result, withPair(ctx, c, true, func(theirs, mine *server) error {
+		heapBefore, err := mine.LiveHeap(ctx)
+		if err != nil {
+			return err
+		}
+		for _, m := range []method{recordPages, recordWatchList, podPages, podWatchList} {
+			sweeps := []*sweep{{server: theirs, method: m}}
+			for _, shards := range []int{64, 1024} {
+				sweeps = append(sweeps, &sweep{server: mine, method: m, split: split{shard.NamespacedName, shards}})
+			}
+			cold := *sweeps[1]
+			if err := errors.Join(cold.run(ctx, c.pods), c.inTurn(ctx, c.runs+2, sweeps...)); err != nil {
+				return err
+			}
+			add := func(s *sweep, shards string, limit float64) {
+				ratio := median(s.cpu) / median(sweeps[0].cpu)
+				target := verdict("the aim, 1×", ratio <= 1)
+				if limit > 0 {
+					target = verdict(fmt.Sprintf("%v×", limit), ratio <= limit)
+				}
+				result.add(m.kind, m.name, shards, seconds(sweeps[0].cpu), seconds(s.cpu), fmt.Sprintf("%.2f×", ratio), target)
+			}
+			if m.name == podPages.name {
+				add(&cold, "64, building the index (one run)", 0)
+			}
+			for _, s := range sweeps[1:] {
+				add(s, fmt.Sprint(s.shards), syncLimits[fmt.Sprint(m.kind, " ", m.name, " ", s.shards)])
+				if err := c.profile(ctx, *s); err != nil {
+					return err
+				}
+			}
+		}
+		heap, err := mine.LiveHeap(ctx)
+		result.add("both", "our live heap, before and after", "", fmt.Sprintf("%.0f MB", heapBefore/1e6), fmt.Sprintf("%.0f MB", heap/1e6),
+			fmt.Sprintf("%+.1f%%", 100*(heap/heapBefore-1)), verdict("+5%", heap <= 1.05*heapBefore))
+		return err
+	})
+}
+
+var versusHeader = []string{"stock CPU", "our CPU", "stock ÷ ours", "stock latency", "our latency"}
+
+// versus runs one sweep on both servers. Stock shards by UID alone.
+func (c config) versus(ctx context.Context, theirs, mine *server, m method, shards int, under conditions) (a, b *sweep, cells []string, err error) {
+	a = &sweep{server: theirs, method: m, split: split{shard.UID, shards}, conditions: under}
+	b = &sweep{server: mine, method: m, split: a.split, conditions: under}
+	if err := c.inTurn(ctx, c.runs, a, b); err != nil {
+		return nil, nil, nil, err
+	}
+	return a, b, []string{seconds(a.cpu), seconds(b.cpu), fmt.Sprintf("%.1f×", median(a.cpu)/median(b.cpu)), seconds(a.wall), seconds(b.wall)}, nil
+}
+
+func shardsSuite(ctx context.Context, c config) (*report, error) {
+	result := newReport(append([]string{"objects", "method", "shards"}, versusHeader...)...)
+	return result, withPair(ctx, c, true, func(theirs, mine *server) error {
+		var panels []panel
+		for _, m := range []method{recordPages, podPages} {
+			p := panel{title: m.kind}
+			for _, shards := range c.shards {
+				a, b, cells, err := c.versus(ctx, theirs, mine, m, shards, conditions{})
+				if err != nil {
+					return err
+				}
+				p.stock, p.ours = append(p.stock, median(a.cpu)), append(p.ours, median(b.cpu))
+				result.add(append([]string{m.kind, m.name, fmt.Sprint(shards)}, cells...)...)
+			}
+			panels = append(panels, p)
+		}
+		result.svg = plot(fmt.Sprintf("Server CPU to list all shards of %d objects", c.pods), c.shards, panels)
+		for _, under := range []conditions{{}, {uncompressed: true}, {uncompressed: true, ownConnection: true}} {
+			_, _, cells, err := c.versus(ctx, theirs, mine, podList, 256, under)
+			if err != nil {
+				return err
+			}
+			result.add(append([]string{podList.kind, fmt.Sprint(podList.name, "; ", under), "256"}, cells...)...)
+		}
+		return nil
+	})
 }

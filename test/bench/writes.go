@@ -9,7 +9,9 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/apimachinery/pkg/watch"
 
+	"github.com/kubeshard/kubeshard/pkg/shard"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 )
 
@@ -58,21 +60,26 @@ func (w *writer) round(ctx context.Context) error {
 }
 
 // watch opens a watch on each shard, or one unsharded watch for 0.
-func (w *writer) watch(ctx context.Context, shards int) error {
-	pods := w.client.CoreV1().Pods("")
-	now, err := pods.List(ctx, metav1.ListOptions{LabelSelector: "none"})
+func (w *writer) watch(ctx context.Context, shards int, under conditions) error {
+	now, err := w.client.CoreV1().Pods("").List(ctx, metav1.ListOptions{LabelSelector: "none"})
 	if err != nil {
 		return err
 	}
 	w.watched = true
 	for i := range max(1, shards) {
-		stream, err := pods.Watch(ctx, metav1.ListOptions{ShardSelector: uidShard(i, shards), ResourceVersion: now.ResourceVersion})
+		watcher, err := w.under(under)
+		if err != nil {
+			return err
+		}
+		stream, err := watcher.client.CoreV1().Pods("").Watch(ctx, metav1.ListOptions{ShardSelector: split{shard.UID, shards}.selector(i), ResourceVersion: now.ResourceVersion})
 		if err != nil {
 			return err
 		}
 		go func() {
-			for range stream.ResultChan() {
-				w.undelivered.Add(-1)
+			for event := range stream.ResultChan() {
+				if event.Type != watch.Error {
+					w.undelivered.Add(-1)
+				}
 			}
 		}()
 	}
@@ -126,17 +133,28 @@ func writesSuite(ctx context.Context, c config) (*report, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := list(ctx, sharded.server, uidShard(0, 1024), 0); err != nil {
+	if _, err := podList.fetch(ctx, sharded.server, split{shard.UID, 1024}.selector(0)); err != nil {
 		return nil, err
 	}
 	indexed, err := churn(ctx, rounds, plain, sharded)
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(theirs.watch(ctx, 1024), plain.watch(ctx, 0), sharded.watch(ctx, 1024)); err != nil {
+	sharing, stopSharing := context.WithCancel(ctx)
+	defer stopSharing()
+	if err := errors.Join(theirs.watch(ctx, 1024, conditions{}), plain.watch(ctx, 0, conditions{}), sharded.watch(sharing, 1024, conditions{})); err != nil {
 		return nil, err
 	}
 	watched, err := churn(ctx, rounds/2, writers...)
+	if err != nil {
+		return nil, err
+	}
+
+	stopSharing()
+	if err := errors.Join(awaitWatches(ctx, sharded.server, 0), sharded.watch(ctx, 1024, conditions{uncompressed: true, ownConnection: true})); err != nil {
+		return nil, err
+	}
+	connected, err := churn(ctx, rounds/2, plain, sharded)
 	if err != nil {
 		return nil, err
 	}
@@ -158,6 +176,7 @@ func writesSuite(ctx context.Context, c config) (*report, error) {
 		{"the same (the noise)", "a second server of ours", idle[2], idle[1], 0, 0},
 		{"index in use", "ours without", indexed[0], indexed[1], 3, 5},
 		{"1,024 sharded watchers", "ours, one unsharded watcher", watched[1], watched[2], 15, 0},
+		{"the same, with a connection each", "ours, one unsharded watcher", connected[0], connected[1], 15, 0},
 		{"1,024 sharded watchers", "stock, the same watchers", watched[0], watched[2], 0, 0},
 	} {
 		add(row.name, row.baseline, "CPU per write", "%.3f ms", 1e3, row.base.cpu, row.value.cpu, row.cpuLimit)

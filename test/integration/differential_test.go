@@ -38,7 +38,7 @@ func TestDifferential(t *testing.T) {
 					d.write(3)
 					d.followers[d.rng.IntN(len(d.followers))].restart(d)
 				}
-				if more := scanned() - scans; more > 0 && key != "object.metadata.labels['team']" {
+				if more := scanned() - scans; more > 0 {
 					t.Errorf("%v reads by %s scanned on the server with the index", more, key)
 				}
 			}

@@ -22,6 +22,7 @@ import (
 type sharding struct {
 	Keys, Hashes []string
 	MaxRanges    int
+	Indexed      bool
 }
 
 type discoveryEntry struct {

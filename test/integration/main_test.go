@@ -128,6 +128,8 @@ type response struct {
 	code   int
 	header http.Header
 	body   []byte
+	// compressed is set if the body came in gzip.
+	compressed bool
 }
 
 func (a *api) fetch(t *testing.T, method, uri string, headers ...string) response {
@@ -135,7 +137,7 @@ func (a *api) fetch(t *testing.T, method, uri string, headers ...string) respons
 	resp, err := a.open(t.Context(), method, uri, headers...)
 	Check(t, err)
 	defer resp.Body.Close()
-	return response{resp.StatusCode, resp.Header, Must(io.ReadAll(resp.Body))(t)}
+	return response{resp.StatusCode, resp.Header, Must(io.ReadAll(resp.Body))(t), resp.Uncompressed}
 }
 
 func (a *api) do(t *testing.T, r request) response {
@@ -255,13 +257,18 @@ spec:
           spec: {type: object, properties: {color: {type: string}, max-size: {type: integer}}}
 `, plural, kind, strings.Join(fields, ", ")))
 	r := request{resource: widgets.GroupVersion().WithResource(plural)}
+	a.awaitServed(t, r)
+	return r
+}
+
+func (a *api) awaitServed(t *testing.T, r request) {
+	t.Helper()
 	Eventually(t, func() error {
 		if resp := a.do(t, r); resp.code != http.StatusOK {
-			return fmt.Errorf("%s are not served: %s", plural, resp.body)
+			return fmt.Errorf("%s are not served: %s", r.resource.Resource, resp.body)
 		}
 		return nil
 	})
-	return r
 }
 
 func (a *api) metric(t *testing.T, name string, labels ...string) float64 {

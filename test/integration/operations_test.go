@@ -41,7 +41,7 @@ func TestWatchMetrics(t *testing.T) {
 		}
 		a.waitForMetric(t, 0, "apiserver_watch_shards_total", label)
 
-		indexes := map[string]float64{"index": 1}[source]
+		indexes := map[string]float64{"index": 5}[source] // one by UID, and no more than four by a label
 		for i := range 5 {
 			a.list(t, r.with("shardSelector", fmt.Sprintf("shardRange(object.metadata.labels['k%d'], '0x0', '0x8000000000000000')", i)))
 		}
@@ -82,23 +82,35 @@ func TestPagesStayInTheCacheAfterACompaction(t *testing.T) {
 	}
 }
 
+// pollOften has the server count its objects. Until it has, every list takes one seat.
+const pollOften = "--etcd-count-metric-poll-period=1s"
+
+// asTenant is for requests that Priority and Fairness counts. Administrators are exempt.
+var asTenant = []string{"Impersonate-User", "tenant"}
+
+func (a *api) addTenant(t *testing.T) {
+	rbac := schema.GroupVersion{Group: "rbac.authorization.k8s.io", Version: "v1"}
+	a.apply(t, rbac.WithResource("clusterrolebindings"), parse(t, `{apiVersion: %s, kind: ClusterRoleBinding, metadata: {name: tenant},
+  roleRef: {kind: ClusterRole, name: cluster-admin}, subjects: [{kind: User, name: tenant}]}`, rbac))
+}
+
+func (a *api) seats(t *testing.T, r request) float64 {
+	const name, level = "apiserver_flowcontrol_work_estimated_seats", "priority_level=global-default"
+	before := a.metric(t, name, level)
+	a.do(t, r)
+	return a.metric(t, name, level) - before
+}
+
 func TestPriorityAndFairnessChargesForTheShard(t *testing.T) {
 	t.Parallel()
-	a := connect(t, Server(t, Cluster(t), "--etcd-count-metric-poll-period=1s"))
+	a := connect(t, Server(t, Cluster(t), pollOften))
 	r := a.namespace(t, "seats", 0)
 	for i := range 128 {
 		a.apply(t, configMaps, parse(t, `{apiVersion: v1, kind: ConfigMap, metadata: {name: c%d, namespace: seats}, data: {a: %s}}`, i, strings.Repeat("x", 10000)))
 	}
-	rbac := schema.GroupVersion{Group: "rbac.authorization.k8s.io", Version: "v1"}
-	a.apply(t, rbac.WithResource("clusterrolebindings"), parse(t, `{apiVersion: %s, kind: ClusterRoleBinding, metadata: {name: tenant},
-  roleRef: {kind: ClusterRole, name: cluster-admin}, subjects: [{kind: User, name: tenant}]}`, rbac))
-	r.headers = []string{"Impersonate-User", "tenant"} // Administrators are exempt.
-	seats := func(r request) float64 {
-		const name, level = "apiserver_flowcontrol_work_estimated_seats", "priority_level=global-default"
-		before := a.metric(t, name, level)
-		a.do(t, r)
-		return a.metric(t, name, level) - before
-	}
+	a.addTenant(t)
+	r.headers = asTenant
+	seats := func(r request) float64 { return a.seats(t, r) }
 	var full float64
 	Eventually(t, func() error {
 		if full = seats(r); full < 8 {
@@ -115,13 +127,17 @@ func TestPriorityAndFairnessChargesForTheShard(t *testing.T) {
 		want    float64
 	}{
 		{narrow("object.metadata.uid", 0), 1},
-		{narrow("namespacedName(object)", 0), full}, // builds the index
+		{narrow("namespacedName(object)", 0), 1}, // by a sample, as it builds the index
 		{narrow("namespacedName(object)", 0), 1},
 		{narrow("object.metadata.namespace", crowded), full},
 		{narrow("object.metadata.namespace", crowded), full},
 		{narrow("object.metadata.namespace", ^crowded), 1},
-		{narrow("object.metadata.labels['team']", 0), full},
-		{narrow("object.metadata.labels['team']", 0), full},
+		{narrow("object.metadata.labels['a']", 0), 1},
+		{narrow("object.metadata.labels['b']", 0), 1},
+		{narrow("object.metadata.labels['c']", 0), 1},
+		{narrow("object.metadata.labels['d']", 0), 1},
+		{narrow("object.metadata.labels['e']", 0), full}, // gets no index
+		{narrow("object.metadata.labels['a']", 0), 1},
 	} {
 		if got := seats(tc.request); got != tc.want {
 			t.Errorf("request %d, %s: %v seats, want %v", i, tc.request.query, got, tc.want)

@@ -5,6 +5,8 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"sync"
@@ -196,6 +198,9 @@ func TestWatchersUnderLoad(t *testing.T) {
 		report := fmt.Errorf("%v open watches; goroutines %v → %v; heap %.1f MB, and %.1f MB without watchers", open, startGoroutines, goroutines, heap/1e6, controlHeap/1e6)
 		if goroutines > startGoroutines+20 || heap > controlHeap*1.05 || open != 0 {
 			return report
+		}
+		for name, server := range map[string]*controlplane.Server{"watched": watched, "control": control} {
+			Check(t, os.WriteFile(filepath.Join(t.ArtifactDir(), name+".heap"), Must(server.Get(t.Context(), "/debug/pprof/heap"))(t), 0o600))
 		}
 		t.Logf("%d writes, %d events, %d relists after a 410; %v", len(writes)-loadObjects, events, gaps, report)
 		return nil
