@@ -131,6 +131,7 @@ FUZZ = -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
 fuzz: assemble ## Fuzz each parser, and the selector's and the encoder against upstream's
 	go test -run '^$$' -fuzz FuzzParse $(FUZZ) ./internal/keyspace
 	go test -run '^$$' -fuzz FuzzText $(FUZZ) ./internal/slots
+	go test -run '^$$' -fuzz FuzzText $(FUZZ) ./internal/leases
 	go test -C test -run '^$$' -fuzz FuzzParse $(FUZZ) ./internal/manifest
 	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardselector
 	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardwire

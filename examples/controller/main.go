@@ -17,6 +17,7 @@ import (
 	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
 	"github.com/kubeshard/kubeshard/examples/controller/api"
+	"github.com/kubeshard/kubeshard/pkg/coordinator"
 	"github.com/kubeshard/kubeshard/pkg/sharded"
 )
 
@@ -36,6 +37,7 @@ func run() error {
 	flag.StringVar(&options.Namespace, "namespace", "", "the namespace of the group's Leases (default: the pod's)")
 	flag.StringVar(&options.Identity, "identity", "", "this replica's name (default: the host name)")
 	flag.BoolVar(&options.Timings.SkipFirstWait, "skip-first-wait", false, "let a new group start at once; for local runs only")
+	balance := flag.Bool("balance", false, "divide the Bundles by load, and not by hash")
 	leaseDuration := flag.Duration("lease-duration", 15*time.Second, "how long the others wait for a silent replica; the other timings scale with it")
 	requeue := flag.Duration("requeue-interval", 5*time.Minute, "how often each Bundle is checked without a change; also REQUEUE_INTERVAL")
 	probes := flag.String("probe-address", "0", `the address of /readyz; "0" turns it off`)
@@ -52,6 +54,9 @@ func run() error {
 		return errors.New("the requeue interval and the Lease duration must be positive")
 	}
 	options.Timings.LeaseDuration, options.Timings.RenewDeadline, options.Timings.RenewPeriod = *leaseDuration, *leaseDuration*2/3, *leaseDuration*2/15
+	if *balance {
+		options.Balancing = &coordinator.Balancing{}
+	}
 	ctrl.SetLogger(klog.Background())
 
 	scheme := runtime.NewScheme()

@@ -30,13 +30,11 @@ func (p *planning) chooseHolders() []*seat {
 	}
 
 	trusted, doubtful := p.sortByTrust(fit, unreachable)
-	// A member that is only slow does better than one that has failed, and its share would have to be synced again.
-	if len(trusted) == 0 && !slices.ContainsFunc(sick, func(s *seat) bool { return s.peer.Record.Slow }) {
-		trusted = doubtful // A doubtful worker is better than none.
-	}
+	trusted = append(trusted, lastResort(doubtful, trusted, sick)...)
 	var holders, newcomers []*seat
 	for _, s := range p.withAllDuties(trusted) {
 		if s.holds() {
+			s.Standby = ""
 			holders = append(holders, s)
 		} else {
 			newcomers = append(newcomers, s)
@@ -46,15 +44,30 @@ func (p *planning) chooseHolders() []*seat {
 	for _, s := range sick {
 		// Members notice a common cause one after the other, and the last must not be given everything either.
 		sudden := p.Now.Sub(s.peer.StandingSince) < p.LeaseDuration/3 && s.peer.Record.Idle.IsEmpty()
-		if len(trusted) == 0 || sudden || p.Memory.RecoveryFor > 0 || p.afterOutage {
+		if !hasWorkerFor(s.Pool, trusted) || sudden || p.Memory.RecoveryFor > 0 || p.afterOutage {
 			holders = append(holders, s)
 		}
 	}
 	p.noteRollout(len(holders))
-	return append(holders, p.admit(newcomers, len(holders))...)
+	return append(holders, p.admit(newcomers, holders)...)
 }
 
-// sortByTrust notes in each doubtful seat why it is. A member that has a share is trusted.
+// hasWorkerFor reports whether one of the seats could take a pool's keys. Those of no pool can take any.
+func hasWorkerFor(pool string, seats []*seat) bool {
+	return slices.ContainsFunc(seats, func(s *seat) bool { return s.Pool == pool || s.Pool == "" })
+}
+
+// lastResort returns the doubtful seats that are better than no worker. A member that is only
+// slow does better than one that has failed, and its share would have to be synced again.
+func lastResort(doubtful, trusted, sick []*seat) []*seat {
+	slow := slices.DeleteFunc(slices.Clone(sick), func(s *seat) bool { return !s.peer.Record.Slow })
+	return slices.DeleteFunc(doubtful, func(s *seat) bool { return hasWorkerFor(s.Pool, trusted) || hasWorkerFor(s.Pool, slow) })
+}
+
+// drained is why a member stands by that was asked to.
+const drained = "it has been drained"
+
+// sortByTrust notes in each doubtful seat why it is. A member that has a share is trusted, unless it is drained.
 func (p *planning) sortByTrust(fit, unreachable []*seat) (trusted, doubtful []*seat) {
 	holders := slices.DeleteFunc(slices.Concat(fit, unreachable), func(s *seat) bool { return !s.holds() })
 	lastHeard := lastHeardByIdentity(holders)
@@ -62,7 +75,9 @@ func (p *planning) sortByTrust(fit, unreachable []*seat) (trusted, doubtful []*s
 		return s.peer != nil && !s.peer.Record.Claims.Difference(s.peer.Record.Idle.Set).Covers(s.Slots.Set)
 	})
 	for _, s := range fit {
-		if !s.holds() {
+		if s.peer.Drained {
+			s.Standby = drained
+		} else if !s.holds() {
 			s.Standby = p.distrust(s, lastHeard, moving)
 		}
 		if s.Standby == "" {
@@ -75,15 +90,22 @@ func (p *planning) sortByTrust(fit, unreachable []*seat) (trusted, doubtful []*s
 }
 
 // admit returns the newcomers that get a share now.
-func (p *planning) admit(newcomers []*seat, holders int) (admitted []*seat) {
+func (p *planning) admit(newcomers, holders []*seat) (admitted []*seat) {
+	staffed := map[string]bool{}
+	for _, s := range holders {
+		staffed[s.Pool] = true
+	}
 	slices.SortFunc(newcomers, func(a, b *seat) int { return a.peer.Compare(b.peer) })
 	for _, s := range newcomers {
-		s.Standby = p.surplus(s, holders+len(admitted))
+		s.Standby = ""
+		if staffed[s.Pool] {
+			s.Standby = p.surplus(s, len(holders)+len(admitted))
+		}
 		if s.Standby == "" {
-			admitted = append(admitted, s)
+			admitted, staffed[s.Pool] = append(admitted, s), true
 		}
 	}
-	p.noteGrowth(holders, admitted)
+	p.noteGrowth(len(holders), slices.DeleteFunc(slices.Clone(admitted), func(s *seat) bool { return p.Planned()[s.name].Standby == noKeys }))
 	return admitted
 }
 
@@ -92,7 +114,7 @@ func (p *planning) surplus(s *seat, holders int) string {
 	switch {
 	case holders >= slots.Count:
 		return "there are more replicas than slots"
-	case p.Memory.RolloutFor > 0 && holders > 0 && holders >= p.Memory.RolloutSize && p.Now.Sub(s.peer.StandingSince) < p.LeaseDuration:
+	case p.Memory.RolloutFor > 0 && holders >= p.Memory.RolloutSize && p.Now.Sub(s.peer.StandingSince) < p.LeaseDuration:
 		return "a rolling update seems to be under way; it will take over from the next replica that stops"
 	default:
 		return ""

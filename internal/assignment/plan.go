@@ -46,6 +46,7 @@ type planning struct {
 	underRelease bool
 	// afterOutage is set while the members of a group that lost its Leases together are coming back.
 	afterOutage bool
+	balanced    bool
 }
 
 // Next returns the plan for a census. Given its own result, it changes nothing until the group does or time passes.
@@ -53,13 +54,20 @@ func Next(in Input) (leases.Plan, leases.Memory) {
 	p := &planning{Input: in}
 	p.Memory = aged(in.Memory, in.Elapsed)
 	oldest := in.Oldest()
-	p.underRelease = in.HasPlan() && oldest != nil && !oldest.Record.ReadsBulletin()
+	p.balanced = p.isBalanced()
+	p.underRelease = in.HasPlan() && !in.Plan.Record.Balanced && oldest != nil && !oldest.Record.ReadsBulletin()
 	p.afterOutage = p.isAfterOutage()
 	p.fillSeats()
 	p.noteCrashes()
-	p.divide(p.chooseHolders())
+	holders := p.chooseHolders()
+	p.unseatAllBut(holders)
 
-	plan := leases.Plan{Members: make(map[string]leases.Share, len(p.seats))}
+	plan := leases.Plan{Members: make(map[string]leases.Share, len(p.seats)), Balanced: p.balanced}
+	if p.balanced {
+		plan.Waiting = p.divideByLoad(holders)
+	} else {
+		divideByHash(holders)
+	}
 	for _, s := range p.seats {
 		plan.Members[s.name] = s.Share
 	}
@@ -90,7 +98,9 @@ func (p *planning) fillSeats() {
 	}
 	for name, peer := range p.Members {
 		// A provisional Lease of this release has no claims, and is listed once it has been updated.
-		if !p.underRelease && !(peer.Record.ReadsBulletin() && peer.Provisional) {
+		// One of release 0.1.0 refuses a plan by load, and never has claims under it.
+		isReady := peer.Record.ReadsBulletin() && !peer.Provisional || !peer.Record.ReadsBulletin() && !p.balanced
+		if isReady && !p.underRelease {
 			listed[name] = true
 		}
 	}
@@ -102,12 +112,24 @@ func (p *planning) fillSeats() {
 			record := s.peer.Record
 			s.Slots.Set, s.Duration = record.Claims.Union(p.Planned()[record.Replaces].Slots.Set), record.Duration
 		}
+		if p.balanced {
+			s.notePool(share)
+		}
 		p.seats = append(p.seats, s)
 	}
 }
 
-// divide gives the holders everything.
-func (p *planning) divide(holders []*seat) {
+func (s *seat) notePool(before leases.Share) {
+	s.Pool, s.Weight = before.Pool, before.Weight
+	if s.peer != nil && s.peer.Record.Balance != nil {
+		s.Pool, s.Weight = s.peer.Record.Balance.Pool, s.peer.Record.Balance.Weight
+	}
+	if s.Weight == 1 {
+		s.Weight = 0
+	}
+}
+
+func (p *planning) unseatAllBut(holders []*seat) {
 	chosen := make(map[*seat]bool, len(holders))
 	for _, s := range holders {
 		chosen[s] = true
@@ -117,6 +139,9 @@ func (p *planning) divide(holders []*seat) {
 			s.Slots.Set = shard.None()
 		}
 	}
+}
+
+func divideByHash(holders []*seat) {
 	if len(holders) == 0 || isDivided(holders) {
 		return
 	}
@@ -130,7 +155,7 @@ func isDivided(holders []*seat) bool {
 	var all slots.Set
 	total := 0
 	for _, s := range holders {
-		if !s.holds() {
+		if !s.holds() || !s.Slots.IsWholeSlots() {
 			return false
 		}
 		share := slots.Touching(s.Slots.Set)

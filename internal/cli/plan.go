@@ -36,6 +36,8 @@ type planResult struct {
 	Largest float64      `json:"largest"`
 	Skewed  bool         `json:"skewed"`
 	Better  *alternative `json:"better,omitempty"`
+	// ByLoad is what replicas that balance would come to, if each object is the same load.
+	ByLoad *balancedPlan `json:"byLoad,omitempty"`
 }
 
 type plannedShard struct {
@@ -78,7 +80,7 @@ func (a *app) planCommand() *cobra.Command {
 	return cmd
 }
 
-// tally counts objects by shard. It is all that a plan keeps in memory.
+// tally counts objects by shard.
 type tally struct {
 	locator shard.Locator
 	counts  []int
@@ -132,7 +134,8 @@ func (a *app) plan(ctx context.Context, resource string, o planOptions) (result 
 		a.err.line(yellow, fmt.Sprintf("The server does not shard by %s with %s: clients would filter locally.", shortKey(locator.Key()), locator.Hash()))
 	}
 	parts, tallies := shard.All().Split(o.shards), candidates(locator, o.shards)
-	if err := a.count(ctx, c, o, parts, tallies); err != nil {
+	points := &histogram{counts: map[uint64]float64{}}
+	if err := a.count(ctx, c, o, parts, tallies, points); err != nil {
 		return result, err
 	}
 	chosen := tallies[0]
@@ -147,10 +150,11 @@ func (a *app) plan(ctx context.Context, resource string, o planOptions) (result 
 	if i := slices.IndexFunc(tallies, func(t tally) bool { return !t.skewed() }); i > 0 {
 		result.Better = &alternative{tallies[i].locator.Key(), tallies[i].locator.Hash(), tallies[i].largest()}
 	}
+	result.ByLoad = points.balance(o.shards)
 	return result, nil
 }
 
-func (a *app) count(ctx context.Context, c collection, o planOptions, parts []shard.Set, tallies []tally) error {
+func (a *app) count(ctx context.Context, c collection, o planOptions, parts []shard.Set, tallies []tally, points *histogram) error {
 	lister, err := c.listWatch(needsWholeObjects(tallies[0].locator))
 	if err != nil {
 		return err
@@ -167,10 +171,13 @@ func (a *app) count(ctx context.Context, c collection, o planOptions, parts []sh
 		if read++; read%o.chunkSize == 0 {
 			a.err.control(fmt.Sprintf("\rRead %d objects", read))
 		}
-		for _, t := range tallies {
+		for i, t := range tallies {
 			point, err := t.locator.Point(obj.(metav1.Object))
 			if err != nil {
 				return err
+			}
+			if i == 0 {
+				points.add(point)
 			}
 			t.counts[sort.Search(len(starts), func(i int) bool { return starts[i] > point })-1]++
 		}
@@ -194,8 +201,11 @@ func (a *app) printPlan(result planResult) {
 	a.out.table(bars)
 	fmt.Fprintln(a.out)
 	a.out.table(selectors)
+	if b := result.ByLoad; b != nil {
+		fmt.Fprintf(a.out, "\nThe largest share has %.2f times the mean by hash, and would have %.2f by load.\n", result.Largest, b.Largest)
+	}
 	if result.Skewed {
-		a.out.line(yellow, fmt.Sprintf("\nWarning: skewed. The largest shard has %.1f times the mean.", result.Largest))
+		a.out.line(yellow, fmt.Sprintf("Warning: skewed. The largest shard has %.1f times the mean.", result.Largest))
 	}
 	if b := result.Better; b != nil {
 		fmt.Fprintf(a.out, "With --key %s --hash %s it would have %.2f times the mean.\n", shortKey(b.Key), b.Hash, b.Largest)

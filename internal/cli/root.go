@@ -50,6 +50,7 @@ func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	complete(root, "namespace", a.completeNamespaces)
 	complete(root, "context", a.completeContexts)
 	root.AddCommand(a.checkCommand(), a.getCommand(), a.planCommand(), a.statusCommand(), a.whichCommand())
+	root.AddCommand(a.drainCommands()...)
 	root.SetArgs(args)
 	root.SetOut(a.out)
 	root.SetErr(a.err)

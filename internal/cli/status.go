@@ -1,9 +1,11 @@
 package cli
 
 import (
+	"bytes"
 	"context"
+	"encoding/json"
 	"fmt"
-	"reflect"
+	"slices"
 	"strings"
 	"time"
 
@@ -100,14 +102,17 @@ func (a *app) status(ctx context.Context, name string, o statusOptions) error {
 	}
 }
 
-// sameButForTimes overwrites the renewal times of before.
+// sameButForTimes overwrites the renewal times and the loads of before, which change all the time.
 func sameButForTimes(before, after []groupstatus.Group) bool {
 	for i := range min(len(before), len(after)) {
 		for j := range min(len(before[i].Replicas), len(after[i].Replicas)) {
-			before[i].Replicas[j].Renewed = after[i].Replicas[j].Renewed
+			old, now := &before[i].Replicas[j], after[i].Replicas[j]
+			old.Renewed, old.Load = now.Renewed, now.Load
 		}
 	}
-	return reflect.DeepEqual(before, after)
+	a, errA := json.Marshal(before)
+	b, errB := json.Marshal(after)
+	return errA == nil && errB == nil && bytes.Equal(a, b)
 }
 
 func (a *app) printStatus(groups []groupstatus.Group, o statusOptions, where string) error {
@@ -135,25 +140,50 @@ func (a *app) printGroup(g groupstatus.Group) {
 		title += fmt.Sprintf(", by %s with %s", shortKey(g.Key), g.Hash)
 	}
 	fmt.Fprintln(a.out, plain(title))
-	rows := []row{{cells: []string{"REPLICA", "STATE", "RENEWED", "SHARE", "HASH LINE"}}}
+	rows := []row{{cells: []string{"REPLICA", "STATE", "RENEWED", "SHARE", "LOAD", "HASH LINE"}}}
 	for _, r := range g.Replicas {
-		colour := map[string]colour{groupstatus.Stale: red, groupstatus.Unable: red, groupstatus.Joining: yellow, groupstatus.Leaving: yellow}[r.State]
-		rows = append(rows, row{colour, []string{r.Identity, r.State, duration.HumanDuration(max(0, time.Since(r.Renewed))) + " ago", percent(r.Owns.Share), drawLine(r.Owns.Slots)}})
+		load := ""
+		if r.Load != nil {
+			load = percent(*r.Load)
+		}
+		renewed := duration.HumanDuration(max(0, time.Since(r.Renewed))) + " ago"
+		rows = append(rows, row{stateColours[r.State], []string{r.Identity, r.State, renewed, percent(r.Owns.Share), load, drawLine(r.Owns.Slots)}})
 	}
-	if g.Gaps.Share > 0 {
-		rows = append(rows, row{red, []string{"(nobody)", "gap", "", percent(g.Gaps.Share), drawLine(g.Gaps.Slots)}})
+	if !g.Gaps.Points.IsEmpty() {
+		rows = append(rows, row{red, []string{"(nobody)", "gap", "", percent(g.Gaps.Share), "", drawLine(g.Gaps.Slots)}})
+	}
+	if !g.Balanced {
+		for i := range rows {
+			rows[i].cells = slices.Delete(rows[i].cells, 4, 5)
+		}
 	}
 	a.out.table(rows)
 	for _, r := range g.Replicas {
-		if r.Reason != "" {
-			a.out.line(yellow, plain(fmt.Sprintf("%s is %s: %s", r.Identity, map[string]string{groupstatus.Unable: "unable to work", groupstatus.Standby: "standing by"}[r.State], r.Reason)))
-		}
+		a.printNotes(r)
 	}
 	for _, h := range g.Handoffs {
 		a.out.line(yellow, plain(fmt.Sprintf("Handoff: %s from %s to %s, %s", percent(h.Share), h.From, h.To, h.Phase)))
 	}
 	for _, problem := range g.Problems {
 		a.out.line(yellow, plain("Note: "+problem))
+	}
+}
+
+var stateColours = map[string]colour{
+	groupstatus.Stale: red, groupstatus.Unable: red, groupstatus.Joining: yellow, groupstatus.Leaving: yellow, groupstatus.Draining: yellow,
+}
+
+func (a *app) printNotes(r groupstatus.Replica) {
+	switch {
+	case r.State == groupstatus.Unable:
+		a.out.line(red, plain(r.Identity+" is unable to work: "+r.Reason))
+	case r.State == groupstatus.Standby:
+		a.out.line(yellow, plain(r.Identity+" is standing by: "+r.Reason))
+	case r.HotKey != "":
+		a.out.line(yellow, plain(fmt.Sprintf("Hot key: %q, on %s, is too much to share a replica", r.HotKey, r.Identity)))
+	}
+	if r.Pool != "" {
+		a.out.line(normal, plain(r.Identity+" is in the pool "+r.Pool))
 	}
 }
 

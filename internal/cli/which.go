@@ -113,12 +113,12 @@ func ownershipIn(g groupstatus.Group, key shard.Key, obj metav1.Object) (ownersh
 	point, pointErr := locator.Point(obj)
 	o := ownership{Group: g.Name, Namespace: g.Namespace, Key: key, Hash: g.Hash, Value: value, Point: fmt.Sprintf("0x%016x", point), Slot: slots.Of(point)}
 	for _, r := range g.Replicas {
-		if r.Owns.Slots.Has(o.Slot) && (o.Replica == "" || r.Live()) {
+		if r.Owns.Points.Contains(point) && (o.Replica == "" || r.Live()) {
 			o.Replica, o.State = r.Identity, r.State
 		}
 	}
 	for _, h := range g.Handoffs {
-		if h.Slots.Has(o.Slot) {
+		if h.Points.Contains(point) {
 			o.MovingTo = h.To
 		}
 	}
@@ -137,6 +137,6 @@ func (a *app) printOwnership(o ownership) {
 	}
 	fmt.Fprintf(a.out, "  Its %s is %q.\n  That hashes with %s to %s, in slot %d of %d.\n", shortKey(o.Key), o.Value, o.Hash, o.Point, o.Slot, slots.Count)
 	if o.MovingTo != "" {
-		a.out.line(yellow, plain("  The slot is moving to "+o.MovingTo+"."))
+		a.out.line(yellow, plain("  It is moving to "+o.MovingTo+"."))
 	}
 }

@@ -3,39 +3,38 @@
 package groupstatus
 
 import (
-	"cmp"
-	"maps"
-	"slices"
 	"time"
-
-	coordinationv1 "k8s.io/api/coordination/v1"
 
 	"github.com/kubeshard/kubeshard/internal/leases"
 	"github.com/kubeshard/kubeshard/internal/slots"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// Group is the replicas that share one line.
+// Group is the replicas that share one hash space.
 type Group struct {
 	Namespace string               `json:"namespace"`
 	Name      string               `json:"name"`
 	Key       shard.Key            `json:"key"`
 	Hash      shard.Hash           `json:"hash"`
 	Resources map[string]shard.Key `json:"resources,omitempty"`
-	Replicas  []Replica            `json:"replicas"`
-	Handoffs  []Handoff            `json:"handoffs,omitempty"`
+	// Balanced is set if the shares are by load.
+	Balanced bool      `json:"balanced,omitempty"`
+	Replicas []Replica `json:"replicas"`
+	Handoffs []Handoff `json:"handoffs,omitempty"`
 	// Gaps is what no live and healthy replica works on, whether or not one claims it.
 	Gaps     Part     `json:"gaps"`
 	Problems []string `json:"problems,omitempty"`
 }
 
-// Part is some of the line.
+// Part is some of the hash space.
 type Part struct {
-	Share float64   `json:"share"`
-	Slots slots.Set `json:"slots"`
+	Share float64 `json:"share"`
+	// Slots are those that it touches. In a group that balances, it may not fill them.
+	Slots  slots.Set `json:"slots"`
+	Points shard.Set `json:"-"`
 }
 
-func partOf(set slots.Set) Part { return Part{set.Fraction(), set} }
+func partOf(points shard.Set) Part { return Part{points.Fraction(), slots.Touching(points), points} }
 
 // States of a replica.
 const (
@@ -45,8 +44,10 @@ const (
 	Left    = "left"
 	Stale   = "stale"
 	// Unable is a replica that is starting or sick, and Standby one that could work and has no share.
-	Unable  = "unable"
-	Standby = "standby"
+	Unable   = "unable"
+	Standby  = "standby"
+	Draining = "draining"
+	Drained  = "drained"
 )
 
 // Replica is one member.
@@ -59,122 +60,31 @@ type Replica struct {
 	Renewed time.Time `json:"renewed"`
 	Owns    Part      `json:"owns"`
 
-	claims, idle, planned slots.Set
+	// The rest is set for a replica that balances. Load is its part of the group's.
+	Load   *float64 `json:"load,omitempty"`
+	Weight float64  `json:"weight,omitempty"`
+	Pool   string   `json:"pool,omitempty"`
+	// HotKey is a key that is more than the replica's fair share by itself.
+	HotKey string `json:"hotKey,omitempty"`
+
+	record  leases.Member
+	planned shard.Set
 }
 
 // Live reports whether the replica can be expected to be working.
 func (r Replica) Live() bool { return r.State != Stale && r.State != Left }
 
-// Handoff is slots that the plan gives to another replica than their owner.
+// HasItsShare reports whether the replica works on exactly what the plan gives it.
+func (r Replica) HasItsShare() bool { return r.Owns.Points.Equal(r.planned) }
+
+// KnowsDrains is false for a replica of release 0.1.0.
+func (r Replica) KnowsDrains() bool { return r.record.ReadsBulletin() }
+
+// Handoff is ranges that the plan gives to another replica than their owner.
 type Handoff struct {
 	From string `json:"from"`
 	To   string `json:"to"`
 	// Phase is "warming" while the new owner syncs, and "draining" while the old one finishes.
 	Phase string `json:"phase"`
 	Part
-}
-
-// Describe sorts Leases into groups, in order of namespace and name.
-func Describe(all []coordinationv1.Lease, now time.Time) []Group {
-	byGroup := map[[2]string][]*coordinationv1.Lease{}
-	for i := range all {
-		id := [2]string{all[i].Namespace, all[i].Labels[leases.GroupLabel]}
-		byGroup[id] = append(byGroup[id], &all[i])
-	}
-	groups := []Group{}
-	for _, id := range slices.SortedFunc(maps.Keys(byGroup), func(a, b [2]string) int { return slices.Compare(a[:], b[:]) }) {
-		g := Group{Namespace: id[0], Name: id[1], Replicas: []Replica{}}
-		g.read(byGroup[id], now)
-		g.divide()
-		groups = append(groups, g)
-	}
-	return groups
-}
-
-func (g *Group) read(own []*coordinationv1.Lease, now time.Time) {
-	var plan leases.Plan
-	var err error
-	if i := slices.IndexFunc(own, func(l *coordinationv1.Lease) bool { return l.Name == leases.PlanName(g.Name) }); i < 0 || leases.IsPlaceholder(own[i]) {
-		g.Problems = append(g.Problems, "there is no plan yet, which is normal for a new group: its replicas wait one Lease duration")
-	} else if plan, err = leases.Read[leases.Plan](own[i]); err != nil {
-		g.Problems = append(g.Problems, err.Error())
-	}
-	replaced, found := map[string]bool{}, map[string]bool{}
-	for _, lease := range own {
-		if found[lease.Name] = true; lease.Name == leases.PlanName(g.Name) {
-			continue
-		}
-		member, err := leases.Read[leases.Member](lease)
-		if err != nil {
-			g.Problems = append(g.Problems, err.Error())
-			continue
-		}
-		share := plan.Members[lease.Name]
-		r := Replica{
-			Identity: member.Identity, Lease: lease.Name, State: Active,
-			claims: slots.Touching(member.Claims.Set), idle: slots.Touching(member.Idle.Set), planned: slots.Touching(share.Slots.Set),
-		}
-		if lease.Spec.RenewTime != nil {
-			r.Renewed = lease.Spec.RenewTime.Time
-		}
-		switch {
-		case member.State == leases.Left:
-			r.State = Left
-		case now.Sub(r.Renewed) > member.Duration.Duration*2/3:
-			r.State = Stale
-		case member.EffectiveStanding() == leases.Stopping:
-			r.State = Leaving
-		case member.Standing == leases.Unable:
-			r.State, r.Reason = Unable, member.Reason
-		case share.Standby != "":
-			r.State, r.Reason = Standby, share.Standby
-		case member.Claims.IsEmpty():
-			r.State = Joining
-		}
-		if g.Key == "" || r.State == Active {
-			g.Key, g.Hash, g.Resources = member.Key, member.Hash, member.Resources
-		}
-		g.Replicas, replaced[member.Replaces] = append(g.Replicas, r), true
-	}
-	for i := range g.Replicas {
-		if replaced[g.Replicas[i].Lease] {
-			g.Replicas[i].State = Left
-		}
-	}
-	for _, name := range slices.Sorted(maps.Keys(plan.Members)) {
-		if !found[name] && !replaced[name] {
-			g.Problems = append(g.Problems, "Lease "+name+" is in the plan but is missing; handoffs wait until it would have expired")
-		}
-	}
-	slices.SortFunc(g.Replicas, func(a, b Replica) int {
-		return cmp.Or(cmp.Compare(a.Identity, b.Identity), cmp.Compare(a.Lease, b.Lease))
-	})
-}
-
-func (g *Group) divide() {
-	gaps := slots.Every()
-	for i := range g.Replicas {
-		r := &g.Replicas[i]
-		owns := r.claims.Minus(r.idle)
-		if r.State == Left {
-			owns = slots.Set{}
-		} else if r.Live() && r.State != Unable {
-			gaps = gaps.Minus(owns)
-		}
-		for _, other := range g.Replicas {
-			if other.Lease == r.Lease || other.State == Left || r.State == Left {
-				continue
-			}
-			// Of two claimants, the one that the plan names is still waiting.
-			owns = owns.Minus(r.planned.And(other.claims))
-			moving := r.claims.And(other.planned)
-			for _, h := range []Handoff{{Phase: "warming", Part: partOf(moving.Minus(other.claims))}, {Phase: "draining", Part: partOf(moving.And(other.claims))}} {
-				if h.From, h.To = r.Identity, other.Identity; h.Share > 0 && r.Live() {
-					g.Handoffs = append(g.Handoffs, h)
-				}
-			}
-		}
-		r.Owns = partOf(owns)
-	}
-	g.Gaps = partOf(gaps)
 }

@@ -52,9 +52,11 @@ type Guard[T comparable] struct {
 	// served is set once a worker has asked for an item.
 	served atomic.Bool
 
-	mu       sync.Mutex
-	waiting  map[T]request // requests that have not been served, in the queue or not
-	working  map[T]work
+	mu      sync.Mutex
+	waiting map[T]request // requests that have not been served, in the queue or not
+	working map[T]work
+	// backlog holds the points of the items that a gain has enqueued, until they are worked on.
+	backlog  map[T]uint64
 	sweptAt  time.Time
 	cleanups []func()
 }
@@ -65,7 +67,9 @@ type request struct {
 	located bool
 	// private is set if no other replica can be expected to know of the request.
 	private bool
-	madeAt  time.Time
+	// requeued is set if the work on the item asked for it, perhaps for much later.
+	requeued bool
+	madeAt   time.Time
 }
 
 type work struct {
@@ -76,7 +80,7 @@ type work struct {
 
 // New adds a guard to the set, and enqueues the objects that are owned already.
 func New[T comparable](set *Set, config Config[T]) *Guard[T] {
-	g := &Guard[T]{config: config, set: set, madeAt: time.Now(), waiting: map[T]request{}, working: map[T]work{}, sweptAt: time.Now()}
+	g := &Guard[T]{config: config, set: set, madeAt: time.Now(), waiting: map[T]request{}, working: map[T]work{}, backlog: map[T]uint64{}, sweptAt: time.Now()}
 	set.add(g)
 	g.gained(set.gate().Opened())
 	return g
@@ -117,6 +121,7 @@ func (g *Guard[T]) Accept(item T) bool {
 	owned := g.set.gate().Owns(r.point)
 	_, requeued := g.working[item]
 	earlier, known := g.waiting[item]
+	r.requeued = requeued
 	if !owned || !r.located {
 		r.private = earlier.private || !requeued && !madeByEveryReplica()
 	}
@@ -142,6 +147,9 @@ func (g *Guard[T]) Admit(item T) bool {
 	placedByFind := !r.located
 	if placedByFind {
 		if !waiting || g.config.Find == nil {
+			g.mu.Lock()
+			defer g.mu.Unlock()
+			delete(g.backlog, item)
 			return false // It was served, or its range has left.
 		}
 		obj, err := g.config.Find(g.config.NameOf(item))
@@ -158,7 +166,12 @@ func (g *Guard[T]) Admit(item T) bool {
 
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	ctx, done, owned := g.set.gate().Begin(context.Background(), r.point)
+	ctx := context.Background()
+	if _, gained := g.backlog[item]; gained {
+		ctx = ownership.Unmeasured(ctx) // A handoff's own work must not cause the next.
+		delete(g.backlog, item)
+	}
+	ctx, done, owned := g.set.gate().Begin(ctx, r.point)
 	switch {
 	case owned:
 		delete(g.waiting, item)

@@ -2,10 +2,10 @@ package guard
 
 import (
 	"iter"
+	"maps"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -37,18 +37,19 @@ func (g *Guard[T]) wanted(obj metav1.Object) bool {
 
 // gained makes up for the requests that were not accepted while the ranges were another replica's.
 func (g *Guard[T]) gained(ranges shard.Set) {
-	items := sets.New[T]()
-	for obj := range ObjectsIn(g.config.Stores(), g.config.Locator, ranges) {
+	items := map[T]uint64{}
+	for obj, point := range ObjectsIn(g.config.Stores(), g.config.Locator, ranges) {
 		if g.wanted(obj) {
-			items.Insert(g.config.ItemOf(cache.MetaObjectToName(obj)))
+			items[g.config.ItemOf(cache.MetaObjectToName(obj))] = point
 		}
 	}
 	g.mu.Lock()
 	for item, r := range g.waiting {
 		if ranges.Contains(r.point) {
-			items.Insert(item)
+			items[item] = r.point
 		}
 	}
+	maps.Copy(g.backlog, items)
 	g.mu.Unlock()
 	for item := range items {
 		g.config.AddGained(item)
@@ -91,6 +92,7 @@ func (g *Guard[T]) lost(ranges shard.Set) (handOver func()) {
 func (g *Guard[T]) takeWaiting(ranges shard.Set) map[T]request {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	maps.DeleteFunc(g.backlog, func(_ T, point uint64) bool { return !g.set.gate().Owns(point) })
 	taken := map[T]request{}
 	for item, r := range g.waiting {
 		if ranges.Contains(r.point) && !g.set.gate().Owns(r.point) {

@@ -29,6 +29,8 @@ type Host interface {
 	AttachGuards(*Set)
 	// CatchUpGuarded is CatchUp for the types that guarded queues name.
 	CatchUpGuarded(context.Context, shard.Set) error
+	// ShardedStores returns the caches of all sharded types.
+	ShardedStores() []Stores
 }
 
 // member is a Guard of any item type.
@@ -40,6 +42,8 @@ type member interface {
 	gained(shard.Set)
 	lost(shard.Set) (handOver func())
 	receive(letter) bool
+	stores() Stores
+	countWaiting(into map[uint64]int) (backlog int)
 }
 
 // Set is the guards of one replica. It stands between the coordinator and its cache,

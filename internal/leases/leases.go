@@ -21,8 +21,8 @@ import (
 const (
 	// GroupLabel is on the Leases of the members and the plan, with the group's name.
 	GroupLabel = "kubeshard.io/group"
-	// Format is the version that this code reads and writes.
-	Format = 1
+	// Format is the latest version. A record is written in format 1 unless release 0.1.0 would misread it.
+	Format = 2
 
 	formatAnnotation   = "kubeshard.io/format"
 	recordAnnotation   = "kubeshard.io/record"
@@ -35,35 +35,62 @@ var ErrFormat = errors.New("unknown format")
 // PlanName names the plan's Lease. Members' Leases are named GROUP.RANDOM, and a group's name has no dot.
 func PlanName(group string) string { return group + ".plan" }
 
+type record interface {
+	Member | Plan | Bulletin
+	format() int
+}
+
+// Listed is a record whose Lease has the group's label.
+type Listed interface {
+	record
+	Member | Plan
+}
+
+func (Bulletin) format() int { return 1 }
+
+func (m Member) format() int {
+	if m.Claims.IsWholeSlots() {
+		return 1
+	}
+	return 2
+}
+
+func (p Plan) format() int {
+	if p.Balanced {
+		return 2
+	}
+	return 1
+}
+
 // checksum covers the UID, so that a copy restored from a backup is no statement either. A Lease has none until it is created.
 func checksum(name string, uid types.UID, record string) string {
 	return fmt.Sprintf("%08x", crc32.ChecksumIEEE([]byte(name+string(uid)+"\n"+record)))
 }
 
 // Write puts a record into a Lease that already has its name.
-func Write[Record Member | Plan](lease *coordinationv1.Lease, group string, record Record) {
+func Write[Record Listed](lease *coordinationv1.Lease, group string, record Record) {
 	metav1.SetMetaDataLabel(&lease.ObjectMeta, GroupLabel, group)
 	put(lease, record)
 }
 
-func put[Record Member | Plan | Bulletin](lease *coordinationv1.Lease, record Record) {
+func put[Record record](lease *coordinationv1.Lease, record Record) {
 	data, err := json.Marshal(record)
 	if err != nil {
 		panic(err) // Every record encodes.
 	}
-	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, formatAnnotation, strconv.Itoa(Format))
+	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, formatAnnotation, strconv.Itoa(record.format()))
 	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, recordAnnotation, string(data))
 	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, checksumAnnotation, checksum(lease.Name, lease.UID, string(data)))
 }
 
 // Read returns a Lease's record, or an empty one with an error.
-func Read[Record Member | Plan | Bulletin](lease *coordinationv1.Lease) (Record, error) {
+func Read[Record record](lease *coordinationv1.Lease) (Record, error) {
 	var record, none Record
 	text, sum := lease.Annotations[recordAnnotation], lease.Annotations[checksumAnnotation]
 	switch format, err := strconv.Atoi(lease.Annotations[formatAnnotation]); {
 	case err == nil && format > Format:
-		return none, fmt.Errorf("%w: Lease %s has format %d, and this program reads format %d", ErrFormat, lease.Name, format, Format)
-	case format != Format || sum != checksum(lease.Name, lease.UID, text) && sum != checksum(lease.Name, "", text):
+		return none, fmt.Errorf("%w: Lease %s has format %d, and this program reads up to format %d", ErrFormat, lease.Name, format, Format)
+	case format < 1 || sum != checksum(lease.Name, lease.UID, text) && sum != checksum(lease.Name, "", text):
 		return none, fmt.Errorf("the record in Lease %s is missing or has been changed", lease.Name)
 	}
 	if err := json.Unmarshal([]byte(text), &record); err != nil {
@@ -96,13 +123,13 @@ func Placeholder(group string) *coordinationv1.Lease {
 	return &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{
 		Name:        PlanName(group),
 		Labels:      map[string]string{GroupLabel: group},
-		Annotations: map[string]string{formatAnnotation: strconv.Itoa(Format)},
+		Annotations: map[string]string{formatAnnotation: "1"},
 	}}
 }
 
 // IsPlaceholder reports whether a Lease is as Placeholder made it.
 func IsPlaceholder(lease *coordinationv1.Lease) bool {
-	return Fingerprint(lease) == strconv.Itoa(Format)
+	return Fingerprint(lease) == "1"
 }
 
 // Revision returns a Lease's resourceVersion as a number. The protocol needs the server to number its writes in order.

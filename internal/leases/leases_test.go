@@ -51,9 +51,9 @@ func TestDamageIsNoticed(t *testing.T) {
 		}
 	}
 	newer := memberV1.DeepCopy()
-	newer.Annotations[formatAnnotation] = "2"
+	newer.Annotations[formatAnnotation] = "3"
 	if _, err := Read[Member](newer); !errors.Is(err, ErrFormat) {
-		t.Errorf("format 2: %v", err)
+		t.Errorf("format 3: %v", err)
 	}
 }
 

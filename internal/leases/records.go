@@ -2,29 +2,13 @@ package leases
 
 import (
 	"cmp"
+	"maps"
+	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/kubeshard/kubeshard/internal/slots"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
-
-// Ranges is a set of points that is stored as runs of slots.
-type Ranges struct{ shard.Set }
-
-// IsZero lets JSON leave an empty set out.
-func (r Ranges) IsZero() bool { return r.IsEmpty() }
-
-// MarshalText implements encoding.TextMarshaler.
-func (r Ranges) MarshalText() ([]byte, error) { return slots.Touching(r.Set).MarshalText() }
-
-// UnmarshalText implements encoding.TextUnmarshaler.
-func (r *Ranges) UnmarshalText(text []byte) error {
-	var set slots.Set
-	err := set.UnmarshalText(text)
-	r.Set = set.Ranges()
-	return err
-}
 
 // State is all that release 0.1.0 reads of whether a member wants a share.
 type State string
@@ -77,6 +61,8 @@ type Member struct {
 	Idle Ranges `json:"idle,omitzero"`
 	// Had is the share that it lost a short while ago, and would like back.
 	Had Ranges `json:"had,omitzero"`
+	// Balance is nil unless it asks for a plan by load.
+	Balance *Balance `json:"balance,omitempty"`
 }
 
 // ReadsBulletin is false for a member of release 0.1.0, which watches every Lease and plans if it is the oldest.
@@ -94,6 +80,14 @@ func (m Member) EffectiveStanding() Standing {
 // may hold a claim, so that a member whose Lease was deleted is not overlooked.
 type Plan struct {
 	Members map[string]Share `json:"members"`
+	// Balanced is set if the shares are by load. Waiting names the empty pools that keys wait for.
+	Balanced bool     `json:"balanced,omitempty"`
+	Waiting  []string `json:"waiting,omitempty"`
+}
+
+// Equal reports whether two plans say the same.
+func (p Plan) Equal(other Plan) bool {
+	return p.Balanced == other.Balanced && slices.Equal(p.Waiting, other.Waiting) && maps.EqualFunc(p.Members, other.Members, Share.Equal)
 }
 
 // Share is one member's entry in the plan.
@@ -104,9 +98,13 @@ type Share struct {
 	Standby string `json:"standby,omitempty"`
 	// Refused is set if that reason will not pass.
 	Refused bool `json:"refused,omitempty"`
+	// Pool and Weight are the member's own, in case its Lease is lost. A weight of 1 is left out.
+	Pool   string  `json:"pool,omitempty"`
+	Weight float64 `json:"weight,omitempty"`
 }
 
 // Equal reports whether two entries say the same.
 func (s Share) Equal(other Share) bool {
-	return s.Slots.Equal(other.Slots.Set) && s.Duration == other.Duration && s.Standby == other.Standby && s.Refused == other.Refused
+	return s.Slots.Equal(other.Slots.Set) && s.Duration == other.Duration && s.Standby == other.Standby && s.Refused == other.Refused &&
+		s.Pool == other.Pool && s.Weight == other.Weight
 }

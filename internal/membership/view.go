@@ -14,7 +14,7 @@ import (
 )
 
 // Observed is one version of a Lease. It never changes.
-type Observed[Record leases.Member | leases.Plan] struct {
+type Observed[Record leases.Listed] struct {
 	Lease  *coordinationv1.Lease
 	Record Record
 	// Err says why there is no record.
@@ -29,7 +29,9 @@ type Peer struct {
 	// Renewed is set if an earlier version was seen too.
 	Renewed bool
 	// Provisional is set if the Lease may come from a request that its sender gave up on. Such a Lease is never updated.
-	Provisional   bool
+	Provisional bool
+	// Drained is set if someone has asked that the member be given nothing.
+	Drained       bool
 	FirstRevision uint64
 	FirstSeenAt   time.Time
 	// StandingSince is when the present standing was first seen.
@@ -77,7 +79,7 @@ func (v *View) Planned() map[string]leases.Share {
 	return v.Plan.Record.Members
 }
 
-func observe[Record leases.Member | leases.Plan](before *Observed[Record], lease *coordinationv1.Lease, now time.Time) (after Observed[Record], changed bool) {
+func observe[Record leases.Listed](before *Observed[Record], lease *coordinationv1.Lease, now time.Time) (after Observed[Record], changed bool) {
 	after = Observed[Record]{Lease: lease, SeenAt: now}
 	same := before != nil && before.Lease.UID == lease.UID && leases.SameRecord(before.Lease, lease)
 	switch {
@@ -144,7 +146,8 @@ func (v *View) putPeer(lease *coordinationv1.Lease, now time.Time) {
 	if changed {
 		after.Provisional = leases.IsAsCreated(lease)
 	}
-	if changed || !before.Renewed {
+	_, after.Drained = lease.Annotations[leases.DrainAnnotation]
+	if changed || !before.Renewed || before.Drained != after.Drained {
 		v.Changes++
 	}
 	switch {

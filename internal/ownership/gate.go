@@ -50,6 +50,10 @@ type Gate struct {
 	deadline  time.Time // zero until the first renewal
 	stopTimer func() bool
 	expired   bool
+	// usage is nil unless work is being measured.
+	usage *Usage
+	// tenureShift is how many low bits of a point its tenure does not depend on.
+	tenureShift int
 }
 
 type grant struct {
@@ -61,7 +65,7 @@ type grant struct {
 func NewGate(clock Clock, wake func()) *Gate {
 	return &Gate{
 		clock: clock, wake: wake, stopTimer: func() bool { return false },
-		work: map[*work]struct{}{}, tenures: map[tenureKey]*work{},
+		work: map[*work]struct{}{}, tenures: map[tenureKey]*work{}, tenureShift: slots.Shift,
 	}
 }
 
@@ -74,6 +78,9 @@ func (g *Gate) Begin(ctx context.Context, point uint64) (_ context.Context, done
 		i, _ := slices.BinarySearchFunc(g.grants, point, func(g grant, point uint64) int { return cmp.Compare(g.Last, point) })
 		w.token = g.grants[i].token
 		g.work[w] = struct{}{}
+		if g.usage != nil && ctx.Value(unmeasuredKey{}) == nil {
+			w.measuredFrom = g.clock.Now()
+		}
 	}
 	g.mu.Unlock()
 	if !owned {
@@ -85,6 +92,7 @@ func (g *Gate) Begin(ctx context.Context, point uint64) (_ context.Context, done
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		delete(g.work, w)
+		g.measureLocked(w, true)
 		if !g.open.Contains(point) {
 			g.wake()
 		}
@@ -190,7 +198,7 @@ func (g *Gate) Busy() shard.Set {
 	return busy.Ranges()
 }
 
-// Cancel ends the contexts of all work and all tenures in the ranges.
+// Cancel ends the contexts of all work and all tenures in the ranges. See Bystanders.
 func (g *Gate) Cancel(set shard.Set, cause error) {
 	if set.IsEmpty() {
 		return
@@ -202,8 +210,12 @@ func (g *Gate) Cancel(set shard.Set, cause error) {
 			doomed = append(doomed, w)
 		}
 	}
+	touched := set
+	if g.tenureShift > 0 {
+		touched = slots.Touching(set).Ranges()
+	}
 	for key, w := range g.tenures {
-		if set.Contains(w.point) {
+		if touched.Contains(w.point) {
 			doomed = append(doomed, w)
 			delete(g.tenures, key)
 		}

@@ -2,8 +2,10 @@ package ownership
 
 import (
 	"context"
+	"time"
 
 	"github.com/kubeshard/kubeshard/internal/slots"
+	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
 // work is the context of one piece of work, or of a tenure.
@@ -13,6 +15,8 @@ type work struct {
 	gate   *Gate
 	point  uint64
 	token  uint64
+	// measuredFrom is zero for work that is not measured. The gate's lock guards it.
+	measuredFrom time.Time
 }
 
 func (g *Gate) newWork(ctx context.Context, point uint64) *work {
@@ -57,7 +61,7 @@ func Token(ctx context.Context) (token uint64, ok bool) {
 // tenureKey lets all parents that end together share one tenure of a slot.
 // A context for each call would stay registered with its parent until the slot is released.
 type tenureKey struct {
-	slot       int
+	span       uint64
 	parentDone <-chan struct{}
 }
 
@@ -65,7 +69,7 @@ type tenureKey struct {
 // or when the slot of the work is cancelled. inFlight is a context from Begin, whose done has not been called.
 func Tenure(parent, inFlight context.Context) context.Context {
 	w := inFlight.(*work)
-	g, key := w.gate, tenureKey{slots.Of(w.point), parent.Done()}
+	g, key := w.gate, tenureKey{w.point >> w.gate.tenureShift, parent.Done()}
 	g.mu.Lock()
 	shared := g.tenures[key]
 	g.mu.Unlock()
@@ -99,6 +103,18 @@ func (g *Gate) startTenure(parent context.Context, key tenureKey, first *work) *
 		}
 	})
 	return started
+}
+
+// TenureForEachPoint is for a key with few values. It must be called before the gate is used.
+func (g *Gate) TenureForEachPoint() { g.tenureShift = 0 }
+
+// Bystanders returns the open points whose tenures have ended with those of some ranges,
+// because they share a slot. Their objects must be worked on again, to be given new ones.
+func (g *Gate) Bystanders(cancelled shard.Set) shard.Set {
+	if g.tenureShift == 0 {
+		return shard.None()
+	}
+	return slots.Touching(cancelled).Ranges().Intersect(g.Opened())
 }
 
 // tenure is a shared context with one caller's values.

@@ -10,6 +10,7 @@ import (
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 
+	"github.com/kubeshard/kubeshard/internal/leases"
 	"github.com/kubeshard/kubeshard/internal/ownership"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
@@ -61,6 +62,8 @@ type Host interface {
 	Call(call Call, ranges shard.Set, done func(error)) (cancel func())
 	// Duties returns the names of what the program works on, in order.
 	Duties() []string
+	// Balance returns nil, or the latest that the replica has to say for a plan by load. The result never changes.
+	Balance() *leases.Balance
 	// HasMail reports whether requests are being passed between replicas.
 	HasMail() bool
 

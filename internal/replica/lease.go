@@ -102,6 +102,7 @@ func (r *Replica) record() leases.Member {
 		return record
 	}
 	record.Replaces, record.Duties, record.Standby = s.replaces, r.health.duties, s.standby != ""
+	record.Balance = r.host.Balance()
 	record.Claims.Set, record.Target.Set = s.holdings.ToClaim(), s.holdings.Target()
 	record.Idle.Set = record.Claims.Difference(s.holdings.Active())
 	if r.now.Before(r.hadTill) {
@@ -165,6 +166,9 @@ func (r *Replica) write(record leases.Member) {
 		// Each attempt has a name of its own. A late one can then never take the place of a Lease that had claims.
 		verb, lease = Create, &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: r.newName()}}
 		lease.Spec.AcquireTime = &now
+		if r.drained {
+			metav1.SetMetaDataAnnotation(&lease.ObjectMeta, leases.DrainAnnotation, "true")
+		}
 	}
 	lease.Spec.HolderIdentity, lease.Spec.RenewTime = &r.Identity, &now
 	lease.Spec.LeaseDurationSeconds = new(int32(math.Ceil(r.LeaseDuration.Seconds())))
@@ -205,6 +209,7 @@ func (r *Replica) confirm(sent attempt, stored *coordinationv1.Lease) {
 		return // A read has confirmed it already.
 	}
 	l.stored, l.record, l.attempts, l.retryAt = stored, sent.record, nil, time.Time{}
+	_, r.drained = stored.Annotations[leases.DrainAnnotation]
 	l.writes.add(revision, sent.sentAt, r.RenewPeriod)
 	s.gate.Extend(sent.sentAt.Add(r.RenewDeadline))
 	s.holdings.Stored(ownership.Claim{Ranges: sent.record.Claims.Set, Revision: revision, SentAt: sent.sentAt})

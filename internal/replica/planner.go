@@ -117,7 +117,7 @@ func (r *Replica) plan(c *membership.Census) {
 	var next leases.Plan
 	next, p.memory = assignment.Next(input)
 	p.rememberedAt = r.now
-	if !c.HasPlan() || !maps.EqualFunc(next.Members, c.Planned(), leases.Share.Equal) {
+	if !c.HasPlan() || !next.Equal(c.Plan.Record) {
 		r.writePlan(c, next)
 	}
 	r.deleteUnlisted(c)
@@ -175,7 +175,7 @@ func (r *Replica) writePlan(c *membership.Census, plan leases.Plan) {
 	if !r.mayWrite(&p.plan) || !r.firstTry(c.Plan.Lease) {
 		return
 	}
-	r.logger.V(1).Info("Writing the plan", "members", len(plan.Members))
+	r.logger.V(1).Info("Writing the plan", "members", len(plan.Members), "byLoad", plan.Balanced)
 	lease := c.Plan.Lease.DeepCopy()
 	leases.Write(lease, r.Group, plan)
 	r.sendPaced(&p.plan, planCost*time.Duration(len(plan.Members)), Update, lease, func(*coordinationv1.Lease, error) {})

@@ -28,6 +28,8 @@ type Replica struct {
 	had     shard.Set // a share that was lost, and is asked for until hadTill
 	hadTill time.Time
 	unowned float64
+	// drained is set while our Lease has the annotation, which the next Lease then has too.
+	drained bool
 	leaveBy time.Time // zero until the replica is told to stop
 
 	// now is the time of the present step, and next the latest time for the one after it.

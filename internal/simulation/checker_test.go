@@ -68,6 +68,7 @@ func (p *process) noteCatchUp(ranges shard.Set, began time.Duration) {
 func (p *process) Gained(ranges shard.Set, _ time.Duration) {
 	ranges = ranges.Intersect(p.owned())
 	p.gained += ranges.Fraction()
+	p.workload.moved += p.workload.of(ranges)
 	if !p.cached.Covers(ranges) {
 		p.violate(errStaleStart, "%s does not cache what it gained", p.Identity)
 	}

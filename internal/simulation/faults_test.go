@@ -43,6 +43,14 @@ func unlike(p *process, config *replica.Config) {
 	if p.chance(0.2) {
 		config.RenewPeriod = []time.Duration{time.Second, 3 * time.Second}[p.rng.IntN(2)]
 	}
+	// In a group that balances, one process in twenty does not, which changes the format.
+	if len(p.workload.points) > 0 && p.chance(0.95) {
+		changes := []func(*leases.Balance){weighing(0.5 + p.rng.Float64())}
+		if p.chance(0.2) {
+			changes = append(changes, inPool("pool"), pinning("pool", false, pointOf(3), pointOf(20)))
+		}
+		balancing(changes...)(p, config)
+	}
 	if p.chance(0.4) {
 		p.network = lossy
 		p.after(p.upTo(5*time.Second), func() { p.setNetwork(sound, 0) })
@@ -111,6 +119,16 @@ var faults = []fault{
 	{"slow cache", func(w *world, p *process) {
 		p.callTime[replica.WaitForSync], p.callTime[replica.CatchUp] = w.upTo(2*leaseDuration), w.upTo(2*leaseDuration)
 	}},
+	{"hot spot", func(w *world, _ *process) {
+		if n := len(w.workload.loads); n > 0 {
+			w.workload.loads[w.rng.IntN(n)] = 1e4 * w.rng.Float64()
+		}
+	}},
+	{"drain or undrain", func(w *world, p *process) {
+		if name := w.leaseOf(p); name != "" {
+			w.server.setDrained(name, w.chance(0.5))
+		}
+	}},
 	{"Lease deleted", damage(func(s *server, lease *coordinationv1.Lease) { s.remove(lease.Name) })},
 	{"Lease edited", damage(func(s *server, lease *coordinationv1.Lease) {
 		lease.Annotations["kubeshard.io/record"] = "{}"
@@ -165,7 +183,11 @@ func (w *world) heal() {
 	}
 	w.run(max(0, awake-w.now))
 	w.server.releaseHeld(0.5) // The others arrive in a later round.
-	if !slices.ContainsFunc(w.processes, func(p *process) bool { return !p.stopping }) {
+}
+
+// ensureWorker starts a process if all are stopping, or are in a pool.
+func (w *world) ensureWorker() {
+	if !slices.ContainsFunc(w.processes, func(p *process) bool { return !p.stopping && (p.balance == nil || p.balance.Pool == "") }) {
 		w.start()
 	}
 }
@@ -173,6 +195,9 @@ func (w *world) heal() {
 // episode returns the longest time that a recovery took.
 func episode(w *world) (longest time.Duration, err error) {
 	w.slowWork = true
+	if w.chance(0.3) {
+		w.workload = zipf(w.rng.Uint64(), 40)
+	}
 	size := 1 + w.rng.IntN(6)
 	if w.chance(0.1) {
 		size = 12 // so that most members have only the bulletin
@@ -191,9 +216,7 @@ func episode(w *world) (longest time.Duration, err error) {
 		}
 		w.heal()
 		took, err := w.runUntil(recoveryBound, func() bool {
-			if len(w.processes) == 0 {
-				w.start()
-			}
+			w.ensureWorker()
 			return w.isCovered() && !slices.ContainsFunc(w.processes, func(p *process) bool { return p.stopping })
 		})
 		if errors.Is(err, errTimedOut) {

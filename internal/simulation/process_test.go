@@ -11,6 +11,7 @@ import (
 	"github.com/go-logr/logr/funcr"
 	coordinationv1 "k8s.io/api/coordination/v1"
 
+	"github.com/kubeshard/kubeshard/internal/leases"
 	"github.com/kubeshard/kubeshard/internal/ownership"
 	"github.com/kubeshard/kubeshard/internal/replica"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -39,7 +40,8 @@ const (
 type process struct {
 	*world
 	*replica.Replica
-	duties []string
+	duties  []string
+	balance *leases.Balance
 	// The process's clock shows offset + rate × the true time.
 	offset time.Duration
 	rate   float64
@@ -197,6 +199,8 @@ func (p *process) Random() uint64   { return p.rng.Uint64() }
 func (p *process) Duties() []string { return p.duties }
 func (p *process) HasMail() bool    { return false }
 func (p *process) Lost(shard.Set)   {}
+
+func (p *process) Balance() *leases.Balance { return p.balance }
 
 func (p *process) UseGate(gate *ownership.Gate) {
 	p.gate = gate

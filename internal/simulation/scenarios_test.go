@@ -19,14 +19,20 @@ type scenario struct {
 	*world
 }
 
+func newScenario(t *testing.T, seed uint64) scenario {
+	t.Parallel()
+	s := scenario{t, newWorld(seed)}
+	if *traced {
+		s.trace = func(line string) { fmt.Println(line) }
+	}
+	return s
+}
+
 // eachSeed runs a test on a settled group of n, with several seeds.
 func eachSeed(t *testing.T, n int, test func(scenario), changes ...func(*process, *replica.Config)) {
 	for seed := range uint64(max(1, 40/(n+4))) {
 		t.Run(fmt.Sprintf("%d replicas, seed %d", n, *firstSeed+seed), func(t *testing.T) {
-			s := scenario{t, newWorld(*firstSeed + seed)}
-			if *traced {
-				s.trace = func(line string) { fmt.Println(line) }
-			}
+			s := newScenario(t, *firstSeed+seed)
 			for range n {
 				s.start(changes...)
 			}
@@ -64,15 +70,20 @@ func (s scenario) others(p ...*process) []*process {
 	return slices.DeleteFunc(slices.Clone(s.processes), func(other *process) bool { return slices.Contains(p, other) })
 }
 
-// reasonOf returns what a process's Lease, or the plan, says of why it has no share.
-func (s scenario) reasonOf(p *process) string {
-	plan, _ := leases.Read[leases.Plan](s.server.leases[leases.PlanName(group)])
-	for name, lease := range s.server.leases {
-		if member, _ := leases.Read[leases.Member](lease); member.Identity == p.Identity && name != leases.BulletinName(group) {
-			return member.Reason + plan.Members[name].Standby
+// leaseOf returns the name of a process's Lease.
+func (w *world) leaseOf(p *process) string {
+	for _, name := range w.server.names() {
+		if member, _ := leases.Read[leases.Member](w.server.leases[name]); member.Identity == p.Identity {
+			return name
 		}
 	}
 	return ""
+}
+
+// reasonOf returns what a process's Lease says of why it cannot work.
+func (s scenario) reasonOf(p *process) string {
+	member, _ := leases.Read[leases.Member](s.server.leases[s.leaseOf(p)])
+	return member.Reason
 }
 
 func doing(duties ...string) func(*process, *replica.Config) {
@@ -337,7 +348,7 @@ func TestWorkThatWillNotStopEndsItsReplica(t *testing.T) {
 }
 
 func TestFirstWaitCanBeSkipped(t *testing.T) {
-	s := scenario{t, newWorld(*firstSeed)}
+	s := newScenario(t, *firstSeed)
 	s.settle(time.Second, s.start(func(_ *process, config *replica.Config) { config.SkipFirstWait = true }))
 }
 

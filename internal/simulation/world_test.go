@@ -34,13 +34,14 @@ type world struct {
 	processes []*process // those that are running
 	started   int
 	slowWork  bool
+	workload  *workload
 	checker
 	// trace, if set, is given what the processes log and what is done to them.
 	trace func(string)
 }
 
 func newWorld(seed uint64) *world {
-	w := &world{rng: rand.New(rand.NewPCG(seed, 0))}
+	w := &world{rng: rand.New(rand.NewPCG(seed, 0)), workload: &workload{}}
 	w.server.world = w
 	return w
 }

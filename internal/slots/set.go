@@ -14,12 +14,13 @@ import (
 
 const (
 	// Count gives each of 256 replicas 16 slots, so that one more is within a tenth of the mean.
-	Count = 1 << (64 - shift)
-	shift = 52
+	Count = 1 << (64 - Shift)
+	// Shift is how many low bits of a point its slot does not depend on.
+	Shift = 52
 )
 
 // Of returns the slot of a point.
-func Of(point uint64) int { return int(point >> shift) }
+func Of(point uint64) int { return int(point >> Shift) }
 
 // Set is a set of slots. It is a value: it can be copied and compared.
 type Set [Count / 64]uint64
@@ -92,7 +93,7 @@ func (r Run) Len() int { return r.Last - r.First + 1 }
 
 // Range returns the points of the run.
 func (r Run) Range() shard.Range {
-	return shard.Range{First: uint64(r.First) << shift, Last: uint64(r.Last)<<shift | (1<<shift - 1)}
+	return shard.Range{First: uint64(r.First) << Shift, Last: uint64(r.Last)<<Shift | (1<<Shift - 1)}
 }
 
 // AddRun puts the slots of a run in the set.

@@ -28,6 +28,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/kubeshard/kubeshard/internal/guard"
+	"github.com/kubeshard/kubeshard/internal/leases"
 	"github.com/kubeshard/kubeshard/internal/ownership"
 	"github.com/kubeshard/kubeshard/internal/replica"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -60,6 +61,8 @@ type Coordinator struct {
 	gate    atomic.Pointer[ownership.Gate]
 	status  atomic.Pointer[replica.Status]
 	loop    *loop
+	// balance is nil unless Options.Balancing is set.
+	balance atomic.Pointer[leases.Balance]
 }
 
 // New validates the options. Give the client a rate limit of its own: a renewal
@@ -70,6 +73,7 @@ func New(client coordinationclient.LeasesGetter, options Options) (*Coordinator,
 	}
 	c := &Coordinator{options: options, client: client.Leases(options.Namespace), metrics: newMetrics(options.Group), loop: newLoop()}
 	c.locator, _ = shard.NewLocator(options.Key, options.Hash) // complete has checked them.
+	c.balance.Store(options.Balancing.record(c.locator))
 	c.gate.Store(ownership.NewGate(ownership.SystemClock{}, c.loop.Wake))
 	c.guards = guard.NewSet(c.gate.Load, options.Cache, c.client, options.Group, c.loop.Wake)
 	return c, nil
@@ -92,6 +96,9 @@ func (c *Coordinator) Run(ctx context.Context) error {
 	defer c.guards.Start(logger)()
 	if ctx.Err() != nil {
 		return nil
+	}
+	if c.options.Balancing == nil && c.options.Key == shard.Namespace && c.options.Hash == shard.FNV1a {
+		logger.Error(nil, "FNV1a gives namespaces with similar names to one replica", "fix", "set Balancing in the options, or use the hash XXH64")
 	}
 	return c.takePart(logger, ctx.Done())
 }

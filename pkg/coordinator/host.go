@@ -8,6 +8,7 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/kubeshard/kubeshard/internal/leases"
 	"github.com/kubeshard/kubeshard/internal/ownership"
 	"github.com/kubeshard/kubeshard/internal/replica"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -22,11 +23,18 @@ type host struct {
 	ctx context.Context
 }
 
-func (h *host) Random() uint64               { return rand.Uint64() }
-func (h *host) Duties() []string             { return h.guards.Duties() }
-func (h *host) HasMail() bool                { return h.guards.HasMail() }
-func (h *host) UseGate(gate *ownership.Gate) { h.gate.Store(gate) }
-func (h *host) SetRanges(ranges shard.Set)   { h.guards.SetRanges(ranges) }
+func (h *host) Random() uint64             { return rand.Uint64() }
+func (h *host) Duties() []string           { return h.guards.Duties() }
+func (h *host) HasMail() bool              { return h.guards.HasMail() }
+func (h *host) Balance() *leases.Balance   { return h.balance.Load() }
+func (h *host) SetRanges(ranges shard.Set) { h.guards.SetRanges(ranges) }
+
+func (h *host) UseGate(gate *ownership.Gate) {
+	if h.options.Balancing != nil && h.options.Key == shard.Namespace {
+		gate.TenureForEachPoint() // With FNV1a, many namespaces share a slot and not a replica.
+	}
+	h.gate.Store(gate)
+}
 
 func (h *host) Gained(ranges shard.Set, waited time.Duration) {
 	h.metrics.handoff.Observe(waited.Seconds())
@@ -37,6 +45,9 @@ func (h *host) Gained(ranges shard.Set, waited time.Duration) {
 func (h *host) Lost(ranges shard.Set) {
 	h.guards.Lost(ranges)
 	h.options.OnLoss(ranges)
+	if bystanders := h.gate.Load().Bystanders(ranges); !bystanders.IsEmpty() {
+		h.guards.Gained(bystanders)
+	}
 }
 
 func (h *host) withTimeout(ctx context.Context) (context.Context, context.CancelFunc) {

@@ -60,6 +60,9 @@ func (c *Coordinator) takePart(logger klog.Logger, stop <-chan struct{}) error {
 	r := replica.New(replica.Config{
 		Group: o.Group, Identity: o.Identity, Key: o.Key, Hash: o.Hash, Resources: o.Resources, Timings: replica.Timings(o.Timings),
 	}, &host{Coordinator: c, loop: c.loop, ctx: ctx}, logger)
+	if o.Balancing != nil {
+		c.loop.running.Go(func() { c.measure(ctx) })
+	}
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for {

@@ -70,6 +70,9 @@ type Options struct {
 	// Both run between renewals, so they must be quick.
 	OnGain, OnLoss func(shard.Set)
 
+	// Balancing, if set, divides the objects by load and not by hash, once every replica has it set.
+	Balancing *Balancing
+
 	Timings Timings
 	// Metrics defaults to Prometheus' default registry.
 	Metrics prometheus.Registerer
@@ -102,7 +105,7 @@ func (o *Options) complete() error {
 	if o.Metrics == nil {
 		o.Metrics = prometheus.DefaultRegisterer
 	}
-	return errors.Join(append(problems, err, o.Timings.complete())...)
+	return errors.Join(append(problems, err, o.Timings.complete(), o.Balancing.validate())...)
 }
 
 func (t *Timings) complete() error {

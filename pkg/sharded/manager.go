@@ -84,7 +84,8 @@ func NewManager(config *rest.Config, managerOptions manager.Options, options Opt
 	}
 	coordinatorOptions := coordinator.Options{
 		Namespace: options.Namespace, Group: options.Group, Identity: options.Identity, Key: options.Key, Hash: options.Hash,
-		Resources: map[string]shard.Key{}, Cache: m.stores, Check: m.startup.check, Timings: options.Timings, Metrics: metrics.Registry,
+		Resources: map[string]shard.Key{}, Cache: m.stores, Check: m.startup.check,
+		Balancing: options.Balancing, Timings: options.Timings, Metrics: metrics.Registry,
 	}
 	for _, k := range m.stores.kinds {
 		coordinatorOptions.Resources[k.resource.GroupResource().String()] = k.locator.Key()

@@ -41,6 +41,9 @@ type Options struct {
 	// Hash applies to all types. The default is that of Key.
 	Hash shard.Hash
 
+	// Balancing, if set, divides the objects by load and not by hash, and allows weights and pools.
+	Balancing *coordinator.Balancing
+
 	// OnRelease is called for each For object that the replica gives up, after its last reconcile here.
 	// The object still exists: drop local state, and touch nothing external. It must be quick,
 	// and must not change the object.

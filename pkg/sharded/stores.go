@@ -206,6 +206,16 @@ func (ss *stores) CatchUpGuarded(ctx context.Context, ranges shard.Set) error {
 	})
 }
 
+// ShardedStores implements guard.Host.
+func (ss *stores) ShardedStores() (all []guard.Stores) {
+	for _, s := range ss.all() {
+		if s.kind != nil {
+			all = append(all, guard.Stores{Stores: s.contents(), Locator: s.kind.locator})
+		}
+	}
+	return all
+}
+
 // released calls a hook for each reconciled object in the ranges, in the form that Options.For names.
 func (ss *stores) released(ranges shard.Set, hook func(client.Object)) {
 	for _, k := range ss.kinds {

@@ -12,6 +12,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/go-logr/logr"
+	"k8s.io/klog/v2"
 )
 
 type config struct {
@@ -42,6 +45,7 @@ var suites = []suite{
 	{"stock-handoff", stockHandoffSuite},
 	{"group", groupSuite},
 	{"thousand", thousandSuite},
+	{"balance", balanceSuite},
 	{"start", startSuite},
 }
 
@@ -50,6 +54,7 @@ func main() {
 		runClient(os.Args[2], os.Args[3])
 		return
 	}
+	klog.SetLogger(logr.Discard())
 	c := config{shards: []int{1, 16, 64, 256, 1024}}
 	var names []string
 	for _, s := range suites {

@@ -10,11 +10,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/go-logr/logr"
 	"github.com/prometheus/client_golang/prometheus"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
-	"k8s.io/klog/v2"
 
 	"github.com/kubeshard/kubeshard/internal/leases"
 	"github.com/kubeshard/kubeshard/pkg/coordinator"
@@ -35,8 +33,8 @@ type swarm struct {
 	gained   float64
 	overlaps int
 	// creates counts the members' Leases. Any beyond one each were made after a loss.
-	creates atomic.Int64
-	running sync.WaitGroup
+	creates, requests atomic.Int64
+	running           sync.WaitGroup
 }
 
 type swarmMember struct {
@@ -48,7 +46,6 @@ type swarmMember struct {
 }
 
 func newSwarm(s *server, group string, timings coordinator.Timings) *swarm {
-	klog.SetLogger(logr.Discard())
 	return &swarm{server: s, group: group, options: coordinator.Options{Namespace: workload.Namespace, Group: group, Timings: timings}}
 }
 
@@ -65,6 +62,7 @@ func (s *swarm) join(ctx context.Context, changes ...func(*coordinator.Options))
 			if m.dead.Load() {
 				return nil, errors.New("it has crashed")
 			}
+			s.requests.Add(1)
 			if r.Method == http.MethodPost {
 				s.creates.Add(1)
 			}

@@ -145,7 +145,7 @@ func TestPluginPlansAndSuggestsABetterHash(t *testing.T) {
 		p.apply(t, configMaps, parse(t, `{apiVersion: v1, kind: ConfigMap, metadata: {name: team-%d, namespace: plugin-plan}}`, i))
 	}
 	const line = "plan cm -n plugin-plan --shards 4 --key name --chunk-size 30 --hash "
-	p.run(line+"fnv1a", "Warning: skewed", "--key name --hash xxh64")
+	p.run(line+"fnv1a", "3.60 times the mean by hash, and would have 1.0", "Warning: skewed", "--key name --hash xxh64")
 	for hash, want := range map[string][]int{"fnv1a": {0, 90, 0, 10}, "xxh64": {24, 29, 31, 16}} {
 		var plan struct {
 			Skewed bool
@@ -232,6 +232,16 @@ func TestPluginShowsAGroup(t *testing.T) {
 	if len(owners) != 2 {
 		t.Errorf("eight objects have the owners %v", owners)
 	}
+
+	p.run("drain replica-1 -n bundle-system", "replica-1 drained")
+	p.run("status -A", "replica-1  drained", "100.0%")
+	for line, want := range map[string]string{"drain replica-2": "no other replica", "drain absent": "no live replica"} {
+		if _, stderr, err := p.try(line + " -n bundle-system"); err == nil || !strings.Contains(stderr, want) {
+			t.Errorf("%s: %v, %q", line, err, stderr)
+		}
+	}
+	p.run("undrain replica-1 -n bundle-system", "replica-1 undrained")
+	Must(bundles.Shares(t.Context(), client, fleet.Identities()))(t)
 
 	expect := p.follow("status bundles -n bundle-system --watch")
 	expect("active")

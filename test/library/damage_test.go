@@ -110,8 +110,8 @@ func TestReplicasThatDisagreeRefuseToJoin(t *testing.T) {
 	first.stop()
 	second := g.join(byUID)
 	g.settle(second)
-	g.patch("g.plan", `{"metadata":{"annotations":{"kubeshard.io/format":"2"}}}`)
-	if err := <-g.join(byUID).result; !errors.Is(err, coordinator.ErrIncompatible) || !strings.Contains(err.Error(), "has format 2") {
+	g.patch("g.plan", `{"metadata":{"annotations":{"kubeshard.io/format":"3"}}}`)
+	if err := <-g.join(byUID).result; !errors.Is(err, coordinator.ErrIncompatible) || !strings.Contains(err.Error(), "has format 3") {
 		t.Errorf("with a newer plan: %v", err)
 	}
 }

@@ -186,11 +186,15 @@ func (s *scene) throughScaling(step func(round int)) {
 
 // control builds a controller of ConfigMaps, with a Reconcile that never asks to be called again.
 func (n *node) control(reconcileOne func(context.Context, reconcile.Request) error, watches ...func(*sharded.Builder)) error {
-	b := sharded.NewControllerManagedBy(n).For(&corev1.ConfigMap{})
+	b := builderOf(n)
 	for _, watch := range watches {
 		watch(b)
 	}
 	return b.Complete(reconcilerOf(reconcileOne))
+}
+
+func builderOf(n *node) *sharded.Builder {
+	return sharded.NewControllerManagedBy(n).For(&corev1.ConfigMap{})
 }
 
 func reconcilerOf(reconcileOne func(context.Context, reconcile.Request) error) reconcile.Reconciler {

@@ -18,6 +18,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
+	"github.com/kubeshard/kubeshard/internal/groupstatus"
 	"github.com/kubeshard/kubeshard/internal/leases"
 	"github.com/kubeshard/kubeshard/test/internal/bundles"
 	"github.com/kubeshard/kubeshard/test/internal/controlplane"
@@ -26,7 +27,7 @@ import (
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
-var faultCount = flag.Int("faults", 11, "the number of faults to inject")
+var faultCount = flag.Int("faults", 12, "the number of faults to inject")
 
 const (
 	leaseDuration = 2 * time.Second
@@ -46,6 +47,8 @@ type rig struct {
 	proxies map[*bundles.Replica]*tcpproxy.Proxy
 	log     *history.Log
 	args    []string
+	// moreArgs, if set, is called for each new replica of this release.
+	moreArgs func() []string
 	// released is the chance that a new replica is of the last release.
 	released float64
 	// stopWriter waits for the last write.
@@ -101,14 +104,22 @@ func (r *rig) balancer() *tcpproxy.Proxy {
 	return Must(tcpproxy.Start(r.t.Context(), backends...))(r.t)
 }
 
-func (r *rig) add() *bundles.Replica {
+func (r *rig) launch() *bundles.Replica {
 	proxy := r.balancer()
 	r.fleet.Binary, r.fleet.Args = Binary("../tools/replica"), append(slices.Clip(r.args), "--depend-on", bundles.Name(0))
+	if r.moreArgs != nil {
+		r.fleet.Args = append(r.fleet.Args, r.moreArgs()...)
+	}
 	if r.rng.Float64() < r.released {
 		r.fleet.Binary, r.fleet.Args = Binary("../tools/replica-released"), r.args
 	}
 	replica := Must(r.fleet.Add(proxy.Address()))(r.t)
 	r.proxies[replica] = proxy
+	return replica
+}
+
+func (r *rig) add() *bundles.Replica {
+	replica := r.launch()
 	// A replica that cannot reach a server at its start exits, to be restarted by its kubelet.
 	Eventually(r.t, func() error {
 		Check(r.t, r.fleet.Crashed())
@@ -154,9 +165,28 @@ func (r *rig) sleep(upTo time.Duration) { time.Sleep(time.Duration(r.rng.Int64N(
 func (r *rig) settle() {
 	Eventually(r.t, func() error {
 		Check(r.t, r.fleet.Crashed())
+		if r.moreArgs != nil {
+			return r.checkCovered()
+		}
 		_, err := bundles.Shares(r.t.Context(), r.client, r.fleet.Identities())
 		return err
 	})
+}
+
+// checkCovered is for a group whose shares need not be even. It adds a replica if all are in the pool.
+func (r *rig) checkCovered() error {
+	list, err := r.client.CoordinationV1().Leases(bundles.LeaseNamespace).List(r.t.Context(), metav1.ListOptions{LabelSelector: leases.GroupLabel})
+	if err != nil || len(list.Items) != len(r.fleet.Running)+1 {
+		return errors.Join(err, fmt.Errorf("%d Leases for %d replicas", len(list.Items), len(r.fleet.Running)))
+	}
+	g := groupstatus.Describe(list.Items, time.Now())[0]
+	if !slices.ContainsFunc(g.Replicas, func(r groupstatus.Replica) bool { return r.Pool == "" }) {
+		r.add()
+	}
+	if !g.Gaps.Points.IsEmpty() || len(g.Handoffs) > 0 {
+		return fmt.Errorf("%v has no worker; handoffs: %v", g.Gaps.Points, g.Handoffs)
+	}
+	return nil
 }
 
 func (r *rig) roll() {
@@ -256,7 +286,8 @@ func TestReleasesShareAGroupUnderFaults(t *testing.T) {
 	r.check()
 }
 
-func (r *rig) inject(count int) {
+func (r *rig) inject(count int, more ...fault) {
+	faults := slices.Concat(faults, more)
 	injected := map[string]int{}
 	var order []int
 	for n := range count {

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -41,6 +42,10 @@ var (
 	leaseDuration = flag.Duration("lease-duration", 15*time.Second, "the other timings scale with it")
 	workTime      = flag.Duration("work", 0, "how long each reconcile lingers")
 	dependency    = flag.String("depend-on", "", "a Bundle that every reconcile reads too")
+	balance       = flag.Bool("balance", false, "balance by load")
+	weight        = flag.Float64("weight", 1, "this replica's weight, with -balance")
+	pin           = flag.String("pin", "", "the keys to pin to the one pool, with commas between them")
+	inPool        = flag.Bool("in-pool", false, "be in that pool")
 	noDrain       = flag.Bool("break-drain", false, "a bug on purpose: let work go on after Reconcile has returned")
 )
 
@@ -64,6 +69,7 @@ func run() error {
 	mgr, err := sharded.NewManager(config, ctrl.Options{Metrics: metricsserver.Options{BindAddress: "0"}}, sharded.Options{
 		Group: "bundles", Namespace: *namespace, Identity: *identity,
 		For: []client.Object{&api.Bundle{}}, Owns: []client.Object{&corev1.ConfigMap{}},
+		Balancing: balancing(),
 		Timings:   coordinator.Timings{LeaseDuration: *leaseDuration, RenewDeadline: *leaseDuration * 2 / 3, RenewPeriod: *leaseDuration * 2 / 15},
 		OnRelease: func(obj client.Object) { r.record(history.Event{Kind: history.Released, Object: obj.GetName()}) },
 	})
@@ -80,6 +86,17 @@ func run() error {
 		return err
 	}
 	return mgr.Start(ctrl.SetupSignalHandler())
+}
+
+func balancing() *coordinator.Balancing {
+	if !*balance {
+		return nil
+	}
+	b := &coordinator.Balancing{Weight: *weight, Pins: []coordinator.Pin{{Pool: "pool", Keys: strings.Split(*pin, ",")}}}
+	if *inPool {
+		b.Pool = "pool"
+	}
+	return b
 }
 
 type reconciler struct {

@@ -1,0 +1,142 @@
+package assignment
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/membership"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// isBalanced reports whether the plan is to be by load, in format 2. Every member must have asked for that. One of
+// release 0.1.0 that arrives afterwards cannot read the plan and refuses to join, so it does not count.
+func (p *planning) isBalanced() bool {
+	wasBalanced, wanted := p.HasPlan() && p.Plan.Record.Balanced, false
+	for _, peer := range p.Members {
+		switch record := peer.Record; {
+		case !record.ReadsBulletin():
+			if !wasBalanced {
+				return false
+			}
+		case peer.Provisional:
+		case record.Balance != nil:
+			wanted = true
+		case record.Standing != leases.Stopping:
+			return false
+		}
+	}
+	return wanted || wasBalanced && len(p.Members) == 0
+}
+
+// spaces returns what each pool is to work on, and the pools that keys wait for. The general pool has no name.
+func (p *planning) spaces(pools map[string][]*seat) (spaces map[string]shard.Set, waiting []string) {
+	var pinners []*membership.Peer
+	for _, s := range p.seats {
+		if s.peer != nil && s.peer.Record.Balance != nil && len(s.peer.Record.Balance.Pins) > 0 && !s.is(leases.Stopping) {
+			pinners = append(pinners, s.peer)
+		}
+	}
+	// Of two pins of one key, the younger member's holds, so that a rolling update can move it.
+	slices.SortFunc(pinners, func(a, b *membership.Peer) int { return b.Compare(a) })
+	spaces = map[string]shard.Set{}
+	unpinned, decided := shard.All(), shard.None()
+	for _, peer := range pinners {
+		for _, pin := range peer.Record.Balance.Pins {
+			points := pin.Points.Difference(decided)
+			if points.IsEmpty() {
+				continue
+			}
+			decided = decided.Union(points)
+			if len(pools[pin.Pool]) > 0 || pin.Wait {
+				spaces[pin.Pool], unpinned = spaces[pin.Pool].Union(points), unpinned.Difference(points)
+			}
+		}
+	}
+	spaces[""] = unpinned
+	for _, pool := range slices.Sorted(maps.Keys(spaces)) {
+		if len(pools[pool]) == 0 && pool != "" {
+			waiting = append(waiting, pool)
+		}
+	}
+	return spaces, waiting
+}
+
+// divideByLoad returns the pools that keys wait for.
+func (p *planning) divideByLoad(holders []*seat) (waiting []string) {
+	pools := map[string][]*seat{}
+	for _, s := range holders {
+		pools[s.Pool] = append(pools[s.Pool], s)
+	}
+	spaces, waiting := p.spaces(pools)
+	var loads loadMap
+	for _, pool := range slices.Sorted(maps.Keys(pools)) {
+		bins, needed := p.binsOf(pools[pool], spaces[pool])
+		if needed {
+			if loads == nil {
+				loads = newLoadMap(p.summaries())
+			}
+			byLoad(bins, spaces[pool], loads)
+		}
+		for i, s := range pools[pool] {
+			s.Slots.Set = bins[i].share
+			if !s.holds() {
+				s.Standby = noKeys
+			}
+		}
+	}
+	return waiting
+}
+
+const noKeys = "its pool has too few keys to give it one"
+
+// summaries includes those of members that have stopped or expired, which say what their ranges will cost others.
+func (p *planning) summaries() (summaries []leases.Load) {
+	for _, present := range []bool{true, false} {
+		for _, name := range slices.Sorted(maps.Keys(p.Peers)) {
+			if balance := p.Peers[name].Record.Balance; balance != nil && p.Present[name] == present {
+				summaries = append(summaries, balance.Load)
+			}
+		}
+	}
+	return summaries
+}
+
+// binsOf also reports whether anything needs to move. It runs at every census, so it looks only at totals.
+func (p *planning) binsOf(seats []*seat, space shard.Set) (bins []*bin, needed bool) {
+	var held []shard.Range
+	for _, s := range seats {
+		b := &bin{weight: cmp.Or(s.Weight, 1), share: s.Slots.Intersect(space), settled: true}
+		bins, held = append(bins, b), append(held, b.share.Ranges()...)
+		needed = needed || b.share.IsEmpty() && p.Planned()[s.name].Standby != noKeys
+		if s.peer != nil && s.peer.Record.Balance != nil {
+			b.summary = s.peer.Record.Balance.Load
+		}
+	}
+	if !isDisjoint(held) {
+		var taken shard.Set // The plan was lost during a handoff, and two members claim a range.
+		for _, b := range bins {
+			b.share = b.share.Difference(taken)
+			taken = taken.Union(b.share)
+		}
+	}
+	if needed || !shard.NewSet(held...).Equal(space) {
+		return bins, !space.IsEmpty()
+	}
+	// The budget is for one Lease duration.
+	if !p.HasPlan() || p.Now.Sub(p.Plan.SeenAt) < p.LeaseDuration {
+		return bins, false
+	}
+	return bins, markOverloaded(bins)
+}
+
+func isDisjoint(ranges []shard.Range) bool {
+	slices.SortFunc(ranges, func(a, b shard.Range) int { return cmp.Compare(a.First, b.First) })
+	for i := 1; i < len(ranges); i++ {
+		if ranges[i].First <= ranges[i-1].Last {
+			return false
+		}
+	}
+	return true
+}

@@ -1,0 +1,42 @@
+package assignment
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/load"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// previewRounds is more than a steady load needs.
+const previewRounds = 12
+
+// Preview returns the loads at which n equal replicas that balance would come to rest, under a steady load by point.
+func Preview(loads map[uint64]float64, n int) []float64 {
+	points, totals := slices.Sorted(maps.Keys(loads)), make([]float64, n)
+	var bins []*bin
+	for _, share := range shard.All().Split(n) {
+		bins = append(bins, &bin{weight: 1, share: share})
+	}
+	for round := 1; ; round++ {
+		var summaries []leases.Load
+		for i, b := range bins {
+			own := map[uint64]float64{}
+			totals[i] = 0
+			for _, r := range b.share.Ranges() {
+				for j, _ := slices.BinarySearch(points, r.First); j < len(points) && points[j] <= r.Last; j++ {
+					own[points[j]] = loads[points[j]]
+					totals[i] += loads[points[j]]
+				}
+			}
+			summary := leases.Load{Of: leases.Ranges{Set: b.share}, Least: max(totals[i], 1)}
+			summary.Pieces, _ = load.Summarize(own, b.share)
+			bins[i], summaries = &bin{weight: 1, share: b.share, summary: summary}, append(summaries, summary)
+		}
+		if round == previewRounds || !markOverloaded(bins) {
+			return totals
+		}
+		byLoad(bins, shard.All(), newLoadMap(summaries))
+	}
+}

@@ -1,0 +1,153 @@
+package cli
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/kubeshard/kubeshard/internal/groupstatus"
+	"github.com/kubeshard/kubeshard/internal/leases"
+)
+
+type drainOptions struct {
+	// drain is false for undrain.
+	drain   bool
+	group   string
+	wait    bool
+	timeout time.Duration
+}
+
+func (a *app) drainCommands() []*cobra.Command {
+	return []*cobra.Command{
+		a.drainCommand(true, &cobra.Command{
+			Use:   "drain REPLICA",
+			Short: "Move a replica's work to the others",
+			Long: `Move a replica's work to the others, and wait until it has none. It stays in its group and stays ready.
+
+It is given work again only if no other replica can work. The drain ends when its process does.`,
+			Example: `  kubectl shard drain bundle-controller-7d9c6b5f4d-x2x9k -n bundle-system`,
+		}),
+		a.drainCommand(false, &cobra.Command{
+			Use:     "undrain REPLICA",
+			Short:   "Give a drained replica work again",
+			Example: `  kubectl shard undrain bundle-controller-7d9c6b5f4d-x2x9k -n bundle-system`,
+		}),
+	}
+}
+
+func (a *app) drainCommand(drain bool, cmd *cobra.Command) *cobra.Command {
+	o := drainOptions{drain: drain}
+	cmd.Args = needs("REPLICA")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error { return a.drain(cmd.Context(), args[0], o) }
+	cmd.Flags().StringVar(&o.group, "group", "", "the replica's group, if it is in several")
+	cmd.Flags().BoolVar(&o.wait, "wait", true, "wait until the work has moved")
+	cmd.Flags().DurationVar(&o.timeout, "timeout", 5*time.Minute, "how long to wait")
+	return cmd
+}
+
+// findReplica returns the one live replica with an identity, or with a Lease of that name.
+func (a *app) findReplica(ctx context.Context, groupName, name string) (group groupstatus.Group, replica groupstatus.Replica, err error) {
+	namespace, err := a.namespace(false)
+	if err != nil {
+		return group, replica, err
+	}
+	groups, err := a.groups(ctx, namespace, groupName)
+	if err != nil {
+		return group, replica, err
+	}
+	var found []string
+	for _, g := range groups {
+		for _, r := range g.Replicas {
+			if r.Live() && (r.Identity == name || r.Lease == name) {
+				group, replica, found = g, r, append(found, r.Lease)
+			}
+		}
+	}
+	switch len(found) {
+	case 0:
+		err = fmt.Errorf("there is no live replica %q in namespace %s; `kubectl shard status -A` lists them", name, namespace)
+	case 1:
+	default:
+		err = fmt.Errorf("%q could be any of the Leases %s; name one of those, or give --group", name, strings.Join(found, ", "))
+	}
+	return group, replica, err
+}
+
+func (a *app) drain(ctx context.Context, name string, o drainOptions) error {
+	group, replica, err := a.findReplica(ctx, o.group, name)
+	if err != nil {
+		return err
+	}
+	if o.drain {
+		if err := checkDrain(group, replica); err != nil {
+			return err
+		}
+	}
+	if err := a.markDrained(ctx, group.Namespace, replica.Lease, o.drain); err != nil {
+		return err
+	}
+	if !o.wait {
+		return nil
+	}
+	shown := ""
+	err = wait.PollUntilContextTimeout(ctx, 300*time.Millisecond, o.timeout, true, func(context.Context) (bool, error) {
+		_, now, err := a.findReplica(ctx, group.Name, name)
+		if err != nil {
+			return false, err
+		}
+		if progress := plain(fmt.Sprintf("%s is %s, and owns %s", now.Identity, now.State, percent(now.Owns.Share))); progress != shown {
+			shown = progress
+			fmt.Fprintln(a.err, progress)
+		}
+		if o.drain {
+			return now.State == groupstatus.Drained, nil
+		}
+		return now.State == groupstatus.Active && now.HasItsShare(), nil
+	})
+	if wait.Interrupted(err) && ctx.Err() == nil {
+		return fmt.Errorf("after %v, %s; the request stands, and `kubectl shard status` says what it waits for", o.timeout, shown)
+	}
+	if err == nil {
+		fmt.Fprintln(a.out, plain(replica.Identity), map[bool]string{true: "drained", false: "undrained"}[o.drain])
+	}
+	return err
+}
+
+func checkDrain(group groupstatus.Group, replica groupstatus.Replica) error {
+	if !slices.ContainsFunc(group.Replicas, func(r groupstatus.Replica) bool { return r.Live() && r.KnowsDrains() }) {
+		return errors.New("every replica of the group is of release 0.1.0, which cannot drain")
+	}
+	canTake := func(r groupstatus.Replica) bool {
+		return r.Lease != replica.Lease && slices.Contains([]string{groupstatus.Active, groupstatus.Joining, groupstatus.Standby}, r.State)
+	}
+	if !slices.ContainsFunc(group.Replicas, canTake) {
+		return fmt.Errorf("no other replica of group %s could take the work", group.Name)
+	}
+	return nil
+}
+
+func (a *app) markDrained(ctx context.Context, namespace, lease string, drained bool) error {
+	client, err := a.client()
+	if err != nil {
+		return err
+	}
+	var value *string
+	if drained {
+		value = new("true")
+	}
+	patch, err := json.Marshal(map[string]map[string]map[string]*string{"metadata": {"annotations": {leases.DrainAnnotation: value}}})
+	if err != nil {
+		return err
+	}
+	_, err = client.CoordinationV1().Leases(namespace).Patch(ctx, lease, types.MergePatchType, patch, metav1.PatchOptions{})
+	return err
+}

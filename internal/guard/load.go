@@ -1,0 +1,58 @@
+package guard
+
+import (
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// Stores is the caches of one type, and how its objects are placed.
+type Stores struct {
+	Stores  []cache.Store
+	Locator shard.Locator
+}
+
+func (g *Guard[T]) stores() Stores { return Stores{g.config.Stores(), g.config.Locator} }
+
+// Stores returns every cache that is known to be sharded, once.
+func (s *Set) Stores() (all []Stores) {
+	if host, ok := s.cache.(Host); ok {
+		return host.ShardedStores()
+	}
+	seen := map[cache.Store]bool{}
+	for _, g := range s.members() {
+		own := g.stores()
+		for _, store := range own.Stores {
+			if !seen[store] {
+				all, seen[store] = append(all, Stores{[]cache.Store{store}, own.Locator}), true
+			}
+		}
+	}
+	return all
+}
+
+func (g *Guard[T]) countWaiting(into map[uint64]int) (backlog int) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	owned := g.set.gate().Opened()
+	for item, r := range g.waiting {
+		if _, gained := g.backlog[item]; !gained && !r.requeued && owned.Contains(r.point) {
+			into[r.point]++
+		}
+	}
+	for _, point := range g.backlog {
+		if owned.Contains(point) {
+			backlog++
+		}
+	}
+	return backlog
+}
+
+// Waiting counts the requests that wait for a worker: by point, and apart from them those that a gain has made.
+func (s *Set) Waiting() (byPoint map[uint64]int, backlog int) {
+	byPoint = map[uint64]int{}
+	for _, g := range s.members() {
+		backlog += g.countWaiting(byPoint)
+	}
+	return byPoint, backlog
+}

@@ -1,0 +1,46 @@
+package ownership
+
+import (
+	"context"
+	"time"
+)
+
+// Usage is the time that was spent in work at each point, and the number of pieces of work that ended.
+type Usage struct {
+	Spent  map[uint64]time.Duration
+	Pieces int
+}
+
+type unmeasuredKey struct{}
+
+// Unmeasured marks the context of work that says nothing of its range's load.
+func Unmeasured(ctx context.Context) context.Context {
+	return context.WithValue(ctx, unmeasuredKey{}, true)
+}
+
+// TakeUsage returns the usage since the last call. Work is not measured before the first.
+func (g *Gate) TakeUsage() (usage Usage) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.usage != nil {
+		for w := range g.work {
+			g.measureLocked(w, false)
+		}
+		usage = *g.usage
+	}
+	g.usage = &Usage{Spent: map[uint64]time.Duration{}}
+	return usage
+}
+
+func (g *Gate) measureLocked(w *work, ended bool) {
+	if w.measuredFrom.IsZero() {
+		return
+	}
+	now := g.clock.Now()
+	g.usage.Spent[w.point] += now.Sub(w.measuredFrom)
+	w.measuredFrom = now
+	if ended {
+		g.usage.Pieces++
+		w.measuredFrom = time.Time{}
+	}
+}
