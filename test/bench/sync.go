@@ -163,7 +163,11 @@ var versusHeader = []string{"stock CPU", "our CPU", "stock ÷ ours", "stock late
 func (c config) versus(ctx context.Context, theirs, mine *server, m method, shards int, under conditions) (a, b *sweep, cells []string, err error) {
 	a = &sweep{server: theirs, method: m, split: split{shard.UID, shards}, conditions: under}
 	b = &sweep{server: mine, method: m, split: a.split, conditions: under}
-	if err := c.inTurn(ctx, c.runs, a, b); err != nil {
+	runs := c.runs
+	if shards > 256 {
+		runs = 1 // Stock takes more than a minute.
+	}
+	if err := c.inTurn(ctx, runs, a, b); err != nil {
 		return nil, nil, nil, err
 	}
 	return a, b, []string{seconds(a.cpu), seconds(b.cpu), fmt.Sprintf("%.1f×", median(a.cpu)/median(b.cpu)), seconds(a.wall), seconds(b.wall)}, nil
