@@ -23,6 +23,9 @@ const (
 // moveBudget is the part of the load that one round may move for the sake of balance. One key may exceed it.
 const moveBudget = 0.25
 
+// maxPieces bounds how finely load is cut for the sake of a member with a small weight.
+const maxPieces = 20000
+
 // A bin is one member of a pool.
 type bin struct {
 	weight  float64
@@ -47,7 +50,9 @@ type packing struct {
 	pieces []*placed // in order
 	level  float64
 	// unit is the level of a member of average weight.
-	unit   float64
+	unit float64
+	// grain is the most load in a piece that can be split.
+	grain  float64
 	budget float64
 }
 
@@ -96,6 +101,7 @@ func (k *packing) cut(space shard.Set, loads loadMap) {
 	}
 	k.level, k.budget = levelOf(total, keys, weights), moveBudget*total
 	k.unit = k.level * capacity / float64(len(k.bins))
+	k.grain = min(fine*k.unit, max(k.level*slices.Min(weights)/2, total/maxPieces))
 	slices.SortFunc(coarse, func(a, b placed) int { return cmp.Compare(a.First, b.First) })
 	for _, p := range coarse {
 		k.add(p.piece, p.bin)
@@ -104,7 +110,7 @@ func (k *packing) cut(space shard.Set, loads loadMap) {
 
 // add halves a piece on the guess that its keys are spread evenly. If they are not, the next summaries will tell.
 func (k *packing) add(p piece, to *bin) {
-	if p.oneKey || p.load <= fine*k.unit || p.First == p.Last {
+	if p.oneKey || p.load <= k.grain || p.First == p.Last {
 		k.pieces = append(k.pieces, &placed{piece: p})
 		k.give(k.pieces[len(k.pieces)-1], to)
 		return
@@ -209,7 +215,7 @@ func (k *packing) freeForNewcomers() {
 		}
 	}
 	for _, b := range slices.SortedStableFunc(slices.Values(k.bins), func(x, y *bin) int { return cmp.Compare(y.fill(), x.fill()) }) {
-		if lacking <= fine*k.unit {
+		if lacking <= k.grain {
 			return
 		}
 		// In a large group each has next to nothing to spare, so a few give a little more.

@@ -30,7 +30,7 @@ func (p *planning) chooseHolders() []*seat {
 	}
 
 	trusted, doubtful := p.sortByTrust(fit, unreachable)
-	trusted = append(trusted, lastResort(doubtful, trusted, sick)...)
+	trusted = append(trusted, p.lastResort(doubtful, trusted, sick)...)
 	var holders, newcomers []*seat
 	for _, s := range p.withAllDuties(trusted) {
 		if s.holds() {
@@ -44,7 +44,7 @@ func (p *planning) chooseHolders() []*seat {
 	for _, s := range sick {
 		// Members notice a common cause one after the other, and the last must not be given everything either.
 		sudden := p.Now.Sub(s.peer.StandingSince) < p.LeaseDuration/3 && s.peer.Record.Idle.IsEmpty()
-		if !hasWorkerFor(s.Pool, trusted) || sudden || p.Memory.RecoveryFor > 0 || p.afterOutage {
+		if !p.hasWorkerFor(s.Pool, trusted) || sudden || p.Memory.RecoveryFor > 0 || p.afterOutage {
 			holders = append(holders, s)
 		}
 	}
@@ -52,16 +52,19 @@ func (p *planning) chooseHolders() []*seat {
 	return append(holders, p.admit(newcomers, holders)...)
 }
 
-// hasWorkerFor reports whether one of the seats could take a pool's keys. Those of no pool can take any.
-func hasWorkerFor(pool string, seats []*seat) bool {
-	return slices.ContainsFunc(seats, func(s *seat) bool { return s.Pool == pool || s.Pool == "" })
+// hasWorkerFor reports whether one of the seats could take a pool's keys. Those of no pool can, unless the keys are to wait.
+func (p *planning) hasWorkerFor(pool string, seats []*seat) bool {
+	inPool := func(name string) bool {
+		return slices.ContainsFunc(seats, func(s *seat) bool { return s.Pool == name })
+	}
+	return inPool(pool) || inPool("") && !p.waitsFor(pool)
 }
 
 // lastResort returns the doubtful seats that are better than no worker. A member that is only
 // slow does better than one that has failed, and its share would have to be synced again.
-func lastResort(doubtful, trusted, sick []*seat) []*seat {
+func (p *planning) lastResort(doubtful, trusted, sick []*seat) []*seat {
 	slow := slices.DeleteFunc(slices.Clone(sick), func(s *seat) bool { return !s.peer.Record.Slow })
-	return slices.DeleteFunc(doubtful, func(s *seat) bool { return hasWorkerFor(s.Pool, trusted) || hasWorkerFor(s.Pool, slow) })
+	return slices.DeleteFunc(doubtful, func(s *seat) bool { return p.hasWorkerFor(s.Pool, trusted) || p.hasWorkerFor(s.Pool, slow) })
 }
 
 // drained is why a member stands by that was asked to.

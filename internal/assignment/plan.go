@@ -64,7 +64,7 @@ func Next(in Input) (leases.Plan, leases.Memory) {
 
 	plan := leases.Plan{Members: make(map[string]leases.Share, len(p.seats)), Balanced: p.balanced}
 	if p.balanced {
-		plan.Waiting = p.divideByLoad(holders)
+		plan.Waiting, plan.Withheld.Set = p.divideByLoad(holders)
 	} else {
 		divideByHash(holders)
 	}

@@ -27,14 +27,17 @@ func (p *planning) isBalanced() bool {
 			return false
 		}
 	}
-	return wanted || wasBalanced && len(p.Members) == 0
+	if !wasBalanced {
+		return wanted && !p.Unknown // Someone whose Lease cannot be read may be of release 0.1.0.
+	}
+	return wanted || len(p.Members) == 0
 }
 
 // spaces returns what each pool is to work on, and the pools that keys wait for. The general pool has no name.
 func (p *planning) spaces(pools map[string][]*seat) (spaces map[string]shard.Set, waiting []string) {
 	var pinners []*membership.Peer
 	for _, s := range p.seats {
-		if s.peer != nil && s.peer.Record.Balance != nil && len(s.peer.Record.Balance.Pins) > 0 && !s.is(leases.Stopping) {
+		if len(s.pins()) > 0 {
 			pinners = append(pinners, s.peer)
 		}
 	}
@@ -63,8 +66,23 @@ func (p *planning) spaces(pools map[string][]*seat) (spaces map[string]shard.Set
 	return spaces, waiting
 }
 
-// divideByLoad returns the pools that keys wait for.
-func (p *planning) divideByLoad(holders []*seat) (waiting []string) {
+// waitsFor reports whether any key is to wait while a pool is empty.
+func (p *planning) waitsFor(pool string) bool {
+	return slices.ContainsFunc(p.seats, func(s *seat) bool {
+		return slices.ContainsFunc(s.pins(), func(pin leases.Pin) bool { return pin.Pool == pool && pin.Wait })
+	})
+}
+
+// pins returns those of a member that are in force.
+func (s *seat) pins() []leases.Pin {
+	if s.peer == nil || s.peer.Record.Balance == nil || s.is(leases.Stopping) {
+		return nil
+	}
+	return s.peer.Record.Balance.Pins
+}
+
+// divideByLoad returns the pools that keys wait for, and those keys.
+func (p *planning) divideByLoad(holders []*seat) (waiting []string, withheld shard.Set) {
 	pools := map[string][]*seat{}
 	for _, s := range holders {
 		pools[s.Pool] = append(pools[s.Pool], s)
@@ -86,7 +104,10 @@ func (p *planning) divideByLoad(holders []*seat) (waiting []string) {
 			}
 		}
 	}
-	return waiting
+	for _, pool := range waiting {
+		withheld = withheld.Union(spaces[pool])
+	}
+	return waiting, withheld
 }
 
 const noKeys = "its pool has too few keys to give it one"

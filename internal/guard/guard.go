@@ -37,6 +37,8 @@ type Config[T comparable] struct {
 	Wanted func(metav1.Object) bool
 	// OnRelease, if set, is called for each object of a lost range.
 	OnRelease func(metav1.Object)
+	// Forget, if set, is called for the item of each such object, and for each request there that has not been served.
+	Forget func(T)
 	// Find, if set, looks for an object that is not cached and whose name does not give its point. It
 	// returns nil if there is none. Retry is called if it fails. Without Find, such requests are dropped.
 	Find  func(cache.ObjectName) (metav1.Object, error)
@@ -57,6 +59,7 @@ type Guard[T comparable] struct {
 	working map[T]work
 	// backlog holds the points of the items that a gain has enqueued, until they are worked on.
 	backlog  map[T]uint64
+	gainedAt time.Time
 	sweptAt  time.Time
 	cleanups []func()
 }

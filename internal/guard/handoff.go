@@ -50,6 +50,7 @@ func (g *Guard[T]) gained(ranges shard.Set) {
 		}
 	}
 	maps.Copy(g.backlog, items)
+	g.gainedAt = time.Now()
 	g.mu.Unlock()
 	for item := range items {
 		g.config.AddGained(item)
@@ -66,6 +67,11 @@ func (g *Guard[T]) lost(ranges shard.Set) (handOver func()) {
 		}
 		if g.config.OnRelease != nil {
 			g.config.OnRelease(obj)
+		}
+	}
+	if g.config.Forget != nil {
+		for item := range g.itemsIn(ranges, existed) {
+			g.config.Forget(item)
 		}
 	}
 	return func() {
@@ -86,6 +92,22 @@ func (g *Guard[T]) lost(ranges shard.Set) (handOver func()) {
 			g.set.mailbox.send(g.letterOf(item, r))
 		}
 	}
+}
+
+// itemsIn returns the items of some objects, and the requests that wait in ranges.
+func (g *Guard[T]) itemsIn(ranges shard.Set, objects map[cache.ObjectName]uint64) map[T]bool {
+	items := make(map[T]bool, len(objects))
+	for name := range objects {
+		items[g.config.ItemOf(name)] = true
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for item, r := range g.waiting {
+		if ranges.Contains(r.point) {
+			items[item] = true
+		}
+	}
+	return items
 }
 
 // takeWaiting removes the requests in ranges, unless they have been gained again.

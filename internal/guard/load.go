@@ -1,6 +1,8 @@
 package guard
 
 import (
+	"time"
+
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -31,7 +33,7 @@ func (s *Set) Stores() (all []Stores) {
 	return all
 }
 
-func (g *Guard[T]) countWaiting(into map[uint64]int) (backlog int) {
+func (g *Guard[T]) countWaiting(into map[uint64]int, gainedSince time.Time) (backlog int) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	owned := g.set.gate().Opened()
@@ -41,18 +43,18 @@ func (g *Guard[T]) countWaiting(into map[uint64]int) (backlog int) {
 		}
 	}
 	for _, point := range g.backlog {
-		if owned.Contains(point) {
+		if owned.Contains(point) && g.gainedAt.After(gainedSince) {
 			backlog++
 		}
 	}
 	return backlog
 }
 
-// Waiting counts the requests that wait for a worker: by point, and apart from them those that a gain has made.
-func (s *Set) Waiting() (byPoint map[uint64]int, backlog int) {
+// Waiting counts the requests that wait for a worker: by point, and apart from them those that a recent gain has made.
+func (s *Set) Waiting(gainedSince time.Time) (byPoint map[uint64]int, backlog int) {
 	byPoint = map[uint64]int{}
 	for _, g := range s.members() {
-		backlog += g.countWaiting(byPoint)
+		backlog += g.countWaiting(byPoint, gainedSince)
 	}
 	return byPoint, backlog
 }

@@ -43,7 +43,7 @@ type member interface {
 	lost(shard.Set) (handOver func())
 	receive(letter) bool
 	stores() Stores
-	countWaiting(into map[uint64]int) (backlog int)
+	countWaiting(into map[uint64]int, gainedSince time.Time) (backlog int)
 }
 
 // Set is the guards of one replica. It stands between the coordinator and its cache,

@@ -83,11 +83,14 @@ type Plan struct {
 	// Balanced is set if the shares are by load. Waiting names the empty pools that keys wait for.
 	Balanced bool     `json:"balanced,omitempty"`
 	Waiting  []string `json:"waiting,omitempty"`
+	// Withheld is those keys. Whoever has them gives them up, though nobody is to take them.
+	Withheld Ranges `json:"withheld,omitzero"`
 }
 
 // Equal reports whether two plans say the same.
 func (p Plan) Equal(other Plan) bool {
-	return p.Balanced == other.Balanced && slices.Equal(p.Waiting, other.Waiting) && maps.EqualFunc(p.Members, other.Members, Share.Equal)
+	return p.Balanced == other.Balanced && slices.Equal(p.Waiting, other.Waiting) && p.Withheld.Equal(other.Withheld.Set) &&
+		maps.EqualFunc(p.Members, other.Members, Share.Equal)
 }
 
 // Share is one member's entry in the plan.

@@ -36,7 +36,7 @@ type Census struct {
 	// NextExpiry is when someone's silence will next be long enough, or zero.
 	NextExpiry time.Time
 
-	// contested is what two members claim, and awaited what the member that the plan gives it to claims.
+	// contested is what two members claim, and awaited what the member that the plan gives it to claims, or the plan withholds.
 	contested, awaited shard.Set
 	// staying counts the members that are not stopping.
 	staying int
@@ -114,6 +114,9 @@ func (c *Census) compareClaims() {
 		if p.Record.EffectiveStanding() != leases.Stopping && !p.Provisional {
 			c.staying++
 		}
+	}
+	if c.HasPlan() {
+		awaited = append(awaited, c.Plan.Record.Withheld.Ranges()...)
 	}
 	slices.SortFunc(claims, func(a, b shard.Range) int { return cmp.Compare(a.First, b.First) })
 	var reach uint64 // the last point of the claims so far

@@ -87,16 +87,39 @@ func (g *Gate) Begin(ctx context.Context, point uint64) (_ context.Context, done
 		w.cancel(nil)
 		return ctx, func() {}, false
 	}
-	return w, func() {
-		w.cancel(nil)
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		delete(g.work, w)
-		g.measureLocked(w, true)
-		if !g.open.Contains(point) {
-			g.wake()
-		}
-	}, true
+	return w, func() { g.end(w) }, true
+}
+
+func (g *Gate) end(w *work) {
+	w.cancel(nil)
+	g.mu.Lock()
+	delete(g.work, w)
+	g.measureLocked(w, true)
+	if !g.open.Contains(w.point) {
+		g.wake()
+	}
+	interrupts := w.interrupts
+	w.interrupts = nil
+	g.mu.Unlock()
+	for _, interrupt := range interrupts {
+		interrupt(nil)
+	}
+}
+
+// interruptLater calls interrupt when the work ends or its point is closed, which may be now.
+func (g *Gate) interruptLater(w *work, interrupt context.CancelCauseFunc) {
+	g.mu.Lock()
+	_, inFlight := g.work[w]
+	open := g.open.Contains(w.point)
+	if inFlight && open {
+		w.interrupts = append(w.interrupts, interrupt)
+	}
+	g.mu.Unlock()
+	if !open {
+		interrupt(ErrReleased)
+	} else if !inFlight {
+		interrupt(nil)
+	}
 }
 
 // Owns reports whether Begin would succeed now.
@@ -166,7 +189,6 @@ func (g *Gate) Open(set shard.Set, token uint64) {
 // Close admits no more work in the ranges.
 func (g *Gate) Close(set shard.Set) {
 	g.mu.Lock()
-	defer g.mu.Unlock()
 	g.open = g.open.Difference(set)
 	var kept []grant
 	for _, old := range g.grants {
@@ -175,6 +197,16 @@ func (g *Gate) Close(set shard.Set) {
 		}
 	}
 	g.grants = kept
+	var interrupts []context.CancelCauseFunc
+	for w := range g.work {
+		if set.Contains(w.point) {
+			interrupts = append(interrupts, w.interrupts...)
+		}
+	}
+	g.mu.Unlock()
+	for _, interrupt := range interrupts {
+		interrupt(ErrReleased)
+	}
 }
 
 // Opened returns the ranges that admit work.

@@ -60,3 +60,42 @@ func TestTenureOutlastsWorkAndEndsWithItsSlot(t *testing.T) {
 		}
 	})
 }
+
+func TestEachPartOfASlotHasItsOwnToken(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g := openGate()
+		gained := shard.NewSet(shard.Range{First: 1, Last: 1})
+		g.Close(gained)
+		g.Open(gained, 500)
+		for point, want := range []uint64{7, 500} {
+			work, done, _ := g.Begin(context.Background(), uint64(point))
+			if token, _ := Token(Tenure(t.Context(), work)); token != want {
+				t.Errorf("point %d has the token %d, want %d", point, token, want)
+			}
+			done()
+		}
+	})
+}
+
+func TestUntilHandoffEndsBeforeTheWorkMust(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g := openGate()
+		leaving, doneLeaving, _ := g.Begin(context.Background(), 0)
+		defer doneLeaving()
+		staying, doneStaying, _ := g.Begin(context.Background(), 1<<63)
+		before, other := UntilHandoff(Tenure(t.Context(), leaving)), UntilHandoff(Tenure(t.Context(), staying))
+		g.Close(firstSlot)
+		for _, ctx := range []context.Context{before, UntilHandoff(leaving)} {
+			if !errors.Is(context.Cause(ctx), ErrReleased) {
+				t.Errorf("the cause is %v", context.Cause(ctx))
+			}
+		}
+		if leaving.Err() != nil || other.Err() != nil {
+			t.Errorf("the work itself ended with %v, and other work was interrupted with %v", leaving.Err(), other.Err())
+		}
+		doneStaying()
+		if other.Err() == nil {
+			t.Error("the context outlasts its work")
+		}
+	})
+}

@@ -17,6 +17,8 @@ type work struct {
 	token  uint64
 	// measuredFrom is zero for work that is not measured. The gate's lock guards it.
 	measuredFrom time.Time
+	// interrupts end the contexts from UntilHandoff. The gate's lock guards them.
+	interrupts []context.CancelCauseFunc
 }
 
 func (g *Gate) newWork(ctx context.Context, point uint64) *work {
@@ -43,19 +45,33 @@ func (w *work) checkLease() {
 	}
 }
 
-type tokenKey struct{}
+type workKey struct{}
 
 func (w *work) Value(key any) any {
-	if key == (tokenKey{}) {
-		return w.token
+	if key == (workKey{}) {
+		return w
 	}
 	return w.Context.Value(key)
 }
 
 // Token returns the fencing token of a context from Begin or Tenure.
 func Token(ctx context.Context) (token uint64, ok bool) {
-	token, ok = ctx.Value(tokenKey{}).(uint64)
-	return token, ok
+	w, ok := ctx.Value(workKey{}).(*work)
+	if !ok {
+		return 0, false
+	}
+	return w.token, true
+}
+
+// UntilHandoff returns a context that also ends when the work of ctx does, or when its point is closed.
+func UntilHandoff(ctx context.Context) context.Context {
+	w, ok := ctx.Value(workKey{}).(*work)
+	if !ok {
+		return ctx
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	w.gate.interruptLater(w, cancel)
+	return ctx
 }
 
 // tenureKey lets all parents that end together share one tenure of a slot.
@@ -79,12 +95,11 @@ func Tenure(parent, inFlight context.Context) context.Context {
 	if w.Err() != nil {
 		shared.cancel(context.Cause(w))
 	}
-	return tenure{shared, context.WithoutCancel(parent)}
+	return tenure{work: shared, inFlight: w, values: context.WithoutCancel(parent)}
 }
 
 func (g *Gate) startTenure(parent context.Context, key tenureKey, first *work) *work {
 	started := g.newWork(parent, first.point) // before the lock, as parent may be other work
-	started.token = first.token
 	g.mu.Lock()
 	existing := g.tenures[key]
 	if existing == nil {
@@ -117,14 +132,19 @@ func (g *Gate) Bystanders(cancelled shard.Set) shard.Set {
 	return slots.Touching(cancelled).Ranges().Intersect(g.Opened())
 }
 
-// tenure is a shared context with one caller's values.
+// tenure is a shared context with one caller's values. Its token is that of the caller's own
+// work, because the parts of a slot can be gained at different times.
 type tenure struct {
 	*work
-	values context.Context
+	inFlight *work
+	values   context.Context
 }
 
 func (t tenure) Value(key any) any {
-	if value := t.values.Value(key); value != nil && key != (tokenKey{}) {
+	if key == (workKey{}) {
+		return t.inFlight
+	}
+	if value := t.values.Value(key); value != nil {
 		return value
 	}
 	return t.work.Value(key)

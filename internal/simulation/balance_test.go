@@ -345,3 +345,32 @@ func TestDrainOutlastsALeaseAndSparesTheLastWorker(t *testing.T) {
 		s.staysCovered(period)
 	})
 }
+
+func TestKeysThatAreToWaitLeaveTheirOwner(t *testing.T) {
+	key := even(0, 100).points[10]
+	pin := pinning("gold", true, key)
+	eachLoad(t, 3, func(uint64) *workload { return even(0, 100) }, func(s scenario) {
+		s.start(balancing(pin))
+		s.run(2 * leaseDuration)
+		if s.worked().Contains(key) {
+			s.Error("the key still has a worker")
+		}
+		gold := s.start(balancing(inPool("gold"), pin))
+		s.run(2 * leaseDuration)
+		s.server.setDrained(s.leaseOf(gold), true)
+		s.run(2 * leaseDuration)
+		if !gold.owned().Contains(key) {
+			s.Error("the only replica that may have the key does not work on it")
+		}
+	})
+}
+
+func TestTheSmallestWeightGetsAShare(t *testing.T) {
+	eachLoad(t, 3, func(seed uint64) *workload { return even(seed, 6000) }, func(s scenario) {
+		canary := s.start(balancing(weighing(0.005)))
+		s.run(2 * leaseDuration)
+		if keys := s.workload.of(canary.owned()) / 10; keys < 1 || keys > 30 {
+			s.Errorf("the canary has %v keys, and its weight is worth 10", keys)
+		}
+	})
+}

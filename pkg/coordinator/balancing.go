@@ -115,9 +115,13 @@ func (c *Coordinator) measure(ctx context.Context) {
 	}, c.options.Timings.LeaseDuration/load.SamplesInLease)
 }
 
+// absorbingLimit is for how many Lease durations the objects of a gain excuse a replica from shedding.
+// They wait behind real changes, so an overloaded replica may never reach them.
+const absorbingLimit = 4
+
 // sample also returns a function that finds the key of a point.
 func (c *Coordinator) sample(owned shard.Set, period time.Duration) (sample load.Sample, nameOf func(uint64) string) {
-	waiting, backlog := c.guards.Waiting()
+	waiting, backlog := c.guards.Waiting(time.Now().Add(-absorbingLimit * c.options.Timings.LeaseDuration))
 	sample = load.Sample{Load: map[uint64]float64{}, Absorbing: backlog > 0}
 	stores := c.guards.Stores()
 	for _, s := range stores {

@@ -124,6 +124,11 @@ func (c *Coordinator) BeginObject(ctx context.Context, obj metav1.Object) (work 
 // owner has a larger token. A system that remembers the largest can refuse a replica that was paused.
 func Token(ctx context.Context) (token uint64, ok bool) { return ownership.Token(ctx) }
 
+// UntilHandoff is for long work that can stop part of the way. Given a context from Begin or Queue.Context, it returns
+// one that also ends as soon as a handoff waits for that work, with the cause ErrReleased, or when the work is done.
+// Wait with it, but send requests with ctx: one that is cancelled in flight may take effect after the handoff.
+func UntilHandoff(ctx context.Context) context.Context { return ownership.UntilHandoff(ctx) }
+
 // Owned returns the ranges for which Begin succeeds now.
 func (c *Coordinator) Owned() shard.Set { return c.gate.Load().Opened() }
 

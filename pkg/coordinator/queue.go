@@ -21,7 +21,7 @@ type QueueItem interface {
 // Queue is a work queue whose Get returns only the objects that this replica owns. An object's range
 // is not handed over between Get and Done. The objects of a gained range are added to it, and a request
 // for a deleted object follows its range to the next owner.
-type Queue[T QueueItem] struct {
+type Queue[T comparable] struct {
 	workqueue.TypedRateLimitingInterface[T]
 	guard *guard.Guard[T]
 }
@@ -31,13 +31,41 @@ type Queue[T QueueItem] struct {
 // identifies the queue among the replicas: one that lacks it gets no share while another has it.
 // The replica gets none either until a worker has called Get.
 func GuardQueue[T QueueItem](c *Coordinator, name string, objects cache.SharedInformer, queue workqueue.TypedRateLimitingInterface[T]) *Queue[T] {
+	return GuardQueueWith(c, name, objects, queue, NamedItems[T]())
+}
+
+// QueueOptions describes the items of a queue. NameOf and ItemOf are required.
+type QueueOptions[T comparable] struct {
+	// NameOf says which object an item is about, and so whose it is. ItemOf is its inverse: items travel between replicas by name.
+	NameOf func(T) cache.ObjectName
+	ItemOf func(cache.ObjectName) T
+	// Wanted, if set, says which objects of a gained range are added to the queue. By default all are.
+	Wanted func(metav1.Object) bool
+	// OnRelease, if set, drops what the controller remembers of an item whose range has left, such as its expectations.
+	// It is called after the last work there, while the objects are still cached, and must be quick.
+	OnRelease func(T)
+}
+
+// NamedItems returns the options that GuardQueue uses.
+func NamedItems[T QueueItem]() QueueOptions[T] {
+	return QueueOptions[T]{NameOf: nameOf[T], ItemOf: itemOf[T]}
+}
+
+// GuardQueueWith is GuardQueue with options, for items of any type.
+func GuardQueueWith[T comparable](c *Coordinator, name string, objects cache.SharedInformer, queue workqueue.TypedRateLimitingInterface[T], options QueueOptions[T]) *Queue[T] {
 	stores := []cache.Store{objects.GetStore()}
 	g := guard.New(c.guards, guard.Config[T]{
 		Name: name, Duty: name, Locator: c.locator, Stores: func() []cache.Store { return stores },
-		NameOf: nameOf[T], ItemOf: itemOf[T], Add: queue.Add, AddGained: queue.Add,
+		NameOf: options.NameOf, ItemOf: options.ItemOf, Add: queue.Add, AddGained: queue.Add, Wanted: options.Wanted,
+		Forget: func(item T) {
+			queue.Forget(item)
+			if options.OnRelease != nil {
+				options.OnRelease(item)
+			}
+		},
 	})
 	if _, byName := c.locator.PointOfName("", ""); !byName {
-		handler := g.DeletionHandler(func(metav1.Object) bool { return true })
+		handler := g.DeletionHandler(func(obj metav1.Object) bool { return options.Wanted == nil || options.Wanted(obj) })
 		if _, err := objects.AddEventHandlerWithResyncPeriod(handler, 0); err != nil {
 			utilruntime.HandleError(err) // The informer has stopped, so it will report no deletion to anyone.
 		}

@@ -87,6 +87,7 @@ func TestEveryAdvertisedKeyPartitionsItsResource(t *testing.T) {
 			continue
 		}
 		want := sharding{Keys: append(slices.Clone(metadataKeys[:7]), "object.metadata.labels[*]"), Hashes: hashes, MaxRanges: 256}
+		want.Indexed = resource.Resource != "events" // They have no watch cache.
 		if !entry.Namespaced {
 			want.Keys = slices.Delete(want.Keys, 1, 2)
 		}

@@ -73,6 +73,8 @@ func TestBalancingSplitsASlot(t *testing.T) {
 	s := newBalancedScene(t)
 	s.start()
 	s.awaitLoops(36)
+	Eventually(t, func() error { return expect("a measured load", status(t, s.namespace).Replicas[0].Load != nil, true) })
+	time.Sleep(quick.LeaseDuration) // The first measurement may have seen only some of the objects.
 	s.start()
 	s.start()
 	s.awaitLoops(12, 12, 12)
