@@ -89,9 +89,10 @@ demo: build ## Show sharding at work, and verify the result
 
 test: test-unit test-integration ## Unit and integration tests
 
-test-unit: assemble
+test-unit: controllers-workspace
 	$(RACE_TEST) $$(go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /simulation$$)
 	go test -vet=off ./internal/simulation
+	$(IN_WORKSPACE) go test -C controllers -vet=off ./...
 	cd $(TREE) && $(RACE_TEST) -run '^(Test|Fuzz)Shard' $$(for p in $(OWN_PACKAGES); do grep -qs '^func \(Test\|Fuzz\)Shard' $$p/*_test.go && echo $$p; done)
 
 # One package at a time: the tests of Leases need their share of the processor.
@@ -124,6 +125,7 @@ test-upstream: envtest ## Upstream's own tests of what we patch
 	cd $(TREE) && PATH="$(CURDIR)/_output/envtest:$$PATH" go test -vet=off -timeout 30m -run Shard ./test/integration/apiserver
 
 include hack/kind/kind.mk
+include controllers/controllers.mk
 
 FUZZTIME ?= 30s
 # Minimizing one manifest would otherwise take the whole run.
@@ -136,7 +138,7 @@ fuzz: assemble ## Fuzz each parser, and the selector's and the encoder against u
 	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardselector
 	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardwire
 
-bench: build stock replica ## Measure beside stock; ARGS go to test/bench
+bench: build stock replica controllers stock-controllers state-metrics ## Measure beside stock; ARGS go to test/bench
 	go run -C test ./bench -root $(CURDIR) $(ARGS)
 
 verify: vet lint apidiff ## Linter, vet, the released Go API, and a series and generated code that are up to date
@@ -145,10 +147,13 @@ verify: vet lint apidiff ## Linter, vet, the released Go API, and a series and g
 	diff _output/example/manifests/crd.yaml examples/controller/manifests/crd.yaml
 	go mod tidy -diff
 	go mod tidy -C test -diff
+	go mod tidy -C examples/kube-state-metrics -diff
 	$(FORK) verify
 
-vet: assemble
+vet: controllers-workspace
 	go vet ./...
+	$(IN_WORKSPACE) go vet -C controllers ./...
+	go vet -C examples/kube-state-metrics ./...
 	go vet -C test -tags e2e ./...
 	cd $(TREE) && go vet $(OWN_PACKAGES)
 
@@ -156,8 +161,10 @@ LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 $(LINT):
 	GOBIN=$(dir $@) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
 
-lint: assemble $(LINT)
+lint: controllers-workspace $(LINT)
 	$(LINT) run ./...
+	cd controllers && $(IN_WORKSPACE) $(LINT) run ./...
+	cd examples/kube-state-metrics && $(LINT) run ./...
 	cd test && $(LINT) run --build-tags e2e ./...
 	git -C $(TREE) diff --diff-filter=A upstream HEAD > _output/own-files.diff
 	cd $(TREE) && $(LINT) run --config $(CURDIR)/.golangci.yml --new-from-patch $(CURDIR)/_output/own-files.diff $(OWN_PACKAGES)

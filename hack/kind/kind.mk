@@ -1,6 +1,6 @@
 # Images, and a kind cluster that runs them. The Makefile includes this file.
 
-.PHONY: image node-image offline-image kind kind-up kind-down test-e2e
+.PHONY: image node-image offline-image kind kind-up kind-down test-e2e controllers-image test-e2e-controllers
 
 # NODE_IMAGE is the node image that our server is put into. "offline" builds one that needs no registry.
 NODE_IMAGE := kindest/node:v1.37.0@sha256:a1ed56cfb0e7b93589bdf97c8cd566405a265939e3620fc4f5de89adff580ae5
@@ -10,6 +10,7 @@ ifeq ($(strip $(KIND_CLUSTER)),)
 $(error KIND_CLUSTER is empty, which kind would take for its default cluster)
 endif
 
+KIND_CONFIG := hack/kind/cluster.yaml
 IMAGES := $(CURDIR)/_output/images
 KIND_KUBECONFIG = $(CURDIR)/_output/$(KIND_CLUSTER).kubeconfig
 LINUX_BUILD := GOOS=linux go build
@@ -30,10 +31,14 @@ image: ## Build the images kubeshard/kube-apiserver:dev and kubeshard/example-co
 	@$(call programs-image,kube-apiserver,kube-apiserver)
 	@$(call programs-image,example-controller,example-controller)
 
+controllers-image: ## Build the image kubeshard/controller-manager:dev
+	@$(MAKE) --no-print-directory controllers CROSS=GOOS=linux BIN=$(IMAGES)/bin
+	@$(call programs-image,controller-manager,kubeshard-controller-manager)
+
 node-image: image $(if $(OFFLINE),offline-image)
 	$(LINUX_BUILD) -C test -ldflags '-s -w' -o $(IMAGES)/bin/ ./cmd/pause
 	@$(call programs-image,pause,pause)
-	@$(call node-context,node,kube-apiserver example-controller pause)
+	@$(call node-context,node,kube-apiserver example-controller pause $(MORE_IMAGES))
 	docker build -q -t kubeshard/node:dev --build-arg BASE=$(if $(OFFLINE),kubeshard/offline-node:dev,$(NODE_IMAGE)) $(IMAGES)/node
 
 DEBIAN_PACKAGES := systemd,dbus,mount,iptables,containerd,runc,containernetworking-plugins
@@ -64,7 +69,7 @@ kind-up: kind node-image clients ## Start a kind cluster on our server; NODE_IMA
 		echo "This host lacks a capability that --privileged asks for. Starting the node without CAP_SYS_RESOURCE."; \
 		PATH="$(CURDIR)/hack/kind/no-sys-resource:$$PATH"; \
 	fi; \
-	$(TOOLS)/kind create cluster --name '$(KIND_CLUSTER)' --config hack/kind/cluster.yaml --image kubeshard/node:dev --kubeconfig '$(KIND_KUBECONFIG)' --wait 3m $(KIND_ARGS)
+	$(TOOLS)/kind create cluster --name '$(KIND_CLUSTER)' --config $(KIND_CONFIG) --image kubeshard/node:dev --kubeconfig '$(KIND_KUBECONFIG)' --wait 3m $(KIND_ARGS)
 	@echo "export KUBECONFIG='$(KIND_KUBECONFIG)'"
 
 kind-down: kind ## Remove that cluster
@@ -85,3 +90,6 @@ test-e2e: ## The end-to-end suite on a kind cluster of its own, or on KUBECONFIG
 	@$(call e2e,'$(KIND_KUBECONFIG)') || { echo "The cluster is left for inspection. Remove it with: make kind-down KIND_CLUSTER=$(KIND_CLUSTER)"; exit 1; }
 	@$(MAKE) --no-print-directory kind-down KIND_CLUSTER='$(KIND_CLUSTER)'
 endif
+
+test-e2e-controllers: controllers-image ## The sharded workload controllers on a kind cluster of their own
+	@$(MAKE) --no-print-directory test-e2e KIND_CONFIG=hack/kind/controllers.yaml MORE_IMAGES=controller-manager ARGS='-run Workloads -controllers'

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"net/http"
 	"slices"
 	"time"
 
@@ -14,6 +12,7 @@ import (
 	"github.com/kubeshard/kubeshard/test/internal/bundles"
 	"github.com/kubeshard/kubeshard/test/internal/controlplane"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
+	"github.com/kubeshard/kubeshard/test/internal/workloads"
 )
 
 const (
@@ -39,23 +38,10 @@ func freeAddress(ctx context.Context) (string, error) {
 	return fmt.Sprint("127.0.0.1:", port), err
 }
 
-func fetch(ctx context.Context, url string) ([]byte, error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
-	if err != nil {
-		return nil, err
-	}
-	response, err := http.DefaultClient.Do(request)
-	if err != nil {
-		return nil, err
-	}
-	defer response.Body.Close()
-	return io.ReadAll(response.Body)
-}
-
 // scrape returns one metric's value in each replica.
 func scrape(ctx context.Context, addresses []string, name string) (values []float64, err error) {
 	for _, address := range addresses {
-		body, err := fetch(ctx, "http://"+address+"/metrics")
+		body, err := workloads.Fetch(ctx, "http://"+address+"/metrics")
 		if err != nil {
 			return nil, err
 		}
@@ -113,7 +99,7 @@ func (l *exampleLab) cost(ctx context.Context, n, parents int) (cost exampleCost
 	time.Sleep(exampleRequeue + 2*time.Second)
 	reads, reconciles, err := l.counts(ctx, metrics)
 	for _, address := range slices.Repeat(profiles, 2) {
-		_, collectErr := fetch(ctx, "http://"+address+"/debug/pprof/heap?gc=1")
+		_, collectErr := workloads.Fetch(ctx, "http://"+address+"/debug/pprof/heap?gc=1")
 		err = errors.Join(err, collectErr)
 	}
 	heaps, heapErr := scrape(ctx, metrics, "go_gc_heap_live_bytes")

@@ -46,6 +46,8 @@ var suites = []suite{
 	{"group", groupSuite},
 	{"thousand", thousandSuite},
 	{"balance", balanceSuite},
+	{"workloads", workloadsSuite},
+	{"state-metrics", stateMetricsSuite},
 	{"start", startSuite},
 }
 

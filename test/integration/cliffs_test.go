@@ -63,6 +63,8 @@ func TestQuietShardWithNoWatchCacheResumesAfterACompaction(t *testing.T) {
 	all := request{resource: coreEvents}.with("allowWatchBookmarks", "true")
 	r, from := all.with("shardSelector", lowerHalf), a.list(t, all).ResourceVersion
 	unsharded := a.watch(t, all.with("resourceVersion", from, "timeoutSeconds", "5"))
+	// This one must not hold back the bookmarks of the others.
+	a.watch(t, r.with("resourceVersion", "1000000000"))
 	follow := func(from string) event {
 		return Must(a.watch(t, r.with("resourceVersion", from, "timeoutSeconds", "3")).next())(t)
 	}

@@ -94,7 +94,7 @@ type network struct {
 	requests []call
 	open     []context.CancelFunc
 	// intercept, if set, sees each request first. It may wait, and may answer in the server's place.
-	intercept func(*http.Request) (*http.Response, error)
+	intercept interceptor
 	// lag, if set, says how long a watch's bytes are under way.
 	lag func(*http.Request) time.Duration
 }
@@ -227,7 +227,9 @@ func (n *network) lagLongWatches(lag time.Duration) {
 	}
 }
 
-func (n *network) setIntercept(intercept func(*http.Request) (*http.Response, error)) {
+type interceptor func(*http.Request) (*http.Response, error)
+
+func (n *network) setIntercept(intercept interceptor) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.intercept = intercept
@@ -271,7 +273,7 @@ func failure(code int, reason metav1.StatusReason) *http.Response {
 func expired() *http.Response { return failure(http.StatusGone, metav1.StatusReasonExpired) }
 
 // refuse answers as RBAC would to a client with no rights on the paths that end so.
-func refuse(suffix string) func(*http.Request) (*http.Response, error) {
+func refuse(suffix string) interceptor {
 	return func(req *http.Request) (*http.Response, error) {
 		if strings.HasSuffix(req.URL.Path, suffix) {
 			return failure(http.StatusForbidden, metav1.StatusReasonForbidden), nil

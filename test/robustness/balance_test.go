@@ -46,7 +46,7 @@ var drainFault = fault{"drain and undrain", func(r *rig) {
 
 func TestBalancingReplicasUnderFaults(t *testing.T) {
 	r := newRig(t, 2)
-	r.moreArgs = r.balancingArgs
+	r.moreArgs, r.uneven = r.balancingArgs, true
 	r.inject(*faultCount, drainFault)
 	r.check()
 }
@@ -55,7 +55,7 @@ func TestBalancingReplicasUnderFaults(t *testing.T) {
 func (r *rig) awaitFormat(want string) {
 	r.t.Helper()
 	Eventually(r.t, func() error {
-		list, err := r.client.CoordinationV1().Leases(bundles.LeaseNamespace).List(r.t.Context(), metav1.ListOptions{LabelSelector: leases.GroupLabel})
+		list, err := r.leases().List(r.t.Context(), metav1.ListOptions{LabelSelector: leases.GroupLabel})
 		newest := ""
 		for _, lease := range list.Items {
 			newest = max(newest, lease.Annotations["kubeshard.io/format"])
@@ -74,6 +74,7 @@ func TestBalancingComesAndGoesBesideTheLastRelease(t *testing.T) {
 	r.settle()
 
 	// While a released replica is alive, the group stays readable for it.
+	r.uneven = true
 	r.released, r.moreArgs = 0, func() []string { return []string{"--balance", "--pin", "default/" + bundles.Name(1)} }
 	r.add()
 	r.add()
@@ -95,7 +96,7 @@ func TestBalancingComesAndGoesBesideTheLastRelease(t *testing.T) {
 		t.Errorf("a released replica that came late ended with %v, and says: %s", late.Err(), log)
 	}
 
-	r.released, r.moreArgs = 0, nil
+	r.released, r.uneven, r.moreArgs = 0, false, func() []string { return nil }
 	r.add()
 	r.awaitFormat("1")
 	r.roll()

@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -132,14 +133,15 @@ func usage(t *testing.T, server *controlplane.Server) (goroutines, heap float64)
 	return Must(server.Metrics(t.Context()))(t).Sum("go_goroutines"), heap
 }
 
-// TestWatchersUnderLoad watches one server, which is restarted halfway, and writes through another, which gets no watcher.
+// TestWatchersUnderLoad watches one server, which is restarted halfway, and writes through another.
+// A third, which is restarted too and gets no watcher, shows what the heap should return to.
 func TestWatchersUnderLoad(t *testing.T) {
 	if *loadTime == 0 {
 		t.Skip("needs -load")
 	}
 	cluster := Cluster(t)
 	watched, control := Server(t, cluster), Server(t, cluster)
-	writer := Must(workload.Client(control.Config()))(t).CoreV1().ConfigMaps("default")
+	writer := Must(workload.Client(Server(t, cluster).Config()))(t).CoreV1().ConfigMaps("default")
 	locator := Must(shard.NewLocator(shard.UID, ""))(t)
 	var writes []write
 	store := func(i, n int) {
@@ -172,7 +174,12 @@ func TestWatchersUnderLoad(t *testing.T) {
 	}
 
 	rng, restarted := rand.New(rand.NewPCG(*Seed, 0)), make(chan error, 1)
-	time.AfterFunc(*loadTime/2, func() { restarted <- watched.Restart(ctx) })
+	time.AfterFunc(*loadTime/2, func() {
+		var both errgroup.Group
+		both.Go(func() error { return watched.Restart(ctx) })
+		both.Go(func() error { return control.Restart(ctx) })
+		restarted <- both.Wait()
+	})
 	for began := time.Now(); time.Since(began) < *loadTime; time.Sleep(10 * time.Millisecond) {
 		store(rng.IntN(loadObjects), len(writes))
 	}
@@ -189,8 +196,9 @@ func TestWatchersUnderLoad(t *testing.T) {
 		events, gaps = events+len(w.seen), gaps+len(w.gaps)-1
 	}
 	transport := Must(rest.TransportFor(watched.Config()))(t) // client-go shares it among equal configurations.
-	// The heap grows with the history of writes, so the start to return to is that of the server without watchers.
-	Eventually(t, func() error {
+	// The watch cache holds a watch that has ended, with its buffers, until its next bookmark would have been due: up to a minute.
+	ended := time.Now()
+	Poll(t, 5*time.Second, 2*time.Minute, func() error {
 		utilnet.CloseIdleConnectionsFor(transport) // Reconnecting opened many, and each holds goroutines in the server.
 		goroutines, heap := usage(t, watched)
 		_, controlHeap := usage(t, control)
@@ -202,7 +210,7 @@ func TestWatchersUnderLoad(t *testing.T) {
 		for name, server := range map[string]*controlplane.Server{"watched": watched, "control": control} {
 			Check(t, os.WriteFile(filepath.Join(t.ArtifactDir(), name+".heap"), Must(server.Get(t.Context(), "/debug/pprof/heap"))(t), 0o600))
 		}
-		t.Logf("%d writes, %d events, %d relists after a 410; %v", len(writes)-loadObjects, events, gaps, report)
+		t.Logf("%d writes, %d events, %d relists after a 410; %v later: %v", len(writes)-loadObjects, events, gaps, time.Since(ended).Round(time.Second), report)
 		return nil
 	})
 }

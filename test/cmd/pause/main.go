@@ -3,13 +3,20 @@
 package main
 
 import (
+	"context"
+	"flag"
+	"math"
 	"os"
 	"os/signal"
 	"syscall"
 )
 
 func main() {
-	stop := make(chan os.Signal, 1)
-	signal.Notify(stop, os.Interrupt, syscall.SIGTERM)
-	<-stop
+	limit := flag.Duration("for", math.MaxInt64, "end after this time")
+	flag.Parse()
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	ctx, cancel := context.WithTimeout(ctx, *limit)
+	defer cancel()
+	<-ctx.Done()
 }

@@ -1,6 +1,7 @@
 package bundles
 
 import (
+	"cmp"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -11,8 +12,13 @@ import (
 	"github.com/kubeshard/kubeshard/test/internal/process"
 )
 
-// Fleet runs replicas as processes, with no more rights than the example's RBAC gives.
+// Account is who a program's replicas are to the cluster.
+type Account struct{ User, LeaseNamespace, Group string }
+
+// Fleet runs replicas as processes, with no more rights than their RBAC gives.
 type Fleet struct {
+	// As is the example's account unless it is set.
+	As     Account
 	Binary string
 	Args   []string
 	// Dir receives each replica's kubeconfig and log.
@@ -29,13 +35,18 @@ type Replica struct {
 	Identity string
 }
 
+// Account returns As, or its default.
+func (f *Fleet) Account() Account { return cmp.Or(f.As, example) }
+
+var example = Account{User, LeaseNamespace, Group}
+
 // Add starts a replica that reaches the server at an address, or directly if that is empty.
 func (f *Fleet) Add(address string) (*Replica, error) {
 	f.started++
 	r := &Replica{Identity: fmt.Sprint("replica-", f.started)}
 	config := f.Server.Kubeconfig()
 	for _, user := range config.AuthInfos {
-		user.Impersonate = User
+		user.Impersonate = f.Account().User
 	}
 	for _, cluster := range config.Clusters {
 		if address != "" {
@@ -47,7 +58,7 @@ func (f *Fleet) Add(address string) (*Replica, error) {
 	if err != nil {
 		return nil, err
 	}
-	args := append([]string{"--kubeconfig", base + ".kubeconfig", "--namespace", LeaseNamespace, "--identity", r.Identity}, f.Args...)
+	args := append([]string{"--kubeconfig", base + ".kubeconfig", "--namespace", f.Account().LeaseNamespace, "--identity", r.Identity}, f.Args...)
 	if r.Process, err = process.Start(f.Binary, args, base+".log"); err != nil {
 		return nil, err
 	}

@@ -48,17 +48,22 @@ func Converged(ctx context.Context, client kubernetes.Interface, namespace strin
 	return nil
 }
 
+// Shares is Account.Shares for the example.
+func Shares(ctx context.Context, client kubernetes.Interface, identities []string) (map[string]float64, error) {
+	return example.Shares(ctx, client, identities)
+}
+
 // Shares returns each replica's share by identity. It fails unless exactly these replicas
 // have Leases, and claim even parts that cover the line once.
-func Shares(ctx context.Context, client kubernetes.Interface, identities []string) (map[string]float64, error) {
-	list, err := client.CoordinationV1().Leases(LeaseNamespace).List(ctx, metav1.ListOptions{LabelSelector: leases.GroupLabel + "=" + Group})
+func (a Account) Shares(ctx context.Context, client kubernetes.Interface, identities []string) (map[string]float64, error) {
+	list, err := client.CoordinationV1().Leases(a.LeaseNamespace).List(ctx, metav1.ListOptions{LabelSelector: leases.GroupLabel + "=" + a.Group})
 	if err != nil {
 		return nil, err
 	}
 	shares, total := map[string]float64{}, 0
 	var all slots.Set
 	for i := range list.Items {
-		if list.Items[i].Name == leases.PlanName(Group) {
+		if list.Items[i].Name == leases.PlanName(a.Group) {
 			continue
 		}
 		member, err := leases.Read[leases.Member](&list.Items[i])

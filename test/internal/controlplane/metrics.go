@@ -15,17 +15,17 @@ import (
 type Metrics map[string]*dto.MetricFamily
 
 // Get returns the body of a GET as the administrator.
-func (s *Server) Get(ctx context.Context, uri string) ([]byte, error) {
-	client, err := kubernetes.NewForConfig(s.Config())
+func (e *Endpoint) Get(ctx context.Context, uri string) ([]byte, error) {
+	client, err := kubernetes.NewForConfig(e.Config())
 	if err != nil {
 		return nil, err
 	}
 	return client.RESTClient().Get().RequestURI(uri).DoRaw(ctx)
 }
 
-// Metrics scrapes the server.
-func (s *Server) Metrics(ctx context.Context) (Metrics, error) {
-	body, err := s.Get(ctx, "/metrics")
+// Metrics scrapes the program.
+func (e *Endpoint) Metrics(ctx context.Context) (Metrics, error) {
+	body, err := e.Get(ctx, "/metrics")
 	if err != nil {
 		return nil, err
 	}
@@ -55,19 +55,19 @@ func (m Metrics) Sum(name string, labels ...string) (sum float64) {
 	return sum
 }
 
-// CollectGarbage runs a collection in the server.
-func (s *Server) CollectGarbage(ctx context.Context) error {
-	_, err := s.Get(ctx, "/debug/pprof/heap?gc=1")
+// CollectGarbage runs a collection in the program.
+func (e *Endpoint) CollectGarbage(ctx context.Context) error {
+	_, err := e.Get(ctx, "/debug/pprof/heap?gc=1")
 	return err
 }
 
 // LiveHeap returns the bytes in use. It collects twice, to empty the pools too.
-func (s *Server) LiveHeap(ctx context.Context) (float64, error) {
+func (e *Endpoint) LiveHeap(ctx context.Context) (float64, error) {
 	for range 2 {
-		if err := s.CollectGarbage(ctx); err != nil {
+		if err := e.CollectGarbage(ctx); err != nil {
 			return 0, err
 		}
 	}
-	metrics, err := s.Metrics(ctx)
+	metrics, err := e.Metrics(ctx)
 	return metrics.Sum("go_gc_heap_live_bytes"), err
 }

@@ -14,7 +14,6 @@ import (
 	"time"
 
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
@@ -36,11 +35,11 @@ type ServerOptions struct {
 // Server is one kube-apiserver process.
 type Server struct {
 	*process.Process
+	Endpoint
 	cluster    *Cluster
 	options    ServerOptions
 	log        string
 	kubeconfig *clientcmdapi.Config
-	config     *rest.Config
 }
 
 // StartServer starts a kube-apiserver and waits until it is ready.
@@ -166,13 +165,6 @@ func (s *Server) makeCredentials() error {
 
 // Address returns the host and port.
 func (s *Server) Address() string { return net.JoinHostPort(loopback, strconv.Itoa(s.options.Port)) }
-
-// Config returns an administrator's client configuration, with no rate limit.
-func (s *Server) Config() *rest.Config {
-	config := rest.CopyConfig(s.config)
-	config.QPS = -1
-	return config
-}
 
 // WriteKubeconfig writes an administrator's kubeconfig into the data directory and returns its path.
 func (s *Server) WriteKubeconfig() (string, error) {

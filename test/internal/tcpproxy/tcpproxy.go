@@ -15,6 +15,7 @@ import (
 type Proxy struct {
 	listener net.Listener
 	cut      atomic.Bool
+	bytes    atomic.Int64
 }
 
 // Start listens until ctx ends.
@@ -35,6 +36,9 @@ func Start(ctx context.Context, backends ...string) (*Proxy, error) {
 
 // Address returns the host and port.
 func (p *Proxy) Address() string { return p.listener.Addr().String() }
+
+// Bytes returns how many have passed, in both directions.
+func (p *Proxy) Bytes() int64 { return p.bytes.Load() }
 
 // Cut holds back all bytes in both directions, as a partition does, or lets them flow again.
 func (p *Proxy) Cut(cut bool) { p.cut.Store(cut) }
@@ -68,5 +72,6 @@ func (v valve) Write(data []byte) (int, error) {
 	for v.proxy.cut.Load() && v.ctx.Err() == nil {
 		time.Sleep(10 * time.Millisecond)
 	}
+	v.proxy.bytes.Add(int64(len(data)))
 	return v.to.Write(data)
 }

@@ -1,0 +1,96 @@
+package workloads
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/flowcontrol"
+	"k8s.io/kubernetes/pkg/controller/job"
+)
+
+// slowServer answers after ten seconds.
+type slowServer struct{}
+
+func (slowServer) RoundTrip(request *http.Request) (*http.Response, error) {
+	select {
+	case <-time.After(10 * time.Second):
+		return httptest.NewRecorder().Result(), nil
+	case <-request.Context().Done():
+		return nil, request.Context().Err()
+	}
+}
+
+func post(f *fence, path string) <-chan error {
+	result := make(chan error, 1)
+	go func() {
+		response, err := f.RoundTrip(httptest.NewRequestWithContext(context.Background(), http.MethodPost, path, nil))
+		if err == nil {
+			err = response.Body.Close()
+		}
+		result <- err
+	}()
+	synctest.Wait()
+	return result
+}
+
+const shopPods = "/prefix/api/v1/namespaces/shop/pods"
+
+func TestFence(t *testing.T) {
+	for name, test := range map[string]struct {
+		finishes, losesLease bool
+		inFlight, waiting    error
+	}{
+		"a handoff":                    {waiting: errLeaving},
+		"a handoff of a CronJob":       {finishes: true},
+		"a lost Lease":                 {losesLease: true, inFlight: context.Canceled, waiting: errLeaving},
+		"a lost Lease under a CronJob": {finishes: true, losesLease: true, inFlight: context.Canceled, waiting: errLeaving},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				f := &fence{next: slowServer{}, limiter: flowcontrol.NewTokenBucketRateLimiter(0.001, 1), finishes: test.finishes, syncs: map[string]*syncs{}}
+				owned, lose := context.WithCancel(t.Context())
+				defer lose()
+				untilHandoff, handOff := context.WithCancel(owned)
+				defer f.open("shop", owned, untilHandoff)()
+				start := time.Now()
+				inFlight, waiting := post(f, shopPods), post(f, shopPods)
+				if test.losesLease {
+					lose()
+				}
+				handOff()
+				if first, second := <-inFlight, <-waiting; !errors.Is(first, test.inFlight) || !errors.Is(second, test.waiting) {
+					t.Errorf("the request in flight ended with %v, and the one that waited with %v", first, second)
+				}
+				if took := time.Since(start); took > 10*time.Second {
+					t.Errorf("the sync took %v", took)
+				}
+			})
+		})
+	}
+}
+
+func TestOnlyEventsPassOutsideASync(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := &fence{next: slowServer{}, limiter: flowcontrol.NewFakeAlwaysRateLimiter(), syncs: map[string]*syncs{}}
+		f.open("shop", t.Context(), t.Context())()
+		if pod, event := <-post(f, shopPods), <-post(f, "/api/v1/namespaces/shop/events"); pod == nil || event != nil {
+			t.Errorf("a pod gave %v, and an Event %v", pod, event)
+		}
+	})
+}
+
+func TestOrphanKeysTravelByName(t *testing.T) {
+	for _, name := range []string{"web-x2x9k", selectorPrefix + "batch.kubernetes.io/controller-uid=1234"} {
+		key := orphansOfName(cache.NewObjectName("shop", name))
+		kind, _, _ := key.Fields()
+		if back := nameOfOrphans(key); back.Namespace != "shop" || back.Name != name || (*kind == job.OrphanPodKeyKindName) != (name == "web-x2x9k") {
+			t.Errorf("%q became %+v, and then %v", name, key, back)
+		}
+	}
+}
