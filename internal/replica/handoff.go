@@ -58,9 +58,14 @@ func (r *Replica) release() {
 	s := r.session
 	if r.stopping() {
 		s.holdings.SetTarget(shard.None())
+		// If no successor is ready, work in flight still gets some time to end by itself.
+		if lastCall := r.leaveBy.Add(-r.ShutdownTimeout / 4); r.now.Before(lastCall) {
+			r.wakeAt(lastCall)
+		} else {
+			r.stopWork(s.holdings.Active(), r.leaveBy)
+		}
 		r.wakeAt(r.leaveBy)
 		if !r.now.Before(r.leaveBy) {
-			r.stopWork(s.holdings.Active(), r.now)
 			s.holdings.Hurry(r.now)
 		}
 	}

@@ -37,6 +37,7 @@ type Timings struct {
 	// DrainTimeout is how long work may hold up a handoff before it is cancelled. The default is 30s.
 	DrainTimeout time.Duration
 	// ShutdownTimeout is how long a stopping replica waits for its successors. The default is 20s.
+	// It starts no work in the last quarter of that, and cancels what is left at the end.
 	ShutdownTimeout time.Duration
 	// SyncTimeout is how long the Cache may take to sync a share before the replica gives that up. The default is 2m.
 	SyncTimeout time.Duration

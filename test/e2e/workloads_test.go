@@ -71,6 +71,15 @@ func TestWorkloadsRunWhileAReplicaIsDeleted(t *testing.T) {
 			Spec:       batchv1.JobSpec{Completions: new(int32(completions)), Template: podTemplate(corev1.RestartPolicyNever, "-for=1s")},
 		}, metav1.CreateOptions{}))(t)
 	}
+	// The image has no files, so its time zones must be built in.
+	cronJobs := client.BatchV1().CronJobs(newNamespace(t, "kubeshard-e2e-cron"))
+	Must(cronJobs.Create(t.Context(), &batchv1.CronJob{
+		ObjectMeta: metav1.ObjectMeta{Name: "report"},
+		Spec: batchv1.CronJobSpec{
+			Schedule: "* * * * *", TimeZone: new("Europe/Berlin"),
+			JobTemplate: batchv1.JobTemplateSpec{Spec: batchv1.JobSpec{Template: podTemplate(corev1.RestartPolicyNever, "-for=1s")}},
+		},
+	}, metav1.CreateOptions{}))(t)
 	Check(t, client.CoreV1().Pods(metav1.NamespaceSystem).Delete(t.Context(), victim, metav1.DeleteOptions{}))
 	for _, tenant := range tenants {
 		eventually(t, func() error { return tenant.Deployed(t.Context(), "web") })
@@ -79,5 +88,11 @@ func TestWorkloadsRunWhileAReplicaIsDeleted(t *testing.T) {
 			t.Errorf("%s has %d pods, want %d", tenant.Namespace, len(pods), 2+completions)
 		}
 	}
+	eventually(t, func() error {
+		if status := Must(cronJobs.Get(t.Context(), "report", metav1.GetOptions{}))(t).Status; status.LastSuccessfulTime == nil {
+			return fmt.Errorf("the CronJob has not run: %v", &status)
+		}
+		return nil
+	})
 	threeManagers(t)
 }

@@ -204,7 +204,7 @@ func TestWatchersUnderLoad(t *testing.T) {
 		_, controlHeap := usage(t, control)
 		open := Must(watched.Metrics(t.Context()))(t).Sum("apiserver_watch_shards_total")
 		report := fmt.Errorf("%v open watches; goroutines %v → %v; heap %.1f MB, and %.1f MB without watchers", open, startGoroutines, goroutines, heap/1e6, controlHeap/1e6)
-		if goroutines > startGoroutines+20 || heap > controlHeap*1.05 || open != 0 {
+		if goroutines > startGoroutines+20 || heap > controlHeap*1.02 || open != 0 {
 			return report
 		}
 		for name, server := range map[string]*controlplane.Server{"watched": watched, "control": control} {

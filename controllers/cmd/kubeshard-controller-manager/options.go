@@ -10,10 +10,12 @@ import (
 	"github.com/spf13/pflag"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	serveroptions "k8s.io/apiserver/pkg/server/options"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+	logsapi "k8s.io/component-base/logs/api/v1"
 	"k8s.io/component-base/version/verflag"
 
 	"github.com/kubeshard/kubeshard/controllers/internal/workloads"
@@ -77,6 +79,7 @@ func newOptions(flags *pflag.FlagSet) *options {
 	o.authentication.AddFlags(flags)
 	o.authorization.AddFlags(flags)
 	flags.BoolVar(&o.profiling, "profiling", true, "Serve /debug/pprof.")
+	utilruntime.Must(logsapi.AddFeatureGates(utilfeature.DefaultMutableFeatureGate)) // kube-controller-manager has these too.
 	utilfeature.DefaultMutableFeatureGate.AddFlag(flags)
 	verflag.AddFlags(flags)
 	return o

@@ -23,28 +23,36 @@ const (
 
 var shared = []string{"deployment", "replicaset", "statefulset", "job", "cronjob"}
 
+// A static pod vanishes while it is replaced, and its old process may still run.
+// So it counts until its successor is seen, or for replacementTime.
+const replacementTime = 3 * time.Minute
+
+// sighting is the latest of the pods on one node.
+type sighting struct {
+	conflict error
+	at       time.Time
+}
+
 // AwaitAbsence returns once no pod of kube-controller-manager runs any of the five controllers, or when ctx ends.
 // It finds the pods by kubeadm's label. Where there are none, as on a managed cluster, it cannot tell, and says so.
 func AwaitAbsence(ctx context.Context, client kubernetes.Interface, period time.Duration) error {
-	logger, seen := klog.FromContext(ctx), map[string]error{}
+	logger, seen := klog.FromContext(ctx), map[string]sighting{}
 	return wait.PollUntilContextCancel(ctx, period, true, func(ctx context.Context) (bool, error) {
 		pods, err := client.CoreV1().Pods(metav1.NamespaceSystem).List(ctx, metav1.ListOptions{LabelSelector: "component=" + stock})
 		if err != nil {
 			logger.Error(err, "Cannot look for kube-controller-manager; trying again")
 			return false, nil
 		}
-		// A static pod vanishes while it is replaced, and its old process may still run. So it counts until its successor is seen.
+		now := time.Now()
 		for i := range pods.Items {
-			seen[pods.Items[i].Spec.NodeName] = nil
-		}
-		for i := range pods.Items {
-			if err := conflictOf(&pods.Items[i]); err != nil {
-				seen[pods.Items[i].Spec.NodeName] = err
+			node := pods.Items[i].Spec.NodeName
+			if last := seen[node]; !last.at.Equal(now) || last.conflict == nil {
+				seen[node] = sighting{conflictOf(&pods.Items[i]), now}
 			}
 		}
-		for _, conflict := range seen {
-			if conflict != nil {
-				logger.Error(conflict, "Refusing to start beside kube-controller-manager; waiting for it to change", "fix", fix)
+		for _, last := range seen {
+			if last.conflict != nil && now.Sub(last.at) < replacementTime {
+				logger.Error(last.conflict, "Refusing to start beside kube-controller-manager; waiting for it to change", "fix", fix)
 				return false, nil
 			}
 		}

@@ -33,6 +33,9 @@ type syncs struct {
 	// owned ends when the replica loses the namespace, and staying as soon as a handoff begins.
 	owned, staying context.Context
 	leave          context.CancelFunc
+	// patched holds the paths that have been patched. The Job controller takes its finalizer off a pod and
+	// then deletes it. If only the first happened, the pod would run on, and its result would not be counted.
+	patched sync.Map
 }
 
 // open admits requests in a namespace until end is called.
@@ -85,8 +88,13 @@ func (f *fence) admit(request *http.Request) (context.Context, error) {
 		return nil, errors.New("the request belongs to no sync, so its namespace may be another replica's")
 	}
 	_ = f.limiter.Wait(s.staying) // It fails only when staying ends.
-	if s.owned.Err() != nil || s.staying.Err() != nil && !f.finishes {
+	_, patched := s.patched.Load(request.URL.Path)
+	mustFinish := f.finishes || patched && request.Method == http.MethodDelete
+	if s.owned.Err() != nil || s.staying.Err() != nil && !mustFinish {
 		return nil, errLeaving
+	}
+	if request.Method == http.MethodPatch {
+		s.patched.Store(request.URL.Path, true)
 	}
 	return s.owned, nil
 }

@@ -26,10 +26,12 @@ func (slowServer) RoundTrip(request *http.Request) (*http.Response, error) {
 	}
 }
 
-func post(f *fence, path string) <-chan error {
+func post(f *fence, path string) <-chan error { return send(f, http.MethodPost, path) }
+
+func send(f *fence, method, path string) <-chan error {
 	result := make(chan error, 1)
 	go func() {
-		response, err := f.RoundTrip(httptest.NewRequestWithContext(context.Background(), http.MethodPost, path, nil))
+		response, err := f.RoundTrip(httptest.NewRequestWithContext(context.Background(), method, path, nil))
 		if err == nil {
 			err = response.Body.Close()
 		}
@@ -73,6 +75,22 @@ func TestFence(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAPodThatLostItsFinalizerIsDeletedInAHandoff(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := &fence{next: slowServer{}, limiter: flowcontrol.NewFakeAlwaysRateLimiter(), syncs: map[string]*syncs{}}
+		untilHandoff, handOff := context.WithCancel(t.Context())
+		defer f.open("shop", t.Context(), untilHandoff)()
+		patch := send(f, http.MethodPatch, shopPods+"/a")
+		handOff()
+		if err := errors.Join(<-patch, <-send(f, http.MethodDelete, shopPods+"/a")); err != nil {
+			t.Error(err)
+		}
+		if err := <-send(f, http.MethodDelete, shopPods+"/b"); !errors.Is(err, errLeaving) {
+			t.Errorf("the deletion of an untouched pod gave %v", err)
+		}
+	})
 }
 
 func TestOnlyEventsPassOutsideASync(t *testing.T) {
