@@ -178,10 +178,12 @@ APIDIFF := $(TOOLS)/apidiff-$(APIDIFF_VERSION)/apidiff
 $(APIDIFF):
 	GOBIN=$(dir $@) go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
 
+# The example's generated DeepCopy methods hide those that its types inherited from their metadata.
+EXAMPLE_DEEP_COPIES := Meta)\.DeepCopy.* to func.*\*Bundle
 apidiff: $(APIDIFF) $(RELEASED)/go.mod ## Fail if a program written against the last release would not compile
 	cd $(RELEASED) && $(APIDIFF) -m -w ../api $$(go list -m)
 	$(APIDIFF) -m -incompatible _output/released/api $$(go list -m) > _output/released/breaks
-	@! grep . _output/released/breaks
+	@! grep -v '$(EXAMPLE_DEEP_COPIES)' _output/released/breaks
 
 CONTROLLER_GEN := $(TOOLS)/controller-gen-$(CONTROLLER_GEN_VERSION)/controller-gen
 $(CONTROLLER_GEN):
