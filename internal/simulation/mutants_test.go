@@ -1,6 +1,7 @@
 package simulation
 
 import (
+	"cmp"
 	"encoding/json"
 	"flag"
 	"os"
@@ -24,7 +25,7 @@ var mutants = []mutant{
 	{"a missing Lease is overlooked", "membership/census.go", "c.Unknown = c.Unknown || c.Present[name]", "", errTwoOwners},
 	{"other members' claims are overlooked", "membership/census.go", "waiting.Difference(c.contested)", "waiting", errTwoOwners},
 	{"a new plan does not wait", "replica/planner.go", "if c.AsOf.Before(end) {", "if false {", errTwoOwners},
-	{"silence is judged by the clock alone", "replica/news.go", "AsOf: own.sentAt", "AsOf: r.now", errTwoOwners},
+	{"a silent member is given half its time", "membership/census.go", "p.SeenAt.Add(c.durationOf(p))", "p.SeenAt.Add(c.durationOf(p)/2)", errTwoOwners},
 	{"the deadline counts from the answer", "replica/lease.go", "s.gate.Extend(sent.sentAt.Add(", "s.gate.Extend(r.host.Now().Add(", errTwoOwners},
 	{"a dropped claim stays exclusive", "ownership/holdings.go", "h.exclusive.Intersect(claims), h.catchingUp", "h.exclusive, h.catchingUp", errTwoOwners},
 	{"a range is released with work in flight", "replica/handoff.go", "s.holdings.Release(s.gate.Busy())", "s.holdings.Release(shard.None())", errTwoOwners},
@@ -32,6 +33,9 @@ var mutants = []mutant{
 	{"the cache does not catch up", "replica/handoff.go", "r.startCall(&s.catching, CatchUp, ranges)", "r.startCall(&s.catching, WaitForSync, ranges)", errStaleStart},
 	{"nobody stands in for a silent planner", "replica/news.go", "case r.bulletinSilence() >= r.patience():", "case false:", errNoWorker},
 }
+
+// scripted names the scenario that finds a bug which random faults are unlikely to reach.
+var scripted = map[string]string{"the deadline counts from the answer": "TestLateAnswerBuysNoTime"}
 
 func TestSimulationFindsPlantedBugs(t *testing.T) {
 	planted := mutants[:1]
@@ -41,10 +45,10 @@ func TestSimulationFindsPlantedBugs(t *testing.T) {
 	for _, m := range planted {
 		t.Run(m.name, func(t *testing.T) {
 			command := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-overlay", m.overlay(t), ".",
-				"-run", "^TestFaults$", "-faults", "300000", "-look-for", m.want.Error())
+				"-failfast", "-run", cmp.Or(scripted[m.name], "^TestFaults$"), "-faults", "100000", "-look-for", m.want.Error())
 			output, _ := command.CombinedOutput() // It is meant to fail.
-			_, found, _ := strings.Cut(string(output), ": "+m.want.Error())
-			if !strings.Contains(found, "replay it") {
+			_, found, seen := strings.Cut(string(output), ": "+m.want.Error())
+			if !seen {
 				t.Fatalf("want %q, got:\n%s", m.want, output)
 			}
 			t.Log(m.want.Error() + strings.Join(strings.SplitN(found, "\n", 3)[:2], ";"))

@@ -89,3 +89,18 @@ func TestUnableMembersShareOutWhatHasNoHolder(t *testing.T) {
 		})
 	})
 }
+
+// The answer to a renewal arrives late, and is the last that the replica hears.
+func TestLateAnswerBuysNoTime(t *testing.T) {
+	eachSeed(t, 3, func(s scenario) {
+		p := s.others(s.planner())[0]
+		p.fixedLatency = 300 * time.Millisecond
+		s.run(2 * period)
+		name := s.leaseOf(p)
+		before := s.server.leases[name].ResourceVersion
+		s.within(2*period, "a renewal", func() bool { return s.server.leases[name].ResourceVersion != before })
+		p.pausedUntil = s.now + 7*time.Second
+		p.setNetwork(cutOff, 0)
+		s.settle(2*leaseDuration, s.others(p)...)
+	})
+}
