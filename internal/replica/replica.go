@@ -57,6 +57,8 @@ type session struct {
 	synced   bool
 	// lost says why the Lease is no longer renewed. The session ends when its work has.
 	lost error
+	// stuckAt is when work that has long been cancelled ends the replica, or zero.
+	stuckAt time.Time
 }
 
 // exit is the end of a replica, which waits for its last requests.
@@ -137,6 +139,7 @@ func (r *Replica) takePart() {
 	r.judgeHealth()
 	r.renew()
 	r.contendForBulletin()
+	r.noticeOverdueWork()
 	switch {
 	case r.isStuck():
 		r.end(r.stuckError())
@@ -164,6 +167,7 @@ func (r *Replica) windDown() {
 	r.stopWork(s.holdings.Active(), r.now)
 	s.holdings.Hurry(r.now)
 	r.releaseIdle()
+	r.noticeOverdueWork()
 	switch {
 	case r.isStuck():
 		r.end(r.stuckError())
@@ -198,9 +202,21 @@ func (r *Replica) closeSession() {
 	s.news.groupWatch.stop()
 }
 
+// noticeOverdueWork starts or stops the last part of the time that cancelled work has. That part counts
+// from now, and not from the cancellation, because a process that was paused has not run in between.
+func (r *Replica) noticeOverdueWork() {
+	switch s := r.session; {
+	case s.holdings.Overdue(r.now.Add(-r.RenewDeadline)).IsEmpty():
+		s.stuckAt = time.Time{}
+	case s.stuckAt.IsZero():
+		s.stuckAt = r.now.Add(r.LeaseDuration - r.RenewDeadline)
+	}
+	r.wakeAt(r.session.stuckAt)
+}
+
 // isStuck reports whether work has outlasted its cancellation by a Lease duration. Only the process's end can stop it.
 func (r *Replica) isStuck() bool {
-	return !r.session.holdings.Overdue(r.now.Add(-r.LeaseDuration)).IsEmpty()
+	return !r.session.stuckAt.IsZero() && !r.now.Before(r.session.stuckAt)
 }
 
 func (r *Replica) stuckError() error {

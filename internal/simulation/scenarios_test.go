@@ -347,6 +347,21 @@ func TestWorkThatWillNotStopEndsItsReplica(t *testing.T) {
 	}
 }
 
+func TestWorkIsNotStuckForHavingBeenPaused(t *testing.T) {
+	eachSeed(t, 2, func(s scenario) {
+		p := s.processes[0]
+		ctx, done, _ := p.gate.Begin(s.Context(), p.owned().Ranges()[0].First)
+		p.setNetwork(cutOff, 0)
+		s.within(leaseDuration, "a cancellation", func() bool { return ctx.Err() != nil && p.owned().IsEmpty() })
+		s.run(time.Second)
+		p.pausedUntil = s.now + 2*leaseDuration
+		p.setNetwork(sound, 0)
+		s.run(2*leaseDuration + time.Second)
+		done()
+		s.settle(3*leaseDuration, p, s.others(p)[0])
+	})
+}
+
 func TestFirstWaitCanBeSkipped(t *testing.T) {
 	s := newScenario(t, *firstSeed)
 	s.settle(time.Second, s.start(func(_ *process, config *replica.Config) { config.SkipFirstWait = true }))

@@ -29,7 +29,7 @@ func (r *rig) balancingArgs() []string {
 // plugin runs `kubectl shard` on the group.
 func (r *rig) plugin(args ...string) error {
 	kubeconfig := Must(r.servers[0].WriteKubeconfig())(r.t)
-	output, err := exec.CommandContext(r.t.Context(), Binary("kubectl-shard"), append(args, "--kubeconfig", kubeconfig, "-n", bundles.LeaseNamespace)...).CombinedOutput()
+	output, err := exec.CommandContext(r.t.Context(), Binary("kubectl-shard"), append(args, "--kubeconfig", kubeconfig, "-n", r.fleet.Account().LeaseNamespace)...).CombinedOutput()
 	if err != nil {
 		return fmt.Errorf("%v: %w: %s", args, err, output)
 	}

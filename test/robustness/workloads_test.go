@@ -5,7 +5,6 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -17,6 +16,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/kubeshard/kubeshard/test/internal/controlplane"
+	"github.com/kubeshard/kubeshard/test/internal/manifest"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 	"github.com/kubeshard/kubeshard/test/internal/workloads"
@@ -175,32 +175,69 @@ func checkPods(ctx context.Context, client kubernetes.Interface) error {
 	return errors.Join(problems...)
 }
 
-// The namespace leaves a replica in the middle of a burst, and comes back.
+// disown makes every new pod an orphan with no labels, so that its ReplicaSet never hears of it.
+const disown = `
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingAdmissionPolicy
+metadata: {name: disown}
+spec:
+  reinvocationPolicy: Never
+  matchConstraints:
+    resourceRules: [{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]
+  mutations:
+  - patchType: JSONPatch
+    jsonPatch:
+      expression: "[JSONPatch{op: 'add', path: '/metadata/ownerReferences', value: []}, JSONPatch{op: 'add', path: '/metadata/labels', value: {}}]"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingAdmissionPolicyBinding
+metadata: {name: disown}
+spec: {policyName: disown}
+`
+
+// A ReplicaSet that expects pods which it will never see does nothing for five minutes, unless that is forgotten.
 func TestWorkloadsStartCleanOnTheirReturn(t *testing.T) {
 	r := newWorkloadRig(t, 1, workloads.AllButTheFive, workloads.Sharded)
+	ctx, tenant := t.Context(), workloads.NewTenant(r.patient, 0)
+	Check(t, errors.Join(tenant.Create(ctx), manifest.Apply(ctx, r.config, Must(manifest.Parse("disown", []byte(disown)))(t), 1)))
+	pods := r.patient.CoreV1().Pods(tenant.Namespace)
+	awaitPolicy := func(inForce bool) {
+		probe := &corev1.Pod{
+			ObjectMeta: metav1.ObjectMeta{Name: "probe", Labels: map[string]string{"a": "b"}},
+			Spec:       corev1.PodSpec{Containers: []corev1.Container{{Name: "app", Image: "app:v0"}}},
+		}
+		Eventually(t, func() error {
+			result, err := pods.Create(ctx, probe, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+			if err == nil && (len(result.Labels) == 0) != inForce {
+				return errors.New("the policy's change has not taken effect")
+			}
+			return err
+		})
+	}
+	awaitPolicy(true)
 	first := r.add()
+	Check(t, tenant.Deploy(ctx, "web", 8, 0))
+	Eventually(t, func() error {
+		if n := len(Must(pods.List(ctx, metav1.ListOptions{}))(t).Items); n != 8 {
+			return fmt.Errorf("there are %d pods", n)
+		}
+		return nil
+	})
+	Check(t, r.patient.AdmissionregistrationV1().MutatingAdmissionPolicyBindings().Delete(ctx, "disown", metav1.DeleteOptions{}))
+	awaitPolicy(false)
+	Check(t, tenant.Deploy(ctx, "web", 1, 0))
+	time.Sleep(2 * time.Second)
+	if tenant.Deployed(ctx, "web") == nil {
+		t.Fatal("the ReplicaSet is not stuck, so this test shows nothing")
+	}
+
+	second := r.add()
 	r.settle()
-	var all []workloads.Tenant
-	for i := range 8 {
-		all = append(all, workloads.NewTenant(r.patient, i))
-		Check(t, all[i].Create(t.Context()))
-		Check(t, all[i].Deploy(t.Context(), "web", 40, 0))
-	}
-	for range 2 {
-		second := r.add()
-		r.settle()
-		time.Sleep(time.Second)
-		r.stop(second)
-		r.settle()
-	}
-	// An expectation that outlived a handoff would hold a ReplicaSet up for five minutes.
-	for _, tenant := range all {
-		Eventually(t, func() error { return tenant.Deployed(t.Context(), "web") })
-	}
-	Check(t, checkPods(t.Context(), r.patient))
-	if !slices.Equal(r.fleet.Identities(), []string{first.Identity}) {
-		t.Errorf("the replicas are %v", r.fleet.Identities())
-	}
+	Check(t, r.plugin("drain", first.Identity))
+	Eventually(t, func() error { return tenant.Deployed(ctx, "web") })
+	r.stop(second)
+	Check(t, tenant.Deploy(ctx, "web", 2, 0))
+	Eventually(t, func() error { return tenant.Deployed(ctx, "web") })
 }
 
 func TestWorkloadsNoticeKubeControllerManager(t *testing.T) {

@@ -2,6 +2,7 @@ package rival
 
 import (
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -34,7 +35,7 @@ func NewAlarm(logger klog.Logger, metrics prometheus.Registerer) *Alarm {
 	return a
 }
 
-// Observe needs the object's managed fields.
+// Observe needs the object's managed fields, in which a program goes by the name of its file.
 func (a *Alarm) Observe(obj metav1.Object) {
 	switch obj.(type) {
 	case *appsv1.Deployment, *appsv1.ReplicaSet, *appsv1.StatefulSet, *batchv1.Job, *batchv1.CronJob:
@@ -42,7 +43,7 @@ func (a *Alarm) Observe(obj metav1.Object) {
 		return
 	}
 	for _, entry := range obj.GetManagedFields() {
-		if entry.Manager == stock && entry.Subresource == "status" && entry.Time != nil && entry.Time.After(a.since) {
+		if strings.HasPrefix(entry.Manager, stock) && entry.Subresource == "status" && entry.Time != nil && entry.Time.After(a.since) {
 			a.writes.Inc()
 			a.logging.Do(func() {
 				a.logger.Error(nil, "kube-controller-manager is running the same controllers, so work is being done twice",
