@@ -1,4 +1,4 @@
-RELEASE := 0.1.0
+RELEASE := $(shell cat internal/version/VERSION)
 # The commit of the last release. Its Go API must hold, and its replicas must share a group with today's.
 RELEASED_COMMIT := ac72cc4
 GOLANGCI_LINT_VERSION := v2.15.0

@@ -194,3 +194,6 @@ func (f *Feed) WatchWithContext(ctx context.Context, _ metav1.ListOptions) (watc
 	l.task = startTask(ctx, l.run)
 	return l, nil
 }
+
+// FiltersLocally reports whether the latest response had to be filtered in this process.
+func (f *Feed) FiltersLocally() bool { return f.source.ignoresSelectors.Load() }

@@ -58,3 +58,29 @@ func (s *Set) Waiting(gainedSince time.Time) (byPoint map[uint64]int, backlog in
 	}
 	return byPoint, backlog
 }
+
+// CachesWhole reports whether a sharded type is known to be cached in full.
+func (s *Set) CachesWhole() bool {
+	host, ok := s.cache.(Host)
+	return ok && host.CachesWhole()
+}
+
+func (g *Guard[T]) countQueued() int {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	owned, count := g.set.gate().Opened(), len(g.backlog)
+	for item, r := range g.waiting {
+		if _, gained := g.backlog[item]; !gained && !r.requeued && owned.Contains(r.point) {
+			count++
+		}
+	}
+	return count
+}
+
+// Queued counts all requests that wait for a worker, but for those that the work on an object has put off itself.
+func (s *Set) Queued() (count int) {
+	for _, g := range s.members() {
+		count += g.countQueued()
+	}
+	return count
+}

@@ -31,6 +31,8 @@ type Host interface {
 	CatchUpGuarded(context.Context, shard.Set) error
 	// ShardedStores returns the caches of all sharded types.
 	ShardedStores() []Stores
+	// CachesWhole reports whether any of those holds every object.
+	CachesWhole() bool
 }
 
 // member is a Guard of any item type.
@@ -44,6 +46,7 @@ type member interface {
 	receive(letter) bool
 	stores() Stores
 	countWaiting(into map[uint64]int, gainedSince time.Time) (backlog int)
+	countQueued() int
 }
 
 // Set is the guards of one replica. It stands between the coordinator and its cache,

@@ -82,6 +82,8 @@ type Order struct {
 	// Clear is what nobody else claimed, at some moment when the member's Lease was at the revision AsOf.
 	Clear Ranges `json:"clear,omitzero"`
 	AsOf  uint64 `json:"asOf,omitempty"`
+	// WaitsFor names, for people, those who still hold some of what the member is ready for.
+	WaitsFor string `json:"waitsFor,omitempty"`
 }
 
 // WriteBulletin puts a bulletin into a Lease that already has its name, with as many

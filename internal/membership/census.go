@@ -2,7 +2,9 @@ package membership
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/kubeshard/kubeshard/internal/leases"
@@ -38,6 +40,8 @@ type Census struct {
 
 	// contested is what two members claim, and awaited what the member that the plan gives it to claims, or the plan withholds.
 	contested, awaited shard.Set
+	// givers are the members that claim more than the plan gives them.
+	givers []*Peer
 	// staying counts the members that are not stopping.
 	staying int
 }
@@ -111,6 +115,9 @@ func (c *Census) compareClaims() {
 	for name, p := range c.Members {
 		claims = append(claims, p.Record.Claims.Ranges()...)
 		awaited = append(awaited, p.Record.Claims.Intersect(c.Planned()[name].Slots.Set).Ranges()...)
+		if !c.Planned()[name].Slots.Covers(p.Record.Claims.Set) {
+			c.givers = append(c.givers, p)
+		}
 		if p.Record.EffectiveStanding() != leases.Stopping && !p.Provisional {
 			c.staying++
 		}
@@ -143,10 +150,31 @@ func (c *Census) OrderFor(name string) (order leases.Order) {
 	} else {
 		order.Give.Set = working.Difference(share.Slots.Set).Intersect(c.awaited)
 	}
-	if waiting := p.Record.Idle.Intersect(share.Slots.Set); !c.Unknown && !waiting.IsEmpty() {
+	switch waiting := p.Record.Idle.Intersect(share.Slots.Set); {
+	case waiting.IsEmpty():
+	case c.Unknown:
+		order.WaitsFor = "a replica whose Lease is missing or damaged, until it expires"
+	default:
 		order.Clear.Set, order.AsOf = waiting.Difference(c.contested), leases.Revision(p.Lease)
+		order.WaitsFor = c.nameHolders(waiting, p)
 	}
 	return order
+}
+
+// nameHolders lists the others who claim some of the ranges that a member waits for.
+func (c *Census) nameHolders(ranges shard.Set, waiter *Peer) string {
+	const most = 3
+	var names []string
+	for _, p := range c.givers {
+		if p != waiter && !p.Record.Claims.Intersect(ranges).IsEmpty() {
+			names = append(names, p.Record.Identity)
+		}
+	}
+	slices.Sort(names)
+	if len(names) > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:most], ", "), len(names)-most)
+	}
+	return strings.Join(names, ", ")
 }
 
 // Orders returns those that would tell their members something new.
@@ -158,7 +186,7 @@ func (c *Census) Orders() map[string]leases.Order {
 		}
 		order := c.OrderFor(name)
 		acknowledged := order.Share.Equal(p.Record.Target.Set) && (order.Standby != "") == p.Record.Standby
-		if order.Plan != 0 && !acknowledged || order.Refused || !order.Give.IsEmpty() || !order.Clear.IsEmpty() {
+		if order.Plan != 0 && !acknowledged || order.Refused || !order.Give.IsEmpty() || !order.Clear.IsEmpty() || order.WaitsFor != "" {
 			orders[name] = order
 		}
 	}

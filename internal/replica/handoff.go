@@ -22,7 +22,7 @@ func (r *Replica) obey(order leases.Order) {
 			return
 		}
 		if order.Standby != "" && order.Standby != s.standby {
-			r.logger.Info("Standing by", "reason", order.Standby)
+			r.noteStandby(order.Standby)
 		}
 		if order.Share.IsEmpty() {
 			r.rememberShare(s.holdings.Target())
@@ -35,6 +35,7 @@ func (r *Replica) obey(order leases.Order) {
 	}
 	r.stopWork(order.Give.Difference(s.holdings.Target()), r.now.Add(r.DrainTimeout))
 	s.holdings.Cleared(order.Clear.Set, order.AsOf)
+	r.noteWaiting(order.WaitsFor)
 }
 
 func (r *Replica) rememberShare(share shard.Set) {
@@ -80,7 +81,7 @@ func (r *Replica) releaseIdle() {
 		return
 	}
 	if idle := s.holdings.Release(s.gate.Busy()); !idle.IsEmpty() {
-		r.logger.Info("Released ranges", "share", idle.Fraction(), "owned", s.holdings.Active().Fraction())
+		r.noteReleased(idle)
 		s.gate.Cancel(idle, ownership.ErrReleased)
 		r.host.Lost(idle)
 	}
@@ -119,7 +120,7 @@ func (r *Replica) startWork(claims []ownership.Claim) {
 		r.session.gate.Open(claim.Ranges, claim.Revision)
 		gained = gained.Union(claim.Ranges)
 	}
-	r.logger.Info("Gained ranges", "share", gained.Fraction(), "owned", r.session.holdings.Active().Fraction())
+	r.noteGained(gained)
 	r.host.Gained(gained, r.now.Sub(claims[0].SentAt))
 }
 

@@ -102,7 +102,7 @@ func (r *Replica) judgeHealth() {
 	case trouble != nil && !h.sick:
 		h.sick, h.heldShare = true, hasShare
 		if hasShare {
-			r.logger.Error(trouble, "Unable to work; giving the share up if another replica can take it")
+			r.noteUnable(trouble, "giving the share up if another replica can take it")
 		}
 	case trouble == nil && h.sick:
 		h.sick = false
@@ -116,7 +116,7 @@ func (r *Replica) judgeHealth() {
 	// A replica that has never been able is slow to start, or never will.
 	if trouble != nil && h.checkPause == r.RenewPeriod && !h.heldShare && trouble.Error() != h.logged {
 		h.logged = trouble.Error()
-		r.logger.Error(trouble, "Unable to work; taking no share")
+		r.noteUnable(trouble, "taking no share")
 	}
 }
 

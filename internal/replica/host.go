@@ -64,6 +64,10 @@ type Host interface {
 	Duties() []string
 	// Balance returns nil, or the latest that the replica has to say for a plan by load. The result never changes.
 	Balance() *leases.Balance
+	// Report returns what the replica's Lease should tell people.
+	Report() leases.Report
+	// Record must not block.
+	Record(Event)
 	// HasMail reports whether requests are being passed between replicas.
 	HasMail() bool
 

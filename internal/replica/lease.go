@@ -173,6 +173,7 @@ func (r *Replica) write(record leases.Member) {
 	lease.Spec.HolderIdentity, lease.Spec.RenewTime = &r.Identity, &now
 	lease.Spec.LeaseDurationSeconds = new(int32(math.Ceil(r.LeaseDuration.Seconds())))
 	leases.Write(lease, r.Group, record)
+	leases.WriteReport(lease, r.host.Report())
 
 	sent := attempt{lease, record, r.now}
 	if verb == Update {
@@ -204,7 +205,7 @@ func (r *Replica) confirm(sent attempt, stored *coordinationv1.Lease) {
 	revision := leases.Revision(stored)
 	if l.stored == nil {
 		l.createdAt = sent.sentAt
-		r.logger.Info("Joined the group", "lease", stored.Name)
+		r.noteJoined(stored.Name)
 	} else if revision <= leases.Revision(l.stored) {
 		return // A read has confirmed it already.
 	}

@@ -251,5 +251,5 @@ func (r *Replica) obeyBulletin() {
 
 func (r *Replica) refuse(reason error) {
 	r.session.lost = fmt.Errorf("%w %s: %w", ErrIncompatible, r.Group, reason)
-	r.logger.Error(reason, "Refusing to join the group")
+	r.noteRefusal(reason)
 }

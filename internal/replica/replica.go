@@ -28,6 +28,8 @@ type Replica struct {
 	had     shard.Set // a share that was lost, and is asked for until hadTill
 	hadTill time.Time
 	unowned float64
+	// unownedSince is zero while every range has a worker.
+	unownedSince time.Time
 	// drained is set while our Lease has the annotation, which the next Lease then has too.
 	drained bool
 	leaveBy time.Time // zero until the replica is told to stop
@@ -52,6 +54,7 @@ type session struct {
 	// plan is the revision of the latest plan that an order has told of, and standby what that said.
 	plan    uint64
 	standby string
+	waiting waitNote
 	// admitted is set once no replica that disagrees with this one is known to have come first.
 	admitted bool
 	synced   bool
@@ -79,7 +82,7 @@ func New(config Config, host Host, logger klog.Logger) *Replica {
 func (r *Replica) Stop() {
 	if !r.stopping() {
 		r.leaveBy = r.host.Now().Add(r.ShutdownTimeout)
-		r.logger.Info("Leaving the group")
+		r.noteLeaving()
 	}
 }
 
@@ -101,6 +104,11 @@ func (r *Replica) Step() (next time.Time) {
 	}
 	if !r.exit.begun && r.session.lost != nil {
 		r.windDown()
+	}
+	if r.unowned == 0 {
+		r.unownedSince = time.Time{}
+	} else if r.unownedSince.IsZero() {
+		r.unownedSince = r.now
 	}
 	return r.next
 }
@@ -178,7 +186,7 @@ func (r *Replica) windDown() {
 	case r.stopping():
 		r.end(nil)
 	default:
-		r.logger.Error(s.lost, "Stopped all work; joining again")
+		r.noteLeaseLost(s.lost)
 		r.rememberShare(s.holdings.Target())
 		// The cache keeps its ranges, which are likely to come back.
 		if len(s.lease.writes) > 1 {
@@ -238,6 +246,8 @@ type Status struct {
 	NotReady error
 	Owned    shard.Set
 	Unowned  float64
+	// UnownedFor is how long Unowned has been above zero.
+	UnownedFor time.Duration
 	// WantsMail is set if requests from other replicas are to be listened for.
 	WantsMail bool
 }
@@ -248,6 +258,9 @@ var errNotJoined = errors.New("the replica has not joined its group and synced i
 func (r *Replica) Status() Status {
 	s := r.session
 	status := Status{Owned: s.holdings.Active(), Unowned: r.unowned, WantsMail: s.news.groupWatch.running() || s.news.bulletin.Mail}
+	if !r.unownedSince.IsZero() {
+		status.UnownedFor = r.now.Sub(r.unownedSince)
+	}
 	if trouble := r.trouble(); trouble != nil {
 		status.NotReady = fmt.Errorf("the replica is unable to work: %w", trouble)
 	} else if !s.synced || s.lost != nil || r.exit.begun {

@@ -200,6 +200,8 @@ func (p *process) Duties() []string { return p.duties }
 func (p *process) HasMail() bool    { return false }
 func (p *process) Lost(shard.Set)   {}
 
+func (p *process) Report() leases.Report    { return leases.Report{} }
+func (p *process) Record(replica.Event)     {}
 func (p *process) Balance() *leases.Balance { return p.balance }
 
 func (p *process) UseGate(gate *ownership.Gate) {

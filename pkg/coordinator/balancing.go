@@ -2,13 +2,10 @@ package coordinator
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"k8s.io/apimachinery/pkg/util/validation"
-	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/kubeshard/kubeshard/internal/guard"
 	"github.com/kubeshard/kubeshard/internal/keyspace"
@@ -99,55 +96,36 @@ func (b *Balancing) record(locator shard.Locator) *leases.Balance {
 	return record
 }
 
-// measure keeps the summary of the replica's load up to date. The next renewal publishes it.
-func (c *Coordinator) measure(ctx context.Context) {
-	var meter load.Meter
-	last := time.Now()
-	wait.UntilWithContext(ctx, func(context.Context) {
-		owned := c.Owned()
-		sample, nameOf := c.sample(owned, time.Since(last))
-		last = time.Now()
-		summary, heaviest := meter.Observe(sample, owned)
-		summary.Heaviest = nameOf(heaviest)
-		record := *c.balance.Load()
-		record.Load = summary
-		c.balance.Store(&record)
-	}, c.options.Timings.LeaseDuration/load.SamplesInLease)
-}
-
-// absorbingLimit is for how many Lease durations the objects of a gain excuse a replica from shedding.
-// They wait behind real changes, so an overloaded replica may never reach them.
-const absorbingLimit = 4
-
-// sample also returns a function that finds the key of a point.
-func (c *Coordinator) sample(owned shard.Set, period time.Duration) (sample load.Sample, nameOf func(uint64) string) {
-	waiting, backlog := c.guards.Waiting(time.Now().Add(-absorbingLimit * c.options.Timings.LeaseDuration))
-	sample = load.Sample{Load: map[uint64]float64{}, Absorbing: backlog > 0}
-	stores := c.guards.Stores()
-	for _, s := range stores {
-		for _, point := range guard.ObjectsIn(s.Stores, s.Locator, owned) {
-			sample.Load[point]++
-			sample.Objects++
-		}
-	}
+// summarize stores the summary of the replica's load after one more sample, and returns its total.
+func (c *Coordinator) summarize(meter *load.Meter, sample load.Sample, owned shard.Set, stores []guard.Stores) float64 {
+	keys := map[uint64]string{}
 	if measure := c.options.Balancing.Measure; measure != nil {
 		clear(sample.Load)
-		keys := map[uint64]string{}
 		measure(func(key string, load float64) {
 			point := pointOfKey(c.locator, key)
 			sample.Load[point], keys[point] = sample.Load[point]+load, key
 		})
-		return sample, func(point uint64) string { return keys[point] }
 	}
-	usage := c.gate.Load().TakeUsage()
-	sample.AddWork(usage.Spent, usage.Pieces, period, waiting)
-	return sample, func(point uint64) string {
-		for _, s := range stores {
-			for obj := range guard.ObjectsIn(s.Stores, s.Locator, shard.NewSet(shard.Range{First: point, Last: point})) {
-				key, _ := s.Locator.Value(obj) // It has just been located.
-				return key
-			}
+	summary, heaviest := meter.Observe(sample, owned)
+	if c.options.Balancing.Measure != nil {
+		summary.Heaviest = keys[heaviest]
+	} else {
+		summary.Heaviest = keyAt(heaviest, stores)
+	}
+	record := *c.balance.Load()
+	record.Load = summary
+	c.balance.Store(&record)
+	total, _ := summary.Total()
+	return total
+}
+
+// keyAt returns the key of any cached object at a point, or "".
+func keyAt(point uint64, stores []guard.Stores) string {
+	for _, s := range stores {
+		for obj := range guard.ObjectsIn(s.Stores, s.Locator, shard.NewSet(shard.Range{First: point, Last: point})) {
+			key, _ := s.Locator.Value(obj) // It has just been located.
+			return key
 		}
-		return ""
 	}
+	return ""
 }

@@ -63,6 +63,7 @@ type Coordinator struct {
 	loop    *loop
 	// balance is nil unless Options.Balancing is set.
 	balance atomic.Pointer[leases.Balance]
+	report  atomic.Pointer[leases.Report]
 }
 
 // New validates the options. Give the client a rate limit of its own: a renewal
@@ -74,6 +75,7 @@ func New(client coordinationclient.LeasesGetter, options Options) (*Coordinator,
 	c := &Coordinator{options: options, client: client.Leases(options.Namespace), metrics: newMetrics(options.Group), loop: newLoop()}
 	c.locator, _ = shard.NewLocator(options.Key, options.Hash) // complete has checked them.
 	c.balance.Store(options.Balancing.record(c.locator))
+	c.report.Store(&leases.Report{Version: options.Version})
 	c.gate.Store(ownership.NewGate(ownership.SystemClock{}, c.loop.Wake))
 	c.guards = guard.NewSet(c.gate.Load, options.Cache, c.client, options.Group, c.loop.Wake)
 	return c, nil

@@ -18,6 +18,7 @@ import (
 type host struct {
 	*Coordinator
 	*loop
+	*recorder
 	ownership.SystemClock
 	// ctx lasts until the replica has ended.
 	ctx context.Context
@@ -27,6 +28,7 @@ func (h *host) Random() uint64             { return rand.Uint64() }
 func (h *host) Duties() []string           { return h.guards.Duties() }
 func (h *host) HasMail() bool              { return h.guards.HasMail() }
 func (h *host) Balance() *leases.Balance   { return h.balance.Load() }
+func (h *host) Report() leases.Report      { return *h.report.Load() }
 func (h *host) SetRanges(ranges shard.Set) { h.guards.SetRanges(ranges) }
 
 func (h *host) UseGate(gate *ownership.Gate) {

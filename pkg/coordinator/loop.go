@@ -57,12 +57,12 @@ func (c *Coordinator) takePart(logger klog.Logger, stop <-chan struct{}) error {
 	defer c.loop.running.Wait()
 	defer cancel()
 	o := c.options
+	events := newRecorder(&o)
+	defer events.start(logger)()
 	r := replica.New(replica.Config{
 		Group: o.Group, Identity: o.Identity, Key: o.Key, Hash: o.Hash, Resources: o.Resources, Timings: replica.Timings(o.Timings),
-	}, &host{Coordinator: c, loop: c.loop, ctx: ctx}, logger)
-	if o.Balancing != nil {
-		c.loop.running.Go(func() { c.measure(ctx) })
-	}
+	}, &host{Coordinator: c, loop: c.loop, recorder: events, ctx: ctx}, logger)
+	c.loop.running.Go(func() { c.measure(ctx) })
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for {
@@ -87,5 +87,11 @@ func (c *Coordinator) publish(status replica.Status) {
 	c.status.Store(&status)
 	c.metrics.owned.Set(status.Owned.Fraction())
 	c.metrics.unowned.Set(status.Unowned)
+	c.metrics.unownedFor.Set(status.UnownedFor.Seconds())
+	if status.NotReady == nil {
+		c.metrics.ready.Set(1)
+	} else {
+		c.metrics.ready.Set(0)
+	}
 	c.guards.Listen(status.WantsMail)
 }

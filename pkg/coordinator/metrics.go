@@ -7,21 +7,24 @@ import (
 )
 
 type metrics struct {
-	owned, unowned prometheus.Gauge
-	handoff        prometheus.Histogram
+	owned, objects, waiting, ready prometheus.Gauge
+	unowned, unownedFor            prometheus.Gauge
+	handoff                        prometheus.Histogram
 }
 
 func newMetrics(group string) *metrics {
 	labels := prometheus.Labels{"shard_group": group}
+	gauge := func(name, help string) prometheus.Gauge {
+		return prometheus.NewGauge(prometheus.GaugeOpts{Name: name, Help: help, ConstLabels: labels})
+	}
 	m := &metrics{
-		owned: prometheus.NewGauge(prometheus.GaugeOpts{
-			Name: "kubeshard_owned_ratio", ConstLabels: labels,
-			Help: "The share of the hash line that this replica works on.",
-		}),
-		unowned: prometheus.NewGauge(prometheus.GaugeOpts{
-			Name: "kubeshard_unowned_ratio", ConstLabels: labels,
-			Help: "The share of the hash line that, as this replica sees it, no healthy replica with a recent renewal works on.",
-		}),
+		owned:   gauge("kubeshard_owned_ratio", "The share of the hash space that this replica works on."),
+		objects: gauge("kubeshard_owned_objects", "The cached objects of sharded types in this replica's share."),
+		waiting: gauge("kubeshard_waiting_requests", "The requests in this replica's share that wait for a worker."),
+		ready:   gauge("kubeshard_replica_ready", "1 if this replica has joined its group and is able to work, and otherwise 0."),
+		unowned: gauge("kubeshard_unowned_ratio",
+			"The share of the hash space that, as this replica sees it, no healthy replica with a recent renewal works on."),
+		unownedFor: gauge("kubeshard_unowned_seconds", "For how long kubeshard_unowned_ratio has been above zero without a break."),
 		handoff: prometheus.NewHistogram(prometheus.HistogramOpts{
 			Name: "kubeshard_handoff_seconds", ConstLabels: labels, Buckets: prometheus.ExponentialBuckets(0.01, 2, 14),
 			Help: "The time from this replica being ready for a range to its starting work there.",
@@ -31,13 +34,13 @@ func newMetrics(group string) *metrics {
 	return m
 }
 
-// Describe and Collect let the three register as one.
+// Describe and Collect let them all register as one.
 func (m *metrics) Describe(out chan<- *prometheus.Desc) { prometheus.DescribeByCollect(m, out) }
 
 func (m *metrics) Collect(out chan<- prometheus.Metric) {
-	out <- m.owned
-	out <- m.unowned
-	out <- m.handoff
+	for _, metric := range []prometheus.Metric{m.owned, m.objects, m.waiting, m.ready, m.unowned, m.unownedFor, m.handoff} {
+		out <- metric
+	}
 }
 
 func (m *metrics) register(registerer prometheus.Registerer) (unregister func(), err error) {

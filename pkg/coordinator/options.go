@@ -10,12 +10,15 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/util/validation"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 
+	"github.com/kubeshard/kubeshard/internal/version"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
 // Cache is what must be ready before work on a range starts. *informer.Shard is one.
 // If it also has a method Check(context.Context) error, that is used as Options.Check is.
+// A method FiltersLocally() bool is used for `kubectl shard status`.
 type Cache interface {
 	// SetRanges must not block.
 	SetRanges(shard.Set)
@@ -54,6 +57,8 @@ type Options struct {
 	Group string
 	// Identity names this replica to people. It need not be unique. The default is the host name.
 	Identity string
+	// Version is shown beside it in `kubectl shard status`. The default is the version of this library.
+	Version string
 	// Key and Hash say how the points given to Begin are computed. Replicas that
 	// differ refuse to work together. The default is shard.NamespacedName, with its default hash.
 	Key  shard.Key
@@ -77,6 +82,8 @@ type Options struct {
 	Timings Timings
 	// Metrics defaults to Prometheus' default registry.
 	Metrics prometheus.Registerer
+	// Events, if set, receives an Event for each step in the replica's life, as far as RBAC allows. Pass clientset.CoreV1().
+	Events corev1client.EventsGetter
 }
 
 func (o *Options) complete() error {
@@ -90,6 +97,7 @@ func (o *Options) complete() error {
 		host, err := os.Hostname()
 		o.Identity, problems = host, append(problems, err)
 	}
+	o.Version = cmp.Or(o.Version, version.Release)
 	locator, err := shard.NewLocator(cmp.Or(o.Key, shard.NamespacedName), o.Hash)
 	o.Key, o.Hash = locator.Key(), locator.Hash()
 	if o.Cache == nil {

@@ -93,6 +93,13 @@ func (s *Shard) Check(ctx context.Context) error {
 	return s.each(ctx, shard.None(), func(f *feed.Feed, ctx context.Context, _ shard.Set) error { return f.Check(ctx) })
 }
 
+// FiltersLocally reports whether any informer receives every object, because its server does not filter by its key.
+func (s *Shard) FiltersLocally() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.ContainsFunc(slices.Collect(maps.Keys(s.feeds)), (*feed.Feed).FiltersLocally)
+}
+
 func (s *Shard) each(ctx context.Context, ranges shard.Set, wait func(*feed.Feed, context.Context, shard.Set) error) error {
 	s.mu.Lock()
 	owned, feeds := s.ranges.Covers(ranges), slices.Collect(maps.Keys(s.feeds))

@@ -19,6 +19,7 @@ import (
 
 	"k8s.io/client-go/discovery"
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 	toolscache "k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
@@ -82,10 +83,14 @@ func NewManager(config *rest.Config, managerOptions manager.Options, options Opt
 	if err != nil {
 		return nil, err
 	}
+	core, err := corev1client.NewForConfigAndClient(unthrottled(config), m.GetHTTPClient())
+	if err != nil {
+		return nil, err
+	}
 	coordinatorOptions := coordinator.Options{
 		Namespace: options.Namespace, Group: options.Group, Identity: options.Identity, Key: options.Key, Hash: options.Hash,
 		Resources: map[string]shard.Key{}, Cache: m.stores, Check: m.startup.check,
-		Balancing: options.Balancing, Timings: options.Timings, Metrics: metrics.Registry,
+		Balancing: options.Balancing, Timings: options.Timings, Metrics: metrics.Registry, Events: core, Version: options.Version,
 	}
 	for _, k := range m.stores.kinds {
 		coordinatorOptions.Resources[k.resource.GroupResource().String()] = k.locator.Key()

@@ -23,6 +23,8 @@ type Options struct {
 	Namespace string
 	// Identity names this replica to people. The default is the host name.
 	Identity string
+	// Version is shown beside it in `kubectl shard status`. The default is the version of this library.
+	Version string
 
 	// For lists the types that sharded controllers reconcile.
 	For []client.Object

@@ -216,6 +216,16 @@ func (ss *stores) ShardedStores() (all []guard.Stores) {
 	return all
 }
 
+// CachesWhole implements guard.Host.
+func (ss *stores) CachesWhole() bool {
+	return slices.ContainsFunc(ss.all(), func(s *store) bool { return s.kind != nil && s.whole.Load() })
+}
+
+// FiltersLocally is for the coordinator's report.
+func (ss *stores) FiltersLocally() bool {
+	return slices.ContainsFunc(ss.all(), func(s *store) bool { return s.shard != nil && s.shard.FiltersLocally() })
+}
+
 // released calls a hook for each reconciled object in the ranges, in the form that Options.For names.
 func (ss *stores) released(ranges shard.Set, hook func(client.Object)) {
 	for _, k := range ss.kinds {

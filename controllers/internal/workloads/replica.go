@@ -66,6 +66,7 @@ func New(ctx context.Context, config *rest.Config, options Options) (*Replica, e
 		factory: informers.NewSharedInformerFactoryWithOptions(reader, options.Resync, informers.WithTransform(options.Transform)),
 	}
 	options.Group.Key, options.Group.Cache, options.Group.Resources = shard.Namespace, r.shard, resourcesOf(options.Workers)
+	options.Group.Events = leases.CoreV1()
 	if r.group, err = coordinator.New(leases.CoordinationV1(), options.Group); err != nil {
 		return nil, err
 	}

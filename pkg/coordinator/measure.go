@@ -1,0 +1,79 @@
+package coordinator
+
+import (
+	"context"
+	"math"
+	"time"
+
+	"github.com/kubeshard/kubeshard/internal/guard"
+	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/load"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// absorbingLimit is for how many Lease durations the objects of a gain excuse a replica from shedding.
+// They wait behind real changes, so an overloaded replica may never reach them.
+const absorbingLimit = 4
+
+// measure keeps the replica's report up to date, and the summary of its load if it balances. The next renewal publishes them.
+func (c *Coordinator) measure(ctx context.Context) {
+	var meter load.Meter
+	for last := time.Now(); ; {
+		owned := c.Owned()
+		waiting, backlog := c.guards.Waiting(time.Now().Add(-absorbingLimit * c.options.Timings.LeaseDuration))
+		sample := load.Sample{Load: map[uint64]float64{}, Absorbing: backlog > 0}
+		stores := c.guards.Stores()
+		for _, s := range stores {
+			for _, point := range guard.ObjectsIn(s.Stores, s.Locator, owned) {
+				sample.Objects++
+				if c.options.Balancing != nil {
+					sample.Load[point]++
+				}
+			}
+		}
+		usage := c.gate.Load().TakeUsage()
+		sample.AddWork(usage.Spent, usage.Pieces, time.Since(last), waiting)
+		last = time.Now()
+
+		report := leases.Report{
+			Version: c.options.Version, Share: owned.Fraction(), Waiting: c.guards.Queued(), Filtering: c.filtering(owned),
+		}
+		if len(stores) > 0 {
+			report.Objects = new(sample.Objects)
+		}
+		if c.options.Balancing != nil {
+			report.Load = c.summarize(&meter, sample, owned, stores)
+		} else {
+			report.Load = float64(sample.Objects)
+			for _, work := range sample.Load {
+				report.Load += work
+			}
+		}
+		report.Load = math.Round(report.Load)
+		c.report.Store(&report)
+		c.metrics.objects.Set(float64(sample.Objects))
+		c.metrics.waiting.Set(float64(report.Waiting))
+
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(c.options.Timings.LeaseDuration / load.SamplesInLease):
+		}
+	}
+}
+
+func (c *Coordinator) filtering(owned shard.Set) leases.Filtering {
+	cache, tells := c.options.Cache.(interface{ FiltersLocally() bool })
+	switch {
+	case !tells || owned.IsEmpty():
+		return ""
+	case owned.Equal(shard.All()):
+		return leases.OwnsAll
+	case c.guards.CachesWhole():
+		return leases.CachedWhole
+	case cache.FiltersLocally():
+		return leases.FilteredInClient
+	default:
+		return leases.FilteredByServer
+	}
+}
