@@ -26,10 +26,12 @@ OWN_PACKAGES = $$(cd $(CURDIR) && $(FORK) packages own)
 server-ldflags = -s -w $$(v=$$($(FORK) version); minor=$${v\#v1.}; for p in k8s.io/component-base/version k8s.io/client-go/pkg/version; do \
 	echo "-X $$p.gitVersion=$$v$(1) -X $$p.gitMajor=1 -X $$p.gitMinor=$${minor%%.*} -X $$p.gitCommit=$(2)"; done)
 
+EXAMPLE_LDFLAGS := -ldflags '-s -w -X main.version=$(RELEASE)'
+
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: help build server clients replica stock kubectl envtest install dist up demo \
-	test test-unit test-integration test-upstream test-robustness test-simulation test-compat test-tools fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
+	test test-unit test-integration test-upstream test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -43,7 +45,7 @@ server: assemble
 clients:
 	$(CROSS) go build -ldflags '-s -w' -o $(BIN)/ ./cmd/kubectl-shard
 	cp cmd/kubectl-shard/kubectl_complete-shard $(BIN)/
-	$(CROSS) go build -ldflags '-s -w' -o $(BIN)/example-controller ./examples/controller
+	$(CROSS) go build $(EXAMPLE_LDFLAGS) -o $(BIN)/example-controller ./examples/controller
 	$(CROSS) go build -C test -ldflags '-s -w' -o $(BIN)/ ./cmd/kubeshard-up
 
 replica: $(RELEASED)/go.mod
@@ -76,7 +78,7 @@ dist: ## Write archives and checksums to _output/dist; PLATFORMS="linux/arm64 da
 	set -e; for platform in $(PLATFORMS); do \
 		os=$${platform%/*}; arch=$${platform#*/}; name=kubeshard-$(RELEASE)-$$os-$$arch; \
 		$(MAKE) --no-print-directory install CROSS="GOOS=$$os GOARCH=$$arch" BIN=$(CURDIR)/_output/dist/build DESTDIR= PREFIX=_output/dist/$$name; \
-		cp -R README.md LICENSE NOTICE docs keps examples _output/dist/$$name; \
+		cp -R README.md LICENSE NOTICE docs keps examples monitoring _output/dist/$$name; \
 		tar -C _output/dist -czf _output/dist/$$name.tar.gz $$name; rm -r _output/dist/$$name _output/dist/build; \
 	done
 	cd _output/dist && $$(command -v sha256sum || echo shasum -a 256) *.tar.gz > SHA256SUMS
@@ -117,8 +119,16 @@ test-compat: build ## The library with client-go v0.36 and v0.38
 	$(call compat,v0.36.6,)
 	export GOTOOLCHAIN=go1.27.3; $(call compat,v0.38.0,clientgo38)
 
-test-tools: build stock kubectl envtest ## The plugin through kubectl and on a stock server, and envtest
-	go test -C test -vet=off -count=1 ./integration -run 'Plugin|Envtest' -tools $(ARGS)
+test-tools: build stock kubectl envtest ## The plugin and --apply beside a real kubectl, a stock server, and envtest
+	go test -C test -vet=off -count=1 ./integration -run 'Plugin|Apply|Envtest' -tools $(ARGS)
+
+PROMTOOL ?= promtool
+test-alerts: ## The alert rules, in Prometheus' own rule engine (needs promtool)
+	$(PROMTOOL) check rules --lint-fatal monitoring/alerts.yaml
+	$(PROMTOOL) test rules monitoring/alerts_test.yaml
+
+test-autoscaler: build stock-controllers ## The example's autoscaler, with Kubernetes' own controller, under a load that rises and falls
+	go test -C test -vet=off -count=1 -timeout 20m -v ./robustness -run Autoscaler -autoscaler $(ARGS)
 
 test-upstream: envtest ## Upstream's own tests of what we patch
 	cd $(TREE) && go test -vet=off -timeout 30m $$(cd $(CURDIR) && $(FORK) packages patched)
@@ -141,7 +151,7 @@ fuzz: assemble ## Fuzz each parser, and the selector's and the encoder against u
 bench: build stock replica controllers stock-controllers state-metrics ## Measure beside stock; ARGS go to test/bench
 	go run -C test ./bench -root $(CURDIR) $(ARGS)
 
-verify: vet lint apidiff ## Linter, vet, the released Go API, and a series and generated code that are up to date
+verify: vet lint apidiff test-alerts ## Linter, vet, the released Go API, the alerts, and a series and generated code that are up to date
 	$(MAKE) --no-print-directory example EXAMPLE_OUTPUT=_output/example
 	diff _output/example/api/zz_generated.deepcopy.go examples/controller/api/zz_generated.deepcopy.go
 	diff _output/example/manifests/crd.yaml examples/controller/manifests/crd.yaml

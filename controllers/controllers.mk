@@ -21,7 +21,7 @@ stock-controllers: fork
 	@go build -C _output/stock -ldflags "$(call server-ldflags,,)" -o $(BIN)/kube-controller-manager-stock ./cmd/kube-controller-manager
 
 state-metrics: ## Build kube-state-metrics' collectors on our informers, and its own program to compare with
-	go build -C examples/kube-state-metrics -ldflags '-s -w' -o $(BIN)/example-state-metrics .
+	go build -C examples/kube-state-metrics $(EXAMPLE_LDFLAGS) -o $(BIN)/example-state-metrics .
 	go build -C examples/kube-state-metrics -ldflags '-s -w' -o $(BIN)/kube-state-metrics-stock k8s.io/kube-state-metrics/v2
 
 demo-controllers: build controllers stock-controllers ## Run Kubernetes' workload controllers as three replicas, and verify the result

@@ -9,7 +9,7 @@ import (
 
 	_ "k8s.io/client-go/plugin/pkg/client/auth"
 
-	"github.com/kubeshard/kubeshard/internal/cli"
+	"github.com/kubeshard/kubeshard/cmd/kubectl-shard/internal/cli"
 )
 
 func main() {

@@ -29,11 +29,15 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
+// version is set by the linker.
+var version = "dev"
+
 var (
-	kubeconfig = flag.String("kubeconfig", "", "the cluster; in a pod, leave it empty")
-	namespace  = flag.String("namespace", "kube-system", "the namespace of the group's Leases")
-	identity   = flag.String("identity", "", "this replica's name; the default is the host name")
-	resources  = flag.String("resources", "pods,deployments,replicasets,statefulsets,jobs,cronjobs,namespaces,nodes", "the collectors to run")
+	showVersion = flag.Bool("version", false, "print the version")
+	kubeconfig  = flag.String("kubeconfig", "", "the cluster; in a pod, leave it empty")
+	namespace   = flag.String("namespace", "kube-system", "the namespace of the group's Leases")
+	identity    = flag.String("identity", "", "this replica's name; the default is the host name")
+	resources   = flag.String("resources", "pods,deployments,replicasets,statefulsets,jobs,cronjobs,namespaces,nodes", "the collectors to run")
 
 	address  = flag.String("bind-address", "127.0.0.1", "where to serve /metrics")
 	port     = flag.String("secure-port", "8443", "its port")
@@ -44,6 +48,10 @@ var (
 
 func main() {
 	flag.Parse()
+	if *showVersion {
+		fmt.Println("example-state-metrics version", version)
+		return
+	}
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx)
 	stop()

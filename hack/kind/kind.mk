@@ -27,7 +27,7 @@ node-context = rm -rf $(IMAGES)/$(1) && cp -R hack/kind/$(1) $(IMAGES)/ && mkdir
 
 image: ## Build the images kubeshard/kube-apiserver:dev and kubeshard/example-controller:dev
 	@$(MAKE) --no-print-directory server CROSS=GOOS=linux BIN=$(IMAGES)/bin
-	$(LINUX_BUILD) -ldflags '-s -w' -o $(IMAGES)/bin/example-controller ./examples/controller
+	$(LINUX_BUILD) $(EXAMPLE_LDFLAGS) -o $(IMAGES)/bin/example-controller ./examples/controller
 	@$(call programs-image,kube-apiserver,kube-apiserver)
 	@$(call programs-image,example-controller,example-controller)
 

@@ -26,6 +26,7 @@ func Describe(all []coordinationv1.Lease, now time.Time) []Group {
 		plan := g.readPlan(byGroup[id])
 		g.readMembers(byGroup[id], plan, now)
 		g.divide()
+		g.readReports()
 		g.weigh()
 		groups = append(groups, g)
 	}
@@ -84,6 +85,7 @@ func (g *Group) readMembers(own []*coordinationv1.Lease, plan leases.Plan, now t
 
 func replicaOf(lease *coordinationv1.Lease, member leases.Member, share leases.Share, now time.Time) Replica {
 	r := Replica{Identity: member.Identity, Lease: lease.Name, State: Active, record: member, planned: share.Slots.Set}
+	r.report = leases.ReadReport(lease)
 	if lease.Spec.RenewTime != nil {
 		r.Renewed = lease.Spec.RenewTime.Time
 	}
@@ -152,9 +154,33 @@ func (g *Group) addHandoff(from, to Replica, phase string, points shard.Set) {
 	}
 }
 
-// weigh describes the loads.
-func (g *Group) weigh() {
+func (g *Group) readReports() {
 	var total float64
+	for _, r := range g.Replicas {
+		if r.hasCurrentReport() {
+			total += r.report.Load
+		}
+	}
+	// A part of the group's load says nothing unless every working replica is counted.
+	partial := slices.ContainsFunc(g.Replicas, func(r Replica) bool { return r.Live() && r.Owns.Share > 0 && !r.hasCurrentReport() })
+	for i := range g.Replicas {
+		r := &g.Replicas[i]
+		if r.report != nil {
+			r.Version = r.report.Version
+		} else if !r.record.ReadsBulletin() {
+			r.Version = "0.1.0"
+		}
+		if r.hasCurrentReport() {
+			r.Objects, r.Waiting, r.Filtering = r.report.Objects, &r.report.Waiting, r.report.Filtering
+			if !partial {
+				r.Load = new(r.report.Load / max(total, 1))
+			}
+		}
+	}
+}
+
+// weigh describes the weights, the pools and the hot keys.
+func (g *Group) weigh() {
 	var balancing []*Replica
 	loads, weights := map[string]float64{}, map[string]float64{} // by pool
 	unbalanced := ""
@@ -165,7 +191,7 @@ func (g *Group) weigh() {
 		case r.record.Balance != nil:
 			load, _ := r.record.Balance.Load.Total()
 			r.Weight, r.Pool = r.record.Balance.Weight, r.record.Balance.Pool
-			total, loads[r.Pool], balancing = total+load, loads[r.Pool]+load, append(balancing, r)
+			loads[r.Pool], balancing = loads[r.Pool]+load, append(balancing, r)
 			if !r.planned.IsEmpty() {
 				weights[r.Pool] += r.Weight
 			}
@@ -174,8 +200,7 @@ func (g *Group) weigh() {
 		}
 	}
 	for _, r := range balancing {
-		load, key := r.record.Balance.Load.Total()
-		r.Load = new(load / max(total, 1e-9))
+		_, key := r.record.Balance.Load.Total()
 		if g.Balanced && !r.planned.IsEmpty() && key > 1.1*loads[r.Pool]*r.Weight/weights[r.Pool] {
 			r.HotKey = r.record.Balance.Load.Heaviest
 		}

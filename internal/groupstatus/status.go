@@ -26,6 +26,15 @@ type Group struct {
 	Problems []string `json:"problems,omitempty"`
 }
 
+// KeyOf returns the key of a resource such as deployments.apps, or "" if the group does not shard it.
+// A group that does not say what it shards is taken to shard anything by its own key.
+func (g Group) KeyOf(resource string) shard.Key {
+	if len(g.Resources) == 0 {
+		return g.Key
+	}
+	return g.Resources[resource]
+}
+
 // Part is some of the hash space.
 type Part struct {
 	Share float64 `json:"share"`
@@ -60,19 +69,30 @@ type Replica struct {
 	Renewed time.Time `json:"renewed"`
 	Owns    Part      `json:"owns"`
 
-	// The rest is set for a replica that balances. Load is its part of the group's.
-	Load   *float64 `json:"load,omitempty"`
-	Weight float64  `json:"weight,omitempty"`
-	Pool   string   `json:"pool,omitempty"`
+	Version string `json:"version,omitempty"`
+	// These are left out until the replica has measured its present share. Load is its part of the group's.
+	Objects   *int             `json:"objects,omitempty"`
+	Waiting   *int             `json:"waiting,omitempty"`
+	Load      *float64         `json:"load,omitempty"`
+	Filtering leases.Filtering `json:"filtering,omitempty"`
+
+	// The rest is set for a replica that balances.
+	Weight float64 `json:"weight,omitempty"`
+	Pool   string  `json:"pool,omitempty"`
 	// HotKey is a key that is more than the replica's fair share by itself.
 	HotKey string `json:"hotKey,omitempty"`
 
 	record  leases.Member
+	report  *leases.Report
 	planned shard.Set
 }
 
 // Live reports whether the replica can be expected to be working.
 func (r Replica) Live() bool { return r.State != Stale && r.State != Left }
+
+func (r Replica) hasCurrentReport() bool {
+	return r.Live() && r.report != nil && r.report.Share == r.Owns.Share
+}
 
 // HasItsShare reports whether the replica works on exactly what the plan gives it.
 func (r Replica) HasItsShare() bool { return r.Owns.Points.Equal(r.planned) }

@@ -188,6 +188,7 @@ func (r *Replica) windDown() {
 	default:
 		r.noteLeaseLost(s.lost)
 		r.rememberShare(s.holdings.Target())
+		r.unowned = 1 // What it last heard must not hide a gap that the others report.
 		// The cache keeps its ranges, which are likely to come back.
 		if len(s.lease.writes) > 1 {
 			r.startSession(s.lease.stored.Name)

@@ -19,10 +19,13 @@ import (
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
+func example(dir string) string { return filepath.Join(Root(), "examples", "controller", dir) }
+
 func writeFiles(t *testing.T, files map[string]string) string {
 	t.Helper()
 	dir := t.TempDir()
 	for name, text := range files {
+		Check(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o700))
 		Check(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
 	}
 	return dir
@@ -38,7 +41,7 @@ func TestApplyNeedsNoOrderAndRepeatsHarmlessly(t *testing.T) {
 	audit := writeFiles(t, map[string]string{"policy": "apiVersion: audit.k8s.io/v1\nkind: Policy\nomitStages: [RequestReceived]\nrules: [{level: Metadata}]"})
 	dir := t.TempDir()
 	start := func() (objects []unstructured.Unstructured) {
-		up, config := startUp(t, dir, "--port=0", "--apply", manifests, "--apply", filepath.Join(Root(), "examples", "controller", "manifests"),
+		up, config := startUp(t, dir, "--port=0", "--apply", manifests, "--apply", example("manifests"),
 			"--", "--audit-policy-file", filepath.Join(audit, "policy"), "--audit-log-path", filepath.Join(audit, "log"))
 		defer up.Stop()
 		client := Must(dynamic.NewForConfig(config))(t)
@@ -76,7 +79,7 @@ func TestApplyNeedsNoOrderAndRepeatsHarmlessly(t *testing.T) {
 func TestApplyReportsAllBadFilesFirst(t *testing.T) {
 	dir := filepath.Join(t.TempDir(), "data")
 	unreadable := writeFiles(t, map[string]string{"a.yaml": "{apiVersion: v1, kind: Namespace, metadata: {name: a}}\n---\nkind: [", "b.yaml": "kind: ConfigMap"})
-	for _, want := range []string{"a.yaml, document 2", "b.yaml, document 1"} {
+	for _, want := range []string{"a.yaml: error converting YAML", "b.yaml: apiVersion or kind is missing"} {
 		expectRefusal(t, want, "--data-dir", dir, "--port=0", "--apply", unreadable)
 	}
 	if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) {

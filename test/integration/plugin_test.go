@@ -3,6 +3,7 @@ package integration
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"flag"
 	"fmt"
 	"os"
@@ -37,7 +38,12 @@ type plugin struct {
 
 func newPlugin(t *testing.T, source string) plugin {
 	t.Helper()
-	p, dir := plugin{shared(t, source), t}, t.TempDir()
+	return pluginOn(t, shared(t, source))
+}
+
+func pluginOn(t *testing.T, server *api) plugin {
+	t.Helper()
+	p, dir := plugin{server, t}, t.TempDir()
 	Check(t, clientcmd.WriteToFile(*p.Kubeconfig(), filepath.Join(dir, "kubeconfig")))
 	t.Setenv("KUBECONFIG", filepath.Join(dir, "kubeconfig"))
 	t.Setenv("KUBECACHEDIR", dir)
@@ -64,10 +70,25 @@ func (p plugin) try(line string) (stdout, stderr string, err error) {
 func (p plugin) run(line string, want ...string) string {
 	p.t.Helper()
 	stdout, stderr, err := p.try(line)
-	if err != nil || strings.ContainsRune(stdout+stderr, '\x1b') || slices.ContainsFunc(want, func(text string) bool { return !strings.Contains(stdout+stderr, text) }) {
+	if err != nil || strings.ContainsRune(stdout+stderr, '\x1b') || !containsAll(stdout+stderr, want) {
 		p.t.Fatalf("%s: %v; want %q and no escapes in:\n%s%s", line, err, want, stdout, stderr)
 	}
 	return stdout
+}
+
+// fails expects an exit status, and each wanted text in the messages. It returns the output.
+func (p plugin) fails(status int, line string, want ...string) string {
+	p.t.Helper()
+	stdout, stderr, err := p.try(line)
+	var exit *exec.ExitError
+	if !errors.As(err, &exit) || exit.ExitCode() != status || !containsAll(stderr, want) {
+		p.t.Fatalf("%s: %v; want the status %d and %q in the messages:\n%s%s", line, err, status, want, stdout, stderr)
+	}
+	return stdout
+}
+
+func containsAll(text string, parts []string) bool {
+	return !slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(text, part) })
 }
 
 // follow starts a command that goes on, and returns a wait for some text in its output.
@@ -173,13 +194,21 @@ func TestPluginExplainsBadInput(t *testing.T) {
 		"get pods --shard 0/0":                         "at least",
 		"get pods":                                     "INDEX/COUNT",
 		"get --shard 0/2":                              "expected RESOURCE",
-		"get nothings --shard 0/2":                     `no resource type "nothings"`,
+		"get nothings --shard 0/2":                     `resource type "nothings"`,
 		"get pods --shard 0/2 --key colour":            "label:KEY",
 		"get pods --shard 0/2 --key field:spec.nodenm": "field:spec.nodeName",
 		"get pods --shard 0/2 --hash md5":              "xxh64",
 		"get pods --shard 0/2 -o xml":                  "unknown output format",
 		"get pods --shard 0/2 --as nobody":             "forbidden",
 		"get pods --shard 0/2 --context absent":        "absent",
+		"get pods,cm --shard 0/2 --watch":              "one type",
+		"get cm/absent --shard 0/2":                    "not found",
+		"get cm --shard 0/2 --field-selector data=1":   "not a known field selector",
+		"get cm --shard 0/2 -o jsonpath={.a":           "unclosed action",
+		"get --replica absent":                         "no live replica",
+		"get cm --replica a --shard 0/2":               "none of the others can be",
+		"which cm":                                     "expected RESOURCE NAME",
+		"status --replicas 3":                          "go with --wait",
 		"plan pods":                                    "--shards must be",
 		"status absent":                                `no group "absent"`,
 		"status a,b=c":                                 "not the name of a group",
@@ -218,7 +247,8 @@ func TestPluginShowsAGroup(t *testing.T) {
 		}
 		return bundles.Converged(t.Context(), client, "plugin-group", 8)
 	})
-	p.run("status -A", "Group bundles in namespace bundle-system", "replica-1  active", "replica-2  active", "50.0%", "█")
+	p.run("status -A", "Group bundles in namespace bundle-system", "replica-1  active", "replica-2  active", "50.0%")
+	p.run("status -A -o wide", "█")
 
 	owners := map[string]bool{}
 	for _, child := range p.list(t, request{resource: configMaps, namespace: "plugin-group"}).Items {

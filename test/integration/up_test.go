@@ -26,8 +26,13 @@ import (
 
 func startUp(t *testing.T, dir string, args ...string) (*process.Process, *rest.Config) {
 	t.Helper()
+	return startProgram(t, Binary("kubeshard-up"), dir, args...)
+}
+
+func startProgram(t *testing.T, program, dir string, args ...string) (*process.Process, *rest.Config) {
+	t.Helper()
 	log := filepath.Join(t.TempDir(), "log")
-	up := Must(process.Start(Binary("kubeshard-up"), append([]string{"--data-dir", dir}, args...), log))(t)
+	up := Must(process.Start(program, append([]string{"--data-dir", dir}, args...), log))(t)
 	t.Cleanup(up.Stop)
 	Eventually(t, func() error {
 		select {

@@ -3,3 +3,5 @@ apiVersion: v1
 kind: Namespace
 metadata:
   name: bundle-system
+  labels:
+    pod-security.kubernetes.io/enforce: restricted

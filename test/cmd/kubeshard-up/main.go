@@ -13,8 +13,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/kubeshard/kubeshard/internal/version"
 	"github.com/kubeshard/kubeshard/test/internal/controlplane"
-	"github.com/kubeshard/kubeshard/test/internal/manifest"
 )
 
 func main() {
@@ -60,7 +60,7 @@ func newCommand() *cobra.Command {
 	var choice serverChoice
 	var dir string
 	var port int
-	var paths []string
+	var manifests manifestChoice
 	cmd := &cobra.Command{
 		Use:   "kubeshard-up [flags] [-- kube-apiserver flags]",
 		Short: "Run a local Kubernetes control plane with sharding on",
@@ -72,9 +72,13 @@ There are no nodes and no controller manager: objects are stored, and nothing ac
   # Start with your CRDs and objects
   kubeshard-up --apply config/crd --apply samples.yaml
 
+  # Start with a chart
+  helm template ./chart | kubeshard-up --apply -
+
   # Scan instead of using the index
   kubeshard-up -- --feature-gates=ShardedWatchCacheIndex=false`,
 		Args:          onlyAfterDash,
+		Version:       version.Release,
 		SilenceUsage:  true,
 		SilenceErrors: true,
 		RunE: func(cmd *cobra.Command, flags []string) error {
@@ -82,7 +86,7 @@ There are no nodes and no controller manager: objects are stored, and nothing ac
 			if err != nil {
 				return err
 			}
-			return up(cmd, dir, paths, options)
+			return up(cmd, dir, manifests, options)
 		},
 	}
 	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
@@ -93,14 +97,14 @@ There are no nodes and no controller manager: objects are stored, and nothing ac
 	cmd.MarkFlagsMutuallyExclusive("apiserver", "stock")
 	cmd.Flags().StringVar(&dir, "data-dir", ".kubeshard", "the directory for etcd's data, keys, logs and the kubeconfig")
 	cmd.Flags().IntVar(&port, "port", 6443, "the API server's port; 0 picks a free one")
-	cmd.Flags().StringArrayVar(&paths, "apply", nil, "a manifest, or a directory of them, to apply at start; may be repeated")
+	manifests.addFlags(cmd.Flags())
 	cmd.AddCommand(newDemoCommand(&choice))
 	return cmd
 }
 
-func up(cmd *cobra.Command, dir string, paths []string, options controlplane.ServerOptions) error {
+func up(cmd *cobra.Command, dir string, manifests manifestChoice, options controlplane.ServerOptions) error {
 	ctx, began := cmd.Context(), time.Now()
-	objects, err := manifest.Read(paths...)
+	objects, err := manifests.read()
 	if err != nil {
 		return fmt.Errorf("nothing was started or applied:\n%w", err)
 	}
@@ -109,14 +113,11 @@ func up(cmd *cobra.Command, dir string, paths []string, options controlplane.Ser
 		return err
 	}
 	defer cluster.Stop()
-	server, err := cluster.StartServer(ctx, options)
+	server, err := startWith(ctx, cluster, options, objects)
 	if err != nil {
 		return err
 	}
-	if len(paths) > 0 {
-		if err := manifest.Apply(ctx, server.Config(), objects, manifest.Workers); err != nil {
-			return err
-		}
+	if manifests.given() {
 		fmt.Fprintf(cmd.OutOrStdout(), "Applied %d objects.\n", len(objects))
 	}
 	kubeconfig, err := server.WriteKubeconfig()

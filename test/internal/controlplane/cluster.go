@@ -38,6 +38,7 @@ type Cluster struct {
 	etcd        *embed.Etcd
 	etcdAddress string
 	servers     []*Server
+	isNew       bool
 }
 
 // Start opens the data directory and starts etcd.
@@ -51,6 +52,8 @@ func Start(ctx context.Context, options Options) (*Cluster, error) {
 		return nil, err
 	}
 	c := &Cluster{options: options, lock: lock, pki: pki(filepath.Join(options.Dir, "pki")), etcdAddress: net.JoinHostPort(loopback, "0")}
+	_, err = os.Stat(filepath.Join(options.Dir, "etcd"))
+	c.isNew = err != nil
 	if err = c.pki.ensure(); err == nil {
 		err = c.StartEtcd(ctx)
 	}
@@ -60,6 +63,9 @@ func Start(ctx context.Context, options Options) (*Cluster, error) {
 	}
 	return c, nil
 }
+
+// IsNew reports whether etcd started with no data.
+func (c *Cluster) IsNew() bool { return c.isNew }
 
 // StartEtcd starts etcd again after StopEtcd, on the same port.
 func (c *Cluster) StartEtcd(ctx context.Context) error {
@@ -114,8 +120,8 @@ func (c *Cluster) EtcdClient() (*clientv3.Client, error) {
 	return clientv3.New(clientv3.Config{Endpoints: []string{c.etcdAddress}, TLS: tlsConfig, Logger: zap.NewNop()})
 }
 
-// Stop ends the API servers, then etcd, and releases the data directory.
-func (c *Cluster) Stop() {
+// StopServers ends the API servers.
+func (c *Cluster) StopServers() {
 	for _, server := range slices.Backward(c.servers) {
 		if c.options.Disposable {
 			server.Kill()
@@ -123,6 +129,12 @@ func (c *Cluster) Stop() {
 			server.Stop()
 		}
 	}
+	c.servers = nil
+}
+
+// Stop ends the API servers, then etcd, and releases the data directory.
+func (c *Cluster) Stop() {
+	c.StopServers()
 	c.StopEtcd()
 	_ = c.lock.Close() // Nothing is buffered in it.
 }

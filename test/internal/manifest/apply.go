@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"reflect"
 	"slices"
 	"time"
 
@@ -25,7 +24,10 @@ import (
 // Workers is the usual bound on concurrent requests.
 const Workers = 16
 
-var namespaceKind = schema.GroupKind{Kind: "Namespace"}
+var (
+	namespaceKind = schema.GroupKind{Kind: "Namespace"}
+	crdKind       = apiextensionsv1.SchemeGroupVersion.WithKind("CustomResourceDefinition")
+)
 
 // phases orders kinds. What others need comes first, and what could refuse others comes last. The rest is 0.
 var phases = map[schema.GroupKind]int{
@@ -40,6 +42,12 @@ var phases = map[schema.GroupKind]int{
 	{Group: "admissionregistration.k8s.io", Kind: "ValidatingAdmissionPolicyBinding"}: 1,
 }
 
+// Intercepts reports whether the object registers an admission webhook or binds a policy.
+func (o Object) Intercepts() bool {
+	kind := o.GroupVersionKind().GroupKind()
+	return kind.Group == "admissionregistration.k8s.io" && phases[kind] == 1
+}
+
 type target struct {
 	resource   schema.GroupVersionResource
 	namespaced bool
@@ -52,7 +60,7 @@ type applier struct {
 	targets map[schema.GroupVersionKind]target
 }
 
-// Apply applies the objects by server-side apply. It sends nothing if one of them has no
+// Apply stores the objects. It sends nothing if one of them has no
 // place to go. If the server refuses some, it finishes their phase and reports them together.
 func Apply(ctx context.Context, config *rest.Config, objects []Object, workers int) (err error) {
 	a := &applier{targets: map[schema.GroupVersionKind]target{}}
@@ -74,10 +82,9 @@ func Apply(ctx context.Context, config *rest.Config, objects []Object, workers i
 		problems := make([]error, len(batch))
 		_ = workload.Parallel(ctx, workers, len(batch), func(ctx context.Context, i int) error {
 			o := batch[i]
-			claimSomething(o)
 			client := a.dynamic.Resource(a.targets[o.GroupVersionKind()].resource).Namespace(o.GetNamespace())
-			if _, err := client.Apply(ctx, o.GetName(), o.Unstructured, metav1.ApplyOptions{FieldManager: "kubeshard-up", Force: true}); err != nil {
-				problems[i] = fmt.Errorf("%s: %w", o.Source, err)
+			if err := send(ctx, client, o); err != nil {
+				problems[i] = fmt.Errorf("%s: %s %q: %w", o.Source, o.GetKind(), o.GetName(), err)
 			}
 			return ctx.Err()
 		})
@@ -91,19 +98,6 @@ func Apply(ctx context.Context, config *rest.Config, objects []Object, workers i
 		}
 	}
 	return nil
-}
-
-// claimSomething gives an object that is only a name, as namespaces often are, an empty field.
-// If an apply owns no field at all, the server takes the next one for the first, and writes.
-func claimSomething(o Object) {
-	for field := range o.Object {
-		if !slices.Contains([]string{"apiVersion", "kind", "metadata"}, field) {
-			return
-		}
-	}
-	if len(o.GetLabels())+len(o.GetAnnotations()) == 0 {
-		o.SetAnnotations(map[string]string{})
-	}
 }
 
 // define notes the kinds of the CRDs among the objects, and returns where each is defined.
@@ -132,7 +126,7 @@ func (a *applier) mapper() (meta.RESTMapper, error) {
 	return restmapper.NewDiscoveryRESTMapper(groups), err
 }
 
-// place finds each object's resource and namespace, and drops exact repeats.
+// place finds each object's resource and namespace, and of an object that is repeated keeps the last.
 func (a *applier) place(ctx context.Context, objects []Object) ([]Object, error) {
 	mapper, err := a.mapper()
 	if err != nil {
@@ -156,7 +150,7 @@ func (a *applier) place(ctx context.Context, objects []Object) ([]Object, error)
 	}
 	var placed []Object
 	var problems []error
-	seen := map[[4]string]Object{}
+	seen := map[[4]string]int{}
 	for _, o := range objects {
 		gvk := o.GroupVersionKind()
 		if _, known := a.targets[gvk]; !known {
@@ -167,19 +161,21 @@ func (a *applier) place(ctx context.Context, objects []Object) ([]Object, error)
 			}
 			a.targets[gvk] = target{mapping.Resource, mapping.Scope.Name() == meta.RESTScopeNameNamespace}
 		}
+		namespace, err := o.targetNamespace()
 		if !a.targets[gvk].namespaced {
-			o.SetNamespace("")
-		} else if o.GetNamespace() == "" {
-			o.SetNamespace(metav1.NamespaceDefault)
+			namespace, err = "", nil
 		}
-		id := [4]string{gvk.Group, gvk.Kind, o.GetNamespace(), o.GetName()}
-		switch first, repeated := seen[id]; {
-		case !namespaces[o.GetNamespace()]:
-			problems = append(problems, fmt.Errorf("%s: the namespace %q does not exist, and no manifest here creates it", o.Source, o.GetNamespace()))
-		case !repeated:
-			seen[id], placed = o, append(placed, o)
-		case !reflect.DeepEqual(first.Object, o.Object):
-			problems = append(problems, fmt.Errorf("%s: %s %q is also in %s, with other contents", o.Source, gvk.Kind, o.GetName(), first.Source))
+		o.SetNamespace(namespace)
+		id := [4]string{gvk.Group, gvk.Kind, namespace, o.GetName()}
+		switch earlier, repeated := seen[id]; {
+		case err != nil:
+			problems = append(problems, err)
+		case !namespaces[namespace]:
+			problems = append(problems, fmt.Errorf("%s: the namespace %q does not exist, and no manifest here creates it", o.Source, namespace))
+		case repeated:
+			placed[earlier] = o
+		default:
+			seen[id], placed = len(placed), append(placed, o)
 		}
 	}
 	return placed, errors.Join(problems...)

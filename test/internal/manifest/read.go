@@ -1,10 +1,9 @@
-// Package manifest reads Kubernetes manifests as people save them, and applies them in a workable order.
+// Package manifest reads Kubernetes manifests with kubectl's own builder, and applies them in a workable order.
 package manifest
 
 import (
-	"bufio"
 	"bytes"
-	"encoding/json"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -13,154 +12,146 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"unicode/utf8"
 
-	goyaml "go.yaml.in/yaml/v2"
-	"golang.org/x/text/encoding"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	utilyaml "k8s.io/apimachinery/pkg/util/yaml"
-	"sigs.k8s.io/yaml"
+	utilerrors "k8s.io/apimachinery/pkg/util/errors"
+	"k8s.io/cli-runtime/pkg/resource"
+	"sigs.k8s.io/kustomize/api/konfig"
 )
 
 // Object is one object, and where it was read.
 type Object struct {
 	*unstructured.Unstructured
 	Source string
+	// namespace is where the object must go if it is namespaced, or "" for its own or the default.
+	namespace string
 }
 
-// Read reads files, and the .yaml, .yml and .json files under directories. It reports all problems together.
-func Read(paths ...string) ([]Object, error) {
-	var objects []Object
-	var problems []error
+// InNamespace makes objects go to a namespace, as kubectl's --namespace does. Apply refuses one that names another.
+func InNamespace(objects []Object, namespace string) {
+	for i := range objects {
+		objects[i].namespace = namespace
+	}
+}
+
+func (o Object) targetNamespace() (string, error) {
+	if own := o.GetNamespace(); own != "" && o.namespace != "" && own != o.namespace {
+		return "", fmt.Errorf("%s: %s %q is in the namespace %q, and --namespace is %q", o.Source, o.GetKind(), o.GetName(), own, o.namespace)
+	}
+	return cmp.Or(o.GetNamespace(), o.namespace, metav1.NamespaceDefault), nil
+}
+
+// Read reads files, kustomizations, the manifests under other directories, patterns, URLs, and for "-" the standard input.
+// It reports all problems together.
+func Read(paths ...string) (objects []Object, err error) {
 	for _, path := range paths {
-		files, err := filesAt(path)
-		problems = append(problems, err)
-		for _, file := range files {
-			data, err := os.ReadFile(file)
-			if err == nil {
-				var parsed []Object
-				parsed, err = Parse(file, data)
-				objects = append(objects, parsed...)
-			}
-			problems = append(problems, err)
-		}
+		more, problem := readPath(path)
+		objects, err = append(objects, more...), errors.Join(err, problem)
 	}
-	return objects, errors.Join(problems...)
+	return objects, err
 }
 
-func filesAt(path string) (files []string, err error) {
-	if info, err := os.Stat(path); err != nil {
+func readPath(path string) ([]Object, error) {
+	info, err := os.Stat(path)
+	switch {
+	case path == "-":
+		data, err := io.ReadAll(os.Stdin)
+		if err != nil {
+			return nil, err
+		}
+		return Parse("the standard input", data)
+	case errors.Is(err, fs.ErrNotExist):
+		return build(newBuilder().FilenameParam(false, &resource.FilenameOptions{Filenames: []string{path}}))
+	case err != nil:
 		return nil, err
-	} else if !info.IsDir() {
-		return []string{path}, nil
+	case info.IsDir() && hasKustomization(path):
+		return Kustomize(path)
+	case info.IsDir():
+		files, err := filesUnder(path)
+		objects, problems := Read(files...)
+		return objects, errors.Join(err, problems)
+	case isKustomization(path):
+		return nil, fmt.Errorf("%s is a kustomization; apply its directory, %s", path, filepath.Dir(path))
+	default:
+		data, err := os.ReadFile(path)
+		if err != nil {
+			return nil, err
+		}
+		return Parse(path, data)
 	}
-	err = fs.WalkDir(os.DirFS(path), ".", func(name string, entry fs.DirEntry, err error) error {
-		switch {
-		case err != nil:
-			return fmt.Errorf("%s: %w", path, err)
-		case name != "." && strings.HasPrefix(entry.Name(), ".") && entry.IsDir():
+}
+
+func isKustomization(file string) bool {
+	return slices.Contains(konfig.RecognizedKustomizationFileNames(), filepath.Base(file))
+}
+
+func hasKustomization(dir string) bool {
+	entries, _ := os.ReadDir(dir) // filesUnder reports a directory that cannot be read.
+	return slices.ContainsFunc(entries, func(entry fs.DirEntry) bool { return isKustomization(entry.Name()) })
+}
+
+// filesUnder differs from kubectl's --recursive in that it leaves hidden files and directories out, such as .git.
+func filesUnder(dir string) (files []string, err error) {
+	err = fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return fmt.Errorf("%s: %w", dir, err)
+		}
+		switch hidden := name != "." && strings.HasPrefix(entry.Name(), "."); {
+		case hidden && entry.IsDir():
 			return fs.SkipDir
-		case !entry.IsDir() && !strings.HasPrefix(entry.Name(), ".") && slices.Contains([]string{".yaml", ".yml", ".json"}, strings.ToLower(filepath.Ext(name))):
-			files = append(files, filepath.Join(path, name))
+		case !hidden && !entry.IsDir() && slices.Contains(resource.FileExtensions, strings.ToLower(filepath.Ext(name))):
+			files = append(files, filepath.Join(dir, name))
 		}
 		return nil
 	})
 	if err == nil && len(files) == 0 {
-		err = fmt.Errorf("%s holds no .yaml, .yml or .json file", path)
+		err = fmt.Errorf("%s holds no .yaml, .yml or .json file", dir)
 	}
 	return files, err
 }
 
-// Parse reads one file's contents: YAML documents or JSON values, in UTF-8, or UTF-16 with a byte order mark.
-func Parse(name string, data []byte) ([]Object, error) {
-	data, _, err := transform.Bytes(unicode.BOMOverride(encoding.Nop.NewDecoder()), data)
-	if err != nil || !utf8.Valid(data) || bytes.IndexByte(data, 0) >= 0 {
-		return nil, fmt.Errorf("%s is not text in UTF-8, or in UTF-16 with a byte order mark; save it as UTF-8", name)
-	}
-	// Joining files that each have a byte order mark leaves one at the start of a line.
-	text := strings.NewReplacer("\r\n\ufeff", "\n", "\n\ufeff", "\n", "\r\n", "\n", "\r", "\n").Replace(string(data))
-	documents, isJSON, splitErr := split(text, strings.EqualFold(filepath.Ext(name), ".json"))
-	var objects []Object
-	var problems []error
-	offset := 0
-	for i, document := range documents {
-		offset += max(0, strings.Index(text[offset:], strings.TrimSuffix(document, "\n")))
-		line := 1 + strings.Count(text[:offset], "\n")
-		offset = min(len(text), offset+len(document))
-		source, asJSON, err := fmt.Sprintf("%s, document %d (line %d)", name, i+1, line), []byte(document), error(nil)
-		if !isJSON {
-			asJSON, err = yamlToJSON(document, line)
-		}
-		if err != nil {
-			problems = append(problems, fmt.Errorf("%s: %w", source, err))
-			continue
-		}
-		parsed, err := decode(source, asJSON)
-		objects, problems = append(objects, parsed...), append(problems, err)
-	}
-	if splitErr != nil {
-		problems = append(problems, fmt.Errorf("%s, document %d: %w", name, len(documents)+1, splitErr))
-	}
-	return objects, errors.Join(problems...)
-}
-
-func split(text string, mustBeJSON bool) (documents []string, isJSON bool, err error) {
-	for decoder := json.NewDecoder(strings.NewReader(text)); err == nil; {
-		var value json.RawMessage
-		if err = decoder.Decode(&value); err == nil {
-			documents = append(documents, string(value))
-		}
-	}
-	if syntax := (*json.SyntaxError)(nil); errors.As(err, &syntax) {
-		err = fmt.Errorf("invalid JSON at line %d: %w", 1+strings.Count(text[:min(int(syntax.Offset), len(text))], "\n"), err)
-	}
-	if errors.Is(err, io.EOF) {
-		return documents, true, nil
-	}
-	// YAML would take the first of several JSON values, and drop the rest without a word.
-	if mustBeJSON || len(documents) > 1 {
-		return documents, true, err
-	}
-	documents = nil
-	for reader := utilyaml.NewYAMLReader(bufio.NewReader(strings.NewReader(text))); ; {
-		document, err := reader.Read()
-		if errors.Is(err, io.EOF) {
-			return documents, false, nil
-		} else if err != nil {
-			return documents, false, err
-		}
-		documents = append(documents, string(document))
-	}
-}
-
-// yamlToJSON reads YAML as kubectl does, but refuses to drop anything.
-func yamlToJSON(document string, firstLine int) ([]byte, error) {
-	convert := yaml.YAMLToJSONStrict
-	if strings.Contains(document, "<<:") {
-		convert = yaml.YAMLToJSON // A merge may repeat a key on purpose.
-	}
-	data, err := convert([]byte(document))
-	if err == nil {
-		err = checkSingle(document)
-	}
+// Kustomize builds a kustomization, as kubectl's -k does.
+func Kustomize(dir string) ([]Object, error) {
+	objects, err := build(newBuilder().FilenameParam(false, &resource.FilenameOptions{Kustomize: dir}))
 	if err != nil {
-		// The padding makes the parser's line numbers those of the file.
-		if _, padded := convert([]byte(strings.Repeat("\n", firstLine-1) + document)); padded != nil {
-			err = padded
-		}
+		return nil, fmt.Errorf("the kustomization %s: %w", dir, err)
 	}
-	return data, err
+	return objects, nil
 }
 
-// checkSingle fails if anything follows the document, as after a line of "...".
-func checkSingle(document string) error {
-	decoder := goyaml.NewDecoder(strings.NewReader(document))
-	for range 2 {
-		if err := decoder.Decode(new(any)); errors.Is(err, io.EOF) {
-			return nil
-		}
+// Parse reads one file's contents.
+func Parse(name string, data []byte) ([]Object, error) {
+	data, err := normalize(data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
 	}
-	return errors.New("there is more after the end of the document; put --- between documents")
+	warnOfRepeatedKeys(name, data)
+	return build(newBuilder().Stream(bytes.NewReader(data), name))
+}
+
+func newBuilder() *resource.Builder {
+	return resource.NewLocalBuilder().Unstructured().ContinueOnError().Flatten()
+}
+
+func build(builder *resource.Builder) (objects []Object, err error) {
+	err = builder.Do().Visit(func(info *resource.Info, _ error) error {
+		o := Object{Unstructured: info.Object.(*unstructured.Unstructured), Source: info.Source}
+		switch {
+		case o.GetAPIVersion() == "" || o.GetKind() == "":
+			return fmt.Errorf("%s: apiVersion or kind is missing from the object %.100q", o.Source, o.GetName())
+		case o.GetName() == "":
+			return fmt.Errorf("%s: metadata.name is missing from an object of the kind %.60q", o.Source, o.GetKind())
+		}
+		// `kubectl get` saves these, and only a server may set them.
+		for _, field := range []string{"uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"} {
+			unstructured.RemoveNestedField(o.Object, "metadata", field)
+		}
+		objects = append(objects, o)
+		return nil
+	})
+	if several := utilerrors.Aggregate(nil); errors.As(err, &several) {
+		err = errors.Join(utilerrors.Flatten(several).Errors()...) // That gives each a line.
+	}
+	return objects, err
 }

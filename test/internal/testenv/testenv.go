@@ -16,14 +16,19 @@ import (
 // Seed drives every random choice in the tests.
 var Seed = flag.Uint64("seed", 1, "seed of the property tests")
 
-// Root returns the root of the repository, for a test in a directory directly under test/.
-func Root() string {
-	root, err := filepath.Abs(filepath.Join("..", ".."))
-	if err != nil {
-		panic(err)
+// Root returns the root of the repository: the first directory above the test's own that has the Makefile.
+func Root() string { return root }
+
+var root = func() string {
+	dir, err := os.Getwd()
+	for err == nil && dir != filepath.Dir(dir) {
+		if _, err := os.Stat(filepath.Join(dir, "Makefile")); err == nil {
+			return dir
+		}
+		dir = filepath.Dir(dir)
 	}
-	return root
-}
+	panic("the tests must run inside the repository")
+}()
 
 // Binary returns the path of a program that `make build` made.
 func Binary(name string) string { return filepath.Join(Root(), "_output", "bin", name) }

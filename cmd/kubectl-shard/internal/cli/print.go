@@ -8,7 +8,9 @@ import (
 	"strings"
 	"text/tabwriter"
 	"unicode"
+	"unicode/utf8"
 
+	"github.com/mitchellh/go-wordwrap"
 	"golang.org/x/term"
 	"sigs.k8s.io/yaml"
 )
@@ -60,7 +62,25 @@ const (
 	yellow colour = "\x1b[33m"
 )
 
+// width is that of the terminal, or 80.
+func (p *printer) width() int {
+	if p.terminal {
+		if width, _, err := term.GetSize(int(p.raw.(*os.File).Fd())); err == nil && width > 0 {
+			return width
+		}
+	}
+	return 80
+}
+
+// line prints a sentence. On a terminal it breaks between words, and indents the rest.
 func (p *printer) line(c colour, text string) {
+	if p.terminal && utf8.RuneCountInString(text) > p.width() {
+		text = strings.ReplaceAll(wordwrap.WrapString(text, uint(max(p.width()-2, 1))), "\n", "\n  ")
+	}
+	p.unbroken(c, text)
+}
+
+func (p *printer) unbroken(c colour, text string) {
 	if c != normal && os.Getenv("NO_COLOR") == "" {
 		p.control(string(c))
 		defer p.control("\x1b[0m")
@@ -73,9 +93,10 @@ type row struct {
 	cells  []string
 }
 
-func (p *printer) table(rows []row) {
+// align returns a line for each row, and the width of the longest.
+func align(rows []row, gap int) (lines []string, width int) {
 	var text strings.Builder
-	aligned := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	aligned := tabwriter.NewWriter(&text, 0, 0, gap, ' ', 0)
 	for _, r := range rows {
 		for _, cell := range r.cells {
 			fmt.Fprint(aligned, plain(cell), "\t")
@@ -83,9 +104,48 @@ func (p *printer) table(rows []row) {
 		fmt.Fprintln(aligned)
 	}
 	_ = aligned.Flush() // A strings.Builder does not fail.
-	for i, line := range strings.Split(strings.TrimSuffix(text.String(), "\n"), "\n") {
-		p.line(rows[i].colour, strings.TrimRight(line, " "))
+	for line := range strings.Lines(text.String()) {
+		line = strings.TrimRight(line, " \n")
+		lines, width = append(lines, line), max(width, utf8.RuneCountInString(line))
 	}
+	return lines, width
+}
+
+func (p *printer) table(rows []row) { p.tableWithGap(rows, 2) }
+
+func (p *printer) tableWithGap(rows []row, gap int) {
+	lines, _ := align(rows, gap)
+	for i, line := range lines {
+		p.unbroken(rows[i].colour, line)
+	}
+}
+
+const (
+	ellipsis = "…"
+	// shortestName keeps what tells the pods of a Deployment apart: the template's hash and the random part.
+	shortestName = 18
+)
+
+// narrowTable fits a table into the width. It first narrows the gaps. On a terminal it then cuts the
+// start off the longest cells of the first column.
+func (p *printer) narrowTable(rows []row) {
+	if _, width := align(rows, 2); width <= p.width() {
+		p.table(rows)
+		return
+	}
+	if _, width := align(rows, 1); width > p.width() && p.terminal {
+		longest := 0
+		for _, r := range rows {
+			longest = max(longest, utf8.RuneCountInString(r.cells[0]))
+		}
+		room := max(longest-(width-p.width()), shortestName)
+		for _, r := range rows {
+			if name := []rune(r.cells[0]); len(name) > room {
+				r.cells[0] = ellipsis + string(name[len(name)-room+1:])
+			}
+		}
+	}
+	p.tableWithGap(rows, 1)
 }
 
 // encode prints a value as "json" or "yaml".

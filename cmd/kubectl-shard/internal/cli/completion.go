@@ -35,7 +35,7 @@ func (a *app) completeResources(_ *cobra.Command, args []string, _ string) (name
 
 func (a *app) completeNames(cmd *cobra.Command, resource string) (names []string, directive cobra.ShellCompDirective) {
 	directive = cobra.ShellCompDirectiveNoFileComp
-	c, err := a.resolve(resource, false)
+	c, err := a.resolveType(resource, false)
 	if err != nil {
 		return nil, directive
 	}
@@ -62,9 +62,19 @@ func (a *app) completeContexts(*cobra.Command, []string, string) ([]string, cobr
 
 func (a *app) completeGroups(cmd *cobra.Command, _ []string, _ string) (names []string, _ cobra.ShellCompDirective) {
 	if namespace, err := a.namespace(false); err == nil {
-		groups, _ := a.groups(cmd.Context(), namespace, "")
+		groups, _ := a.groups(cmd.Context(), groupChoice{groupNamespace: namespace})
 		for _, g := range groups {
 			names = append(names, g.Name)
+		}
+	}
+	return names, cobra.ShellCompDirectiveNoFileComp
+}
+
+func (a *app) completeReplicas(cmd *cobra.Command, _ []string, _ string) (names []string, _ cobra.ShellCompDirective) {
+	groups, _ := a.groups(cmd.Context(), groupChoice{})
+	for _, g := range groups {
+		for _, r := range g.Replicas {
+			names = append(names, plain(r.Identity))
 		}
 	}
 	return names, cobra.ShellCompDirectiveNoFileComp

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -47,6 +46,7 @@ It is given work again only if no other replica can work. The drain ends when it
 func (a *app) drainCommand(drain bool, cmd *cobra.Command) *cobra.Command {
 	o := drainOptions{drain: drain}
 	cmd.Args = needs("REPLICA")
+	cmd.ValidArgsFunction = a.completeReplicas
 	cmd.RunE = func(cmd *cobra.Command, args []string) error { return a.drain(cmd.Context(), args[0], o) }
 	cmd.Flags().StringVar(&o.group, "group", "", "the replica's group, if it is in several")
 	cmd.Flags().BoolVar(&o.wait, "wait", true, "wait until the work has moved")
@@ -54,38 +54,17 @@ func (a *app) drainCommand(drain bool, cmd *cobra.Command) *cobra.Command {
 	return cmd
 }
 
-// findReplica returns the one live replica with an identity, or with a Lease of that name.
-func (a *app) findReplica(ctx context.Context, groupName, name string) (group groupstatus.Group, replica groupstatus.Replica, err error) {
+func (a *app) drain(ctx context.Context, name string, o drainOptions) error {
 	namespace, err := a.namespace(false)
 	if err != nil {
-		return group, replica, err
+		return err
 	}
-	groups, err := a.groups(ctx, namespace, groupName)
-	if err != nil {
-		return group, replica, err
-	}
-	var found []string
-	for _, g := range groups {
-		for _, r := range g.Replicas {
-			if r.Live() && (r.Identity == name || r.Lease == name) {
-				group, replica, found = g, r, append(found, r.Lease)
-			}
-		}
-	}
-	switch len(found) {
-	case 0:
-		err = fmt.Errorf("there is no live replica %q in namespace %s; `kubectl shard status -A` lists them", name, namespace)
-	case 1:
-	default:
-		err = fmt.Errorf("%q could be any of the Leases %s; name one of those, or give --group", name, strings.Join(found, ", "))
-	}
-	return group, replica, err
-}
-
-func (a *app) drain(ctx context.Context, name string, o drainOptions) error {
-	group, replica, err := a.findReplica(ctx, o.group, name)
+	group, replica, err := a.findReplica(ctx, groupChoice{o.group, namespace}, name)
 	if err != nil {
 		return err
+	}
+	if !replica.Live() {
+		return fmt.Errorf("%s is stale; its share moves by itself when its Lease expires", replica.Identity)
 	}
 	if o.drain {
 		if err := checkDrain(group, replica); err != nil {
@@ -100,7 +79,7 @@ func (a *app) drain(ctx context.Context, name string, o drainOptions) error {
 	}
 	shown := ""
 	err = wait.PollUntilContextTimeout(ctx, 300*time.Millisecond, o.timeout, true, func(context.Context) (bool, error) {
-		_, now, err := a.findReplica(ctx, group.Name, name)
+		_, now, err := a.findReplica(ctx, groupChoice{group.Name, namespace}, name)
 		if err != nil {
 			return false, err
 		}

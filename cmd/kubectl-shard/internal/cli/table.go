@@ -11,7 +11,6 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/apimachinery/pkg/watch"
-	"k8s.io/cli-runtime/pkg/printers"
 	"k8s.io/client-go/rest"
 )
 
@@ -107,31 +106,22 @@ func (t *tableSource) WatchWithContext(ctx context.Context, options metav1.ListO
 	}), nil
 }
 
-// printer prints the header once, and keeps the widths of the columns from call to call.
-func (t *tableSource) printer(out *printer, options printers.PrintOptions) func(...runtime.Object) error {
-	tablePrinter, aligned := printers.NewTablePrinter(options), printers.GetNewTabWriter(out)
-	return func(objects ...runtime.Object) error {
-		if len(objects) == 0 {
-			return nil
-		}
-		table := &metav1.Table{}
-		if columns := t.columns.Load(); columns != nil {
-			table.ColumnDefinitions = *columns
-		}
-		for _, obj := range objects {
-			cells, _ := obj.(*unstructured.Unstructured).Object[cellsField].([]any)
-			row := metav1.TableRow{Object: runtime.RawExtension{Object: obj}}
-			for _, cell := range cells {
-				if text, ok := cell.(string); ok {
-					cell = plain(text)
-				}
-				row.Cells = append(row.Cells, cell)
-			}
-			table.Rows = append(table.Rows, row)
-		}
-		if err := tablePrinter.PrintObj(table, aligned); err != nil {
-			return err
-		}
-		return aligned.Flush()
+// tableOf is the reverse of objectsOf.
+func (t *tableSource) tableOf(objects []runtime.Object) *metav1.Table {
+	table := &metav1.Table{}
+	if columns := t.columns.Load(); columns != nil {
+		table.ColumnDefinitions = *columns
 	}
+	for _, obj := range objects {
+		cells, _ := obj.(*unstructured.Unstructured).Object[cellsField].([]any)
+		row := metav1.TableRow{Object: runtime.RawExtension{Object: obj}}
+		for _, cell := range cells {
+			if text, ok := cell.(string); ok {
+				cell = plain(text)
+			}
+			row.Cells = append(row.Cells, cell)
+		}
+		table.Rows = append(table.Rows, row)
+	}
+	return table
 }

@@ -15,7 +15,10 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-type whichOptions struct{ group, groupNamespace, format string }
+type whichOptions struct {
+	groupChoice
+	format string
+}
 
 // ownership is one group's answer.
 type ownership struct {
@@ -30,16 +33,19 @@ type ownership struct {
 	Replica  string `json:"replica,omitempty"`
 	State    string `json:"state,omitempty"`
 	MovingTo string `json:"movingTo,omitempty"`
+	// Absent is set if the object does not exist, and the answer is for its name.
+	Absent bool `json:"absent,omitempty"`
 }
 
 func (a *app) whichCommand() *cobra.Command {
 	var o whichOptions
 	cmd := &cobra.Command{
-		Use:   "which RESOURCE NAME",
+		Use:   "which (TYPE NAME | TYPE/NAME)",
 		Short: "Show which replica owns an object, and why",
+		Long:  "Show which replica owns an object, and why.\n\nThe object need not exist if its group's key is its name or its namespace.",
 		Example: `  kubectl shard which bundle greeting -n shop
   kubectl shard which cm settings --group bundles --group-namespace bundle-system`,
-		Args: needs("RESOURCE", "NAME"),
+		Args: cobra.RangeArgs(1, 2),
 		ValidArgsFunction: func(cmd *cobra.Command, args []string, partial string) ([]string, cobra.ShellCompDirective) {
 			if len(args) == 1 {
 				return a.completeNames(cmd, args[0])
@@ -47,7 +53,7 @@ func (a *app) whichCommand() *cobra.Command {
 			return a.completeResources(cmd, args, partial)
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
-			owners, err := a.which(cmd.Context(), args[0], args[1], o)
+			owners, err := a.which(cmd.Context(), args, o)
 			if err != nil {
 				return err
 			}
@@ -60,58 +66,74 @@ func (a *app) whichCommand() *cobra.Command {
 			return nil
 		},
 	}
-	cmd.Flags().StringVar(&o.group, "group", "", "ask only this group (default: each that shards the resource)")
-	cmd.Flags().StringVar(&o.groupNamespace, "group-namespace", "", "the namespace of the group's Leases (default: all)")
+	o.addFlags(cmd)
 	outputFlag(cmd, &o.format, "json", "yaml")
 	return cmd
 }
 
-func (a *app) which(ctx context.Context, resource, name string, o whichOptions) (owners []ownership, err error) {
-	c, err := a.resolve(resource, false)
+func (a *app) which(ctx context.Context, args []string, o whichOptions) (owners []ownership, err error) {
+	collections, err := a.resolve(args, false)
 	if err != nil {
 		return nil, err
 	}
+	if len(collections) != 1 || collections[0].name == "" {
+		return nil, errors.New("expected RESOURCE NAME; see `kubectl shard which --help`")
+	}
+	c := collections[0]
 	client, err := dynamic.NewForConfig(c.config)
 	if err != nil {
 		return nil, err
 	}
-	obj, err := client.Resource(c.Resource).Namespace(c.namespace).Get(ctx, name, metav1.GetOptions{})
+	var obj metav1.Object
+	obj, notFound := client.Resource(c.Resource).Namespace(c.namespace).Get(ctx, c.name, metav1.GetOptions{})
+	if apierrors.IsNotFound(notFound) {
+		obj = &metav1.ObjectMeta{Namespace: c.namespace, Name: c.name}
+	} else if notFound != nil {
+		return nil, notFound
+	}
+	groups, err := a.groups(ctx, o.groupChoice)
 	if err != nil {
 		return nil, err
 	}
-	groups, err := a.groups(ctx, o.groupNamespace, o.group)
-	if apierrors.IsForbidden(err) && o.groupNamespace == "" {
-		return nil, fmt.Errorf("%w; say where the Leases are with --group-namespace", err)
-	} else if err != nil {
-		return nil, err
-	}
+	var unplaced []error
 	for _, g := range groups {
-		key := g.Resources[c.Resource.GroupResource().String()]
-		if g.Resources == nil && o.group != "" {
-			key = g.Key // The group does not say what it shards, so take the user's word.
+		key := g.KeyOf(c.resourceName())
+		if key == "" || len(g.Resources) == 0 && o.group == "" {
+			continue
 		}
-		if key != "" {
-			owner, err := ownershipIn(g, key, obj)
-			if err != nil {
-				return nil, err
-			}
-			owners = append(owners, owner)
+		locator, err := shard.NewLocator(key, g.Hash)
+		if err != nil {
+			return nil, err
 		}
+		if _, byName := locator.PointOfName(c.namespace, c.name); notFound != nil && !byName {
+			unplaced = append(unplaced, fmt.Errorf("%w, and group %s places them by %s, which a name does not give", notFound, g.Name, shortKey(key)))
+			continue
+		}
+		owner, err := ownershipIn(g, locator, obj)
+		if err != nil {
+			return nil, err
+		}
+		owner.Absent = notFound != nil
+		owners = append(owners, owner)
 	}
-	if len(owners) == 0 {
-		return nil, fmt.Errorf("no group says that it shards %s; `kubectl shard status -A` lists the groups, and --group asks one that does not say", c.Resource.GroupResource())
+	switch {
+	case len(owners) > 0:
+		for _, err := range unplaced {
+			a.noteOnce("Warning: " + err.Error())
+		}
+		return owners, nil
+	case len(unplaced) > 0:
+		return nil, errors.Join(unplaced...)
+	default:
+		return nil, errors.Join(notFound, fmt.Errorf("no group says that it shards %s; `kubectl shard status -A` lists the groups, "+
+			"and --group asks one that does not say", c.resourceName()))
 	}
-	return owners, nil
 }
 
-func ownershipIn(g groupstatus.Group, key shard.Key, obj metav1.Object) (ownership, error) {
-	locator, err := shard.NewLocator(key, g.Hash)
-	if err != nil {
-		return ownership{}, err
-	}
+func ownershipIn(g groupstatus.Group, locator shard.Locator, obj metav1.Object) (ownership, error) {
 	value, valueErr := locator.Value(obj)
 	point, pointErr := locator.Point(obj)
-	o := ownership{Group: g.Name, Namespace: g.Namespace, Key: key, Hash: g.Hash, Value: value, Point: fmt.Sprintf("0x%016x", point), Slot: slots.Of(point)}
+	o := ownership{Group: g.Name, Namespace: g.Namespace, Key: locator.Key(), Hash: g.Hash, Value: value, Point: fmt.Sprintf("0x%016x", point), Slot: slots.Of(point)}
 	for _, r := range g.Replicas {
 		if r.Owns.Points.Contains(point) && (o.Replica == "" || r.Live()) {
 			o.Replica, o.State = r.Identity, r.State
@@ -127,6 +149,9 @@ func ownershipIn(g groupstatus.Group, key shard.Key, obj metav1.Object) (ownersh
 
 func (a *app) printOwnership(o ownership) {
 	group := "group " + o.Group + " in namespace " + o.Namespace
+	if o.Absent {
+		a.out.line(yellow, "It does not exist. If it were created now:")
+	}
 	switch {
 	case o.Replica == "":
 		a.out.line(red, plain("No replica of "+group+" owns it now."))

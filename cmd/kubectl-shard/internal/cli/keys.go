@@ -9,6 +9,10 @@ import (
 
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/util/managedfields"
+	"k8s.io/client-go/discovery"
+	"k8s.io/client-go/openapi3"
 
 	"github.com/kubeshard/kubeshard/internal/capability"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -20,17 +24,24 @@ var shortKeys = map[string]shard.Key{
 	"owner.uid": shard.OwnerUID, "owner.name": shard.OwnerName, "owner.namespacedName": shard.OwnerNamespacedName,
 }
 
+// parseKey takes a key's name in any letter case. A label or a field path is taken as it is written.
 func parseKey(text string) shard.Key {
-	if label, ok := strings.CutPrefix(text, "label:"); ok {
-		return shard.Label(label)
+	switch kind, argument, hasArgument := strings.Cut(text, ":"); {
+	case hasArgument && strings.EqualFold(kind, "label"):
+		return shard.Label(argument)
+	case hasArgument && strings.EqualFold(kind, "field"):
+		return shard.Field(strings.TrimPrefix(argument, "."))
 	}
-	if path, ok := strings.CutPrefix(text, "field:"); ok {
-		return shard.Field(strings.TrimPrefix(path, "."))
-	}
-	if key, ok := shortKeys[text]; ok {
-		return key
+	for short, key := range shortKeys {
+		if strings.EqualFold(text, short) || strings.EqualFold(text, string(key)) {
+			return key
+		}
 	}
 	return shard.Key(text)
+}
+
+func describe(locator shard.Locator) string {
+	return fmt.Sprintf("%s with %s", shortKey(locator.Key()), locator.Hash())
 }
 
 // shortKey is the reverse of parseKey, for keys and for discovery's entry for labels.
@@ -66,7 +77,7 @@ func (s *selection) locator() (shard.Locator, error) {
 	if _, err := shard.NewLocator(parseKey(s.key), ""); err != nil {
 		return shard.Locator{}, fmt.Errorf("--key %q is not valid; use %s, label:KEY or field:PATH", s.key, strings.Join(slices.Sorted(maps.Keys(shortKeys)), ", "))
 	}
-	return shard.NewLocator(parseKey(s.key), shard.Hash(s.hash))
+	return shard.NewLocator(parseKey(s.key), shard.Hash(strings.ToLower(s.hash)))
 }
 
 // needsWholeObjects reports whether the key lies outside the metadata.
@@ -75,7 +86,7 @@ func needsWholeObjects(locator shard.Locator) bool {
 	return err != nil
 }
 
-// advertised returns the collection's entry in discovery, or nil. It fails if that entry lacks
+// advertised returns the collection's entry in discovery, or nil. It fails if the collection lacks
 // the key's field, which is then most likely misspelt: every object would have the empty value.
 func (a *app) advertised(ctx context.Context, c collection, locator shard.Locator) (*capability.Sharding, error) {
 	client, err := a.client()
@@ -83,14 +94,42 @@ func (a *app) advertised(ctx context.Context, c collection, locator shard.Locato
 		return nil, err
 	}
 	entries, err := capability.Discover(ctx, client.Discovery().RESTClient(), c.Resource.GroupVersion())
-	entry, ok := entries[c.Resource.Resource]
-	if !ok {
+	entry, found := entries[c.Resource.Resource]
+	switch {
+	case err != nil:
 		return nil, err
+	case !found && needsWholeObjects(locator):
+		return nil, checkField(client.Discovery(), c, strings.TrimPrefix(shortKey(locator.Key()), "field:"))
+	case !found:
+		return nil, nil
+	case needsWholeObjects(locator) && !entry.Supports(locator):
+		return nil, fmt.Errorf("%s cannot be sharded by %s; their keys are %s",
+			c.resourceName(), shortKey(locator.Key()), shortKeyList(entry.Keys))
+	default:
+		return &entry, nil
 	}
-	if needsWholeObjects(locator) && !entry.Supports(locator) {
-		return nil, fmt.Errorf("%s cannot be sharded by %s; their keys are %s", c.Resource.GroupResource(), shortKey(locator.Key()), shortKeyList(entry.Keys))
+}
+
+// checkField fails if the server's schema of the collection has no field with this path.
+func checkField(client discovery.DiscoveryInterface, c collection, path string) error {
+	document, err := openapi3.NewRoot(client.OpenAPIV3()).GVSpec(c.Resource.GroupVersion())
+	if err != nil {
+		return fmt.Errorf("reading the schema of %s, to check the field %s: %w", c.resourceName(), path, err)
 	}
-	return &entry, nil
+	converter, err := managedfields.NewTypeConverter(document.Components.Schemas, false)
+	if err != nil {
+		return err
+	}
+	// Null is a valid value of every field that exists.
+	probe := &unstructured.Unstructured{}
+	probe.SetGroupVersionKind(c.GroupVersionKind)
+	if err := unstructured.SetNestedField(probe.Object, nil, strings.Split(path, ".")...); err != nil {
+		return err
+	}
+	if _, err := converter.ObjectToTyped(probe); err != nil {
+		return fmt.Errorf("%s have no field %s; `kubectl explain %[1]s` shows their fields", c.resourceName(), path)
+	}
+	return nil
 }
 
 func shortKeyList(keys []string) string {

@@ -122,7 +122,7 @@ func (a *app) plan(ctx context.Context, resource string, o planOptions) (result 
 	if err != nil {
 		return result, err
 	}
-	c, err := a.resolve(resource, o.allNamespaces)
+	c, err := a.resolveType(resource, o.allNamespaces)
 	if err != nil {
 		return result, err
 	}
@@ -130,8 +130,8 @@ func (a *app) plan(ctx context.Context, resource string, o planOptions) (result 
 	if err != nil {
 		return result, err
 	}
-	if entry == nil && !capability.Upstream.Supports(locator) {
-		a.err.line(yellow, fmt.Sprintf("The server does not shard by %s with %s: clients would filter locally.", shortKey(locator.Key()), locator.Hash()))
+	if !a.serverFilters(ctx, entry, locator) {
+		a.noteOnce(fmt.Sprintf("Warning: the server does not shard by %s, so clients would filter locally.", describe(locator)))
 	}
 	parts, tallies := shard.All().Split(o.shards), candidates(locator, o.shards)
 	points := &histogram{counts: map[uint64]float64{}}
@@ -152,6 +152,21 @@ func (a *app) plan(ctx context.Context, resource string, o planOptions) (result 
 	}
 	result.ByLoad = points.balance(o.shards)
 	return result, nil
+}
+
+// serverFilters reports whether the server would apply a selector. entry is the collection's in discovery, or nil.
+func (a *app) serverFilters(ctx context.Context, entry *capability.Sharding, locator shard.Locator) bool {
+	if entry != nil {
+		return entry.Supports(locator)
+	}
+	if !capability.Upstream.Supports(locator) {
+		return false
+	}
+	sharding, err := a.probe(ctx)
+	if err != nil {
+		a.noteOnce("Warning: " + err.Error())
+	}
+	return sharding != "none"
 }
 
 func (a *app) count(ctx context.Context, c collection, o planOptions, parts []shard.Set, tallies []tally, points *histogram) error {

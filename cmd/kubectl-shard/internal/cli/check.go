@@ -12,7 +12,6 @@ import (
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/client-go/kubernetes"
 
 	"github.com/kubeshard/kubeshard/internal/capability"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -78,12 +77,12 @@ func (a *app) check(ctx context.Context, only []string) (result checkResult, err
 		}
 	}
 	if len(result.Resources) == 0 {
-		if result.Sharding, err = a.probe(ctx, client); err != nil {
+		if result.Sharding, err = a.probe(ctx); err != nil {
 			return result, err
 		}
 	}
 	for _, name := range only {
-		c, err := a.resolve(name, true)
+		c, err := a.resolveType(name, true)
 		if err != nil {
 			return result, err
 		}
@@ -93,10 +92,11 @@ func (a *app) check(ctx context.Context, only []string) (result checkResult, err
 }
 
 // probe asks a server that advertises nothing for a shard, and looks for the proof.
-func (a *app) probe(ctx context.Context, client kubernetes.Interface) (string, error) {
+func (a *app) probe(ctx context.Context) (string, error) {
+	client, clientErr := a.client()
 	selector, selectorErr := shard.Selector{Key: shard.UID, Ranges: shard.All()}.Text()
 	namespace, err := a.namespace(false)
-	if err := errors.Join(selectorErr, err); err != nil {
+	if err := errors.Join(clientErr, selectorErr, err); err != nil {
 		return "", err
 	}
 	options := metav1.ListOptions{ShardSelector: selector, Limit: 1}

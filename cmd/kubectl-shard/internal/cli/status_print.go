@@ -1,0 +1,140 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/duration"
+
+	"github.com/kubeshard/kubeshard/internal/groupstatus"
+	"github.com/kubeshard/kubeshard/internal/slots"
+)
+
+// maxHandoffs is how many are listed, except with -o wide.
+const maxHandoffs = 8
+
+var stateColours = map[string]colour{
+	groupstatus.Stale: red, groupstatus.Unable: red,
+	groupstatus.Joining: yellow, groupstatus.Leaving: yellow, groupstatus.Draining: yellow,
+}
+
+func (o statusOptions) printsTable() bool { return o.format == "" || o.format == "wide" }
+
+func (a *app) printStatus(groups []groupstatus.Group, o statusOptions) error {
+	if o.format == "yaml" && o.watch {
+		fmt.Fprintln(a.out, "---")
+	}
+	if !o.printsTable() {
+		return encode(a.out, o.format, map[string][]groupstatus.Group{"groups": groups})
+	}
+	if len(groups) == 0 {
+		fmt.Fprintf(a.err, "No groups found %s.\n", o.whereElse())
+	}
+	for i, g := range groups {
+		if i > 0 || o.watch && !a.out.terminal {
+			fmt.Fprintln(a.out)
+		}
+		a.printGroup(g, o.format == "wide")
+	}
+	return nil
+}
+
+func (a *app) printGroup(g groupstatus.Group, wide bool) {
+	title := "Group " + g.Name + " in namespace " + g.Namespace
+	if g.Key != "" {
+		title += fmt.Sprintf(", by %s with %s", shortKey(g.Key), g.Hash)
+	}
+	a.out.line(normal, plain(title))
+	if wide {
+		a.out.table(replicaRows(g, true))
+	} else {
+		a.out.narrowTable(replicaRows(g, false))
+	}
+	for _, r := range g.Replicas {
+		a.printNotes(r)
+	}
+	for i, h := range g.Handoffs {
+		if i == maxHandoffs && !wide {
+			a.out.line(yellow, fmt.Sprintf("And %d more handoffs", len(g.Handoffs)-i))
+			break
+		}
+		a.out.line(yellow, plain(fmt.Sprintf("Handoff: %s from %s to %s, %s", percent(h.Share), h.From, h.To, h.Phase)))
+	}
+	for _, problem := range g.Problems {
+		a.out.line(yellow, plain("Note: "+problem))
+	}
+}
+
+func replicaRows(g groupstatus.Group, wide bool) (rows []row) {
+	add := func(c colour, cells []string, wideCells ...string) {
+		if wide {
+			cells = append(cells, wideCells...)
+		}
+		rows = append(rows, row{c, cells})
+	}
+	add(normal, []string{"REPLICA", "STATE", "SHARE", "OBJECTS", "LOAD", "VERSION", "FILTER"}, "WAITING", "RENEWED", "HASH SPACE")
+	for _, r := range g.Replicas {
+		load := "-"
+		if r.Load != nil {
+			load = fmt.Sprintf("%.2g%%", 100**r.Load)
+			if *r.Load >= 0.1 {
+				load = fmt.Sprintf("%.0f%%", 100**r.Load)
+			}
+		}
+		version, filter := cmp.Or(r.Version, "-"), cmp.Or(string(r.Filtering), "-")
+		add(stateColours[r.State], []string{r.Identity, r.State, percent(r.Owns.Share), count(r.Objects), load, version, filter},
+			count(r.Waiting), age(r.Renewed)+" ago", drawSlots(r.Owns.Slots))
+	}
+	if !g.Gaps.Points.IsEmpty() {
+		add(red, []string{"(nobody)", "gap", percent(g.Gaps.Share), "", "", "", ""}, "", "", drawSlots(g.Gaps.Slots))
+	}
+	return rows
+}
+
+func count(n *int) string {
+	if n == nil {
+		return "-"
+	}
+	return strconv.Itoa(*n)
+}
+
+func age(t time.Time) string { return duration.HumanDuration(max(0, time.Since(t))) }
+
+func (a *app) printNotes(r groupstatus.Replica) {
+	switch {
+	case r.State == groupstatus.Stale:
+		a.out.line(red, plain(r.Identity+" last renewed its Lease "+age(r.Renewed)+" ago"))
+	case r.State == groupstatus.Unable:
+		a.out.line(red, plain(r.Identity+" is unable to work: "+r.Reason))
+	case r.State == groupstatus.Standby:
+		a.out.line(yellow, plain(r.Identity+" is standing by: "+r.Reason))
+	case r.HotKey != "":
+		a.out.line(yellow, plain(fmt.Sprintf("Hot key: %q, on %s, is too much to share a replica", r.HotKey, r.Identity)))
+	}
+	if r.Pool != "" {
+		a.out.line(normal, plain(r.Identity+" is in the pool "+r.Pool))
+	}
+}
+
+func drawSlots(set slots.Set) string {
+	const width, each = 32, slots.Count / 32
+	var counts [width]int
+	for slot := range set.All() {
+		counts[slot/each]++
+	}
+	var line strings.Builder
+	for _, count := range counts {
+		switch count {
+		case 0:
+			line.WriteString("·")
+		case each:
+			line.WriteString("█")
+		default:
+			line.WriteString("▒")
+		}
+	}
+	return line.String()
+}

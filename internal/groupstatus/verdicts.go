@@ -1,0 +1,51 @@
+package groupstatus
+
+import "fmt"
+
+// Fault returns the first thing that is wrong with the group, or "". A handoff makes a brief gap, which counts.
+func (g Group) Fault() string {
+	for _, r := range g.Replicas {
+		if r.State == Stale || r.State == Unable {
+			return r.Identity + " is " + r.State
+		}
+	}
+	switch {
+	case len(g.Problems) > 0:
+		return g.Problems[0]
+	case !g.Gaps.Points.IsEmpty():
+		return fmt.Sprintf("%.3g%% has no worker", 100*g.Gaps.Share)
+	default:
+		return ""
+	}
+}
+
+// Unsettled says what is still changing, or returns "". Unless replicas is 0, that many must be active.
+func (g Group) Unsettled(replicas int) string {
+	active := 0
+	for _, r := range g.Replicas {
+		switch r.State {
+		case Active:
+			active++
+		case Standby, Drained, Left:
+		default:
+			return r.Identity + " is " + r.State
+		}
+	}
+	switch {
+	case !g.Gaps.Points.IsEmpty():
+		return "some ranges have no worker"
+	case replicas != 0 && active != replicas:
+		return fmt.Sprintf("%d of %d replicas are active", active, replicas)
+	}
+	for _, r := range g.Replicas {
+		if r.Live() && !r.HasItsShare() {
+			return "ranges are moving"
+		}
+	}
+	for _, r := range g.Replicas {
+		if r.Live() && r.report != nil && !r.hasCurrentReport() {
+			return "replicas are counting their objects"
+		}
+	}
+	return ""
+}
