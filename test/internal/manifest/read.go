@@ -15,6 +15,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
 	utilerrors "k8s.io/apimachinery/pkg/util/errors"
 	"k8s.io/cli-runtime/pkg/resource"
 	"sigs.k8s.io/kustomize/api/konfig"
@@ -131,27 +132,41 @@ func Parse(name string, data []byte) ([]Object, error) {
 }
 
 func newBuilder() *resource.Builder {
-	return resource.NewLocalBuilder().Unstructured().ContinueOnError().Flatten()
+	return resource.NewLocalBuilder().Unstructured().ContinueOnError()
 }
 
 func build(builder *resource.Builder) (objects []Object, err error) {
 	err = builder.Do().Visit(func(info *resource.Info, _ error) error {
-		o := Object{Unstructured: info.Object.(*unstructured.Unstructured), Source: info.Source}
-		switch {
-		case o.GetAPIVersion() == "" || o.GetKind() == "":
-			return fmt.Errorf("%s: apiVersion or kind is missing from the object %.100q", o.Source, o.GetName())
-		case o.GetName() == "":
-			return fmt.Errorf("%s: metadata.name is missing from an object of the kind %.60q", o.Source, o.GetKind())
-		}
-		// `kubectl get` saves these, and only a server may set them.
-		for _, field := range []string{"uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"} {
-			unstructured.RemoveNestedField(o.Object, "metadata", field)
-		}
-		objects = append(objects, o)
-		return nil
+		more, err := objectsIn(info.Object.(runtime.Unstructured), info.Source)
+		objects = append(objects, more...)
+		return err
 	})
 	if several := utilerrors.Aggregate(nil); errors.As(err, &several) {
 		err = errors.Join(utilerrors.Flatten(several).Errors()...) // That gives each a line.
 	}
 	return objects, err
+}
+
+// objectsIn unpacks lists. The builder's Flatten would fail at a list within a list.
+func objectsIn(document runtime.Unstructured, source string) (objects []Object, err error) {
+	if document.IsList() {
+		err = document.EachListItem(func(item runtime.Object) error {
+			more, err := objectsIn(item.(runtime.Unstructured), source)
+			objects = append(objects, more...)
+			return err
+		})
+		return objects, err
+	}
+	o := Object{Unstructured: &unstructured.Unstructured{Object: document.UnstructuredContent()}, Source: source}
+	switch {
+	case o.GetAPIVersion() == "" || o.GetKind() == "":
+		return nil, fmt.Errorf("%s: apiVersion or kind is missing from the object %.100q", source, o.GetName())
+	case o.GetName() == "":
+		return nil, fmt.Errorf("%s: metadata.name is missing from an object of the kind %.60q", source, o.GetKind())
+	}
+	// `kubectl get` saves these, and only a server may set them.
+	for _, field := range []string{"uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"} {
+		unstructured.RemoveNestedField(o.Object, "metadata", field)
+	}
+	return []Object{o}, nil
 }
