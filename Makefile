@@ -23,15 +23,15 @@ RACE_TEST := $(if $(RACE),CGO_ENABLED=1 go test -race,go test) -vet=off -timeout
 OWN_PACKAGES = $$(cd $(CURDIR) && $(FORK) packages own)
 
 # server-ldflags stamps /version. The arguments are a suffix for the release, and a commit.
-server-ldflags = -s -w $$(v=$$($(FORK) version); minor=$${v\#v1.}; for p in k8s.io/component-base/version k8s.io/client-go/pkg/version; do \
-	echo "-X $$p.gitVersion=$$v$(1) -X $$p.gitMajor=1 -X $$p.gitMinor=$${minor%%.*} -X $$p.gitCommit=$(2)"; done)
+server-ldflags = $$($(FORK) ldflags '$(1)' "$(2)")
 
 EXAMPLE_LDFLAGS := -ldflags '-s -w -X main.version=$(RELEASE)'
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: help build server clients replica stock kubectl envtest install dist up demo \
-	test test-unit test-integration test-upstream test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
+	test test-unit test-integration test-upstream test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-series \
+	fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -46,7 +46,7 @@ clients:
 	$(CROSS) go build -ldflags '-s -w' -o $(BIN)/ ./cmd/kubectl-shard
 	cp cmd/kubectl-shard/kubectl_complete-shard $(BIN)/
 	$(CROSS) go build $(EXAMPLE_LDFLAGS) -o $(BIN)/example-controller ./examples/controller
-	$(CROSS) go build -C test -ldflags '-s -w' -o $(BIN)/ ./cmd/kubeshard-up
+	$(CROSS) go build -C devcluster -ldflags '-s -w' -o $(BIN)/ ./cmd/kubeshard-up
 
 replica: $(RELEASED)/go.mod
 	go build -C test -ldflags '-s -w' -o $(TOOLS)/ ./cmd/replica
@@ -94,16 +94,17 @@ test: test-unit test-integration ## Unit and integration tests
 test-unit: controllers-workspace
 	$(RACE_TEST) $$(go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /simulation$$)
 	go test -vet=off ./internal/simulation
+	go test -C devcluster -vet=off ./...
 	$(IN_WORKSPACE) go test -C controllers -vet=off ./...
-	cd $(TREE) && $(RACE_TEST) -run '^(Test|Fuzz)Shard' $$(for p in $(OWN_PACKAGES); do grep -qs '^func \(Test\|Fuzz\)Shard' $$p/*_test.go && echo $$p; done)
+	cd $(TREE) && $(RACE_TEST) -run '^(Test|Fuzz)Shard' $$(cd $(CURDIR) && $(FORK) packages tested)
 
 # One package at a time: the tests of Leases need their share of the processor.
 test-integration: build replica
-	cd test && $(RACE_TEST) -count=1 -parallel 4 -timeout 20m ./library $(ARGS)
+	cd test && $(RACE_TEST) -count=1 -parallel 4 -timeout 20m ./integration/library $(ARGS)
 	go test -C test -vet=off -count=1 -p 1 -timeout 20m $$(go list -C test ./... | grep -v /library$$) $(ARGS)
 
 test-robustness: build stock replica ## The long runs: stock servers, 200 faults, 1,024 watchers
-	cd test && $(RACE_TEST) -count=1 -parallel 4 -timeout 30m ./library -stock -epochs 30 -programs 40 $(ARGS)
+	cd test && $(RACE_TEST) -count=1 -parallel 4 -timeout 30m ./integration/library -stock -epochs 30 -programs 40 $(ARGS)
 	go test -C test -vet=off -count=1 -timeout 60m -v ./robustness -faults 200 -load 10m $(ARGS)
 
 test-simulation: ## The coordinator through a million simulated faults, and with bugs planted in it
@@ -120,7 +121,7 @@ test-compat: build ## The library with client-go v0.36 and v0.38
 	export GOTOOLCHAIN=go1.27.3; $(call compat,v0.38.0,clientgo38)
 
 test-tools: build stock kubectl envtest ## The plugin and --apply beside a real kubectl, a stock server, and envtest
-	go test -C test -vet=off -count=1 ./integration -run 'Plugin|Apply|Envtest' -tools $(ARGS)
+	go test -C test -vet=off -count=1 ./integration/commands -run 'Plugin|Apply|Envtest' -tools $(ARGS)
 
 PROMTOOL ?= promtool
 test-alerts: ## The alert rules, in Prometheus' own rule engine (needs promtool)
@@ -134,6 +135,10 @@ test-upstream: envtest ## Upstream's own tests of what we patch
 	cd $(TREE) && go test -vet=off -timeout 30m $$(cd $(CURDIR) && $(FORK) packages patched)
 	cd $(TREE) && PATH="$(CURDIR)/_output/envtest:$$PATH" go test -vet=off -timeout 30m -run Shard ./test/integration/apiserver
 
+SERIES_PACKAGES ?= ./cmd/kube-apiserver
+test-series: fork ## Compile the exported series at each patch, with its tests
+	@$(FORK) steps $(SERIES_PACKAGES)
+
 include hack/kind/kind.mk
 include controllers/controllers.mk
 
@@ -144,7 +149,7 @@ fuzz: assemble ## Fuzz each parser, and the selector's and the encoder against u
 	go test -run '^$$' -fuzz FuzzParse $(FUZZ) ./internal/keyspace
 	go test -run '^$$' -fuzz FuzzText $(FUZZ) ./internal/slots
 	go test -run '^$$' -fuzz FuzzText $(FUZZ) ./internal/leases
-	go test -C test -run '^$$' -fuzz FuzzParse $(FUZZ) ./internal/manifest
+	go test -C devcluster -run '^$$' -fuzz FuzzParse $(FUZZ) ./manifest
 	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardselector
 	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardwire
 
@@ -156,6 +161,7 @@ verify: vet lint apidiff test-alerts ## Linter, vet, the released Go API, the al
 	diff _output/example/api/zz_generated.deepcopy.go examples/controller/api/zz_generated.deepcopy.go
 	diff _output/example/manifests/crd.yaml examples/controller/manifests/crd.yaml
 	go mod tidy -diff
+	go mod tidy -C devcluster -diff
 	go mod tidy -C test -diff
 	go mod tidy -C examples/kube-state-metrics -diff
 	$(FORK) verify
@@ -164,6 +170,7 @@ vet: controllers-workspace
 	go vet ./...
 	$(IN_WORKSPACE) go vet -C controllers ./...
 	go vet -C examples/kube-state-metrics ./...
+	go vet -C devcluster ./...
 	go vet -C test -tags e2e ./...
 	cd $(TREE) && go vet $(OWN_PACKAGES)
 
@@ -175,6 +182,7 @@ lint: controllers-workspace $(LINT)
 	$(LINT) run ./...
 	cd controllers && $(IN_WORKSPACE) $(LINT) run ./...
 	cd examples/kube-state-metrics && $(LINT) run ./...
+	cd devcluster && $(LINT) run ./...
 	cd test && $(LINT) run --build-tags e2e ./...
 	git -C $(TREE) diff --diff-filter=A upstream HEAD > _output/own-files.diff
 	cd $(TREE) && $(LINT) run --config $(CURDIR)/.golangci.yml --new-from-patch $(CURDIR)/_output/own-files.diff $(OWN_PACKAGES)
@@ -227,4 +235,4 @@ generate: fork ## Run upstream's generators and save their output (needs protoc)
 	@$(FORK) generate
 
 clean: ## Remove what was built, keeping the tree and the local cluster's data
-	rm -rf $(BIN) $(TOOLS) _output/stock _output/export _output/bench _output/envtest _output/dist _output/compat $(IMAGES)
+	rm -rf $(BIN) $(TOOLS) _output/stock _output/steps _output/export _output/bench _output/envtest _output/dist _output/compat $(IMAGES)

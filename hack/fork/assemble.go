@@ -79,7 +79,8 @@ func (f *fork) requireNoEdits(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if edits = append(edits, commits...); len(edits) > 0 {
+	edits = append(edits, commits...)
+	if len(edits) > 0 {
 		return fmt.Errorf("_output/kubernetes has unsaved edits:\n  %s\nSave them with `make refresh`, or drop them with `make reset`", strings.Join(edits, "\n  "))
 	}
 	return nil
@@ -191,33 +192,6 @@ func explainFailedPatch(name, patch string, err error) error {
 	return fmt.Errorf("%s does not apply: %w", name, err)
 }
 
-// export writes the series, with our files as its first patch, for git am.
-func (f *fork) export(ctx context.Context, dir string) error {
-	if err := f.assembleWithoutEdits(ctx); err != nil {
-		return err
-	}
-	patches, err := f.formatPatches(ctx, upstreamRef, "HEAD")
-	if err != nil {
-		return err
-	}
-	stale, err := filepath.Glob(filepath.Join(dir, "[0-9][0-9][0-9][0-9]-*.patch"))
-	if err != nil {
-		return err
-	}
-	for _, name := range stale {
-		if err := os.Remove(name); err != nil {
-			return err
-		}
-	}
-	for name, content := range patches {
-		if err := writeFile(filepath.Join(dir, name), content); err != nil {
-			return err
-		}
-	}
-	f.logf("Wrote %d patches. In a Kubernetes checkout, run: git am %s/*.patch", len(patches), dir)
-	return nil
-}
-
 // formatPatches renders the commits after from, by file name.
 func (f *fork) formatPatches(ctx context.Context, from, to string) (sources, error) {
 	dir, err := os.MkdirTemp("", "kubeshard-patches")
@@ -238,21 +212,4 @@ func (f *fork) formatPatches(ctx context.Context, from, to string) (sources, err
 		patches[filepath.Base(file)] = string(data)
 	}
 	return patches, nil
-}
-
-// packages lists, relative to the tree, the Go packages that hold our files or patched ones.
-func (f *fork) packages(ctx context.Context, own bool) ([]string, error) {
-	filter := "M"
-	if own {
-		filter = "A"
-	}
-	files, err := f.tree.changed(ctx, upstreamRef, "HEAD", filter)
-	var packages []string
-	for _, file := range files {
-		if strings.HasSuffix(file, ".go") {
-			packages = append(packages, "./"+path.Dir(file))
-		}
-	}
-	slices.Sort(packages)
-	return slices.Compact(packages), err
 }

@@ -20,7 +20,7 @@ const (
 	upstreamRef  = "refs/tags/upstream"
 	assembledRef = "refs/tags/assembled" // the commit that staging/ describes
 	filesSubject = "Add the sharding implementation"
-	filesMessage = filesSubject + "\n\nThese files are new. The patches that follow hook them into existing code,\nand the series compiles once all of them are applied.\n"
+	filesMessage = filesSubject + "\n\nThese files are new. The patches that follow hook them into existing code.\n"
 	patchDir     = "staging/patches"
 	workSum      = "go.work.sum" // The go command may add to it, which is nobody's edit.
 )

@@ -26,6 +26,9 @@ func fakeUpstream(_ context.Context, staging, dir string) error {
 		}
 		fmt.Fprintln(&text, line)
 	}
+	if err := writeFile(filepath.Join(dir, licenceHeader), "// Licence\n"); err != nil {
+		return err
+	}
 	if err := writeFile(filepath.Join(dir, "cmd/main.go"), text.String()); err != nil {
 		return err
 	}
@@ -175,21 +178,6 @@ func TestVerifyNoticesAHandEditedPatch(t *testing.T) {
 	f.edit("staging/patches/0002-Second.patch", "+twenty", "+twenty\r")
 	f.ok(f.assemble(t.Context(), keepEdits))
 	f.fails(f.verifySeries(t.Context()), "0002-Second.patch")
-}
-
-func TestExportAppliesToAPlainCheckout(t *testing.T) {
-	f := newFixture(t)
-	series, checkout := t.TempDir(), repository{dir: t.TempDir()}
-	f.ok(f.export(t.Context(), series))
-	patches, err := filepath.Glob(filepath.Join(series, "*"))
-	f.ok(err)
-	f.ok(fakeUpstream(t.Context(), f.staging, checkout.dir))
-	f.ok(checkout.script(t.Context(), []string{"init"}, []string{"add", "."}, []string{"commit", "-m", "upstream"}, append([]string{"am"}, patches...)))
-	got, err := checkout.git(t.Context(), "rev-parse", "HEAD^{tree}")
-	f.ok(err)
-	if want, err := f.tree.git(t.Context(), "rev-parse", "HEAD^{tree}"); err != nil || got != want {
-		t.Errorf("the checkout is tree %s, want %s (%v)", got, want, err)
-	}
 }
 
 func TestChecksumMustBePinned(t *testing.T) {

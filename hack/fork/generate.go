@@ -16,9 +16,10 @@ import (
 const (
 	// generatedPatch starts the subject of the patch that holds the generators' output.
 	generatedPatch   = "Regenerate"
-	generatedMessage = generatedPatch + " code for the API and gate changes\n\nWritten by `make generate`. Do not edit: run it again.\n"
-	metaPackage      = "k8s.io/apimachinery/pkg/apis/meta/v1"
-	boilerplate      = "hack/boilerplate/boilerplate.generatego.txt"
+	generatedMessage = generatedPatch + " code for the API and gate changes\n\n" +
+		"Written by `make generate`. Do not edit: run it again.\n\nStatus: for upstream\n"
+	metaPackage = "k8s.io/apimachinery/pkg/apis/meta/v1"
+	boilerplate = "hack/boilerplate/boilerplate.generatego.txt"
 )
 
 // apiPackages are the packages whose API types the series changes.
@@ -35,7 +36,7 @@ func (f *fork) generate(ctx context.Context) error {
 	return f.refresh(ctx, generatedPatch)
 }
 
-// verify checks that refresh and generate would change nothing.
+// verify checks that refresh and generate would change nothing, and that the series can be exported.
 func (f *fork) verify(ctx context.Context) error {
 	if err := f.assembleWithoutEdits(ctx); err != nil {
 		return err
@@ -46,6 +47,9 @@ func (f *fork) verify(ctx context.Context) error {
 	if stale, err := f.tree.lines(ctx, "status", "--porcelain"); err != nil || len(stale) > 0 {
 		err = errors.Join(err, f.discardGenerated(ctx))
 		return errors.Join(fmt.Errorf("generated code is out of date; run `make generate`:\n%s", strings.Join(stale, "\n")), err)
+	}
+	if _, err := f.planSteps(ctx); err != nil {
+		return err
 	}
 	return f.verifySeries(ctx)
 }
@@ -76,9 +80,16 @@ type generators struct {
 	bin  string
 }
 
-func (f *fork) runGenerators(ctx context.Context) error {
+func requireProtoc() error {
 	if _, err := exec.LookPath("protoc"); err != nil {
 		return errors.New("the generators need protoc; on Debian, install protobuf-compiler")
+	}
+	return nil
+}
+
+func (f *fork) runGenerators(ctx context.Context) error {
+	if err := requireProtoc(); err != nil {
+		return err
 	}
 	g := generators{tree: f.tree, bin: filepath.Join(f.output, "tools")}
 	for _, step := range []struct {

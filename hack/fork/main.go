@@ -18,11 +18,13 @@ const usage = `usage: fork COMMAND
   reset                 the same, discarding edits in the tree
   refresh [-patch TEXT] save the tree's edits to staging/
   export DIR            write a series for git am in a Kubernetes checkout
+  steps [PACKAGE...]    compile what each exported patch changes, and these packages, at that patch
   rebase VERSION        move to another release; with "", go on after a conflict
   stock                 lay out unpatched upstream in _output/stock
   generate              run upstream's code generators in the tree, and refresh
   verify                fail unless the series and generated code are up to date
-  packages own|patched  print the Go packages with files of ours, or with patched files
+  packages KIND         print the Go packages with files of ours (own), tests of ours (tested), or edits (patched)
+  ldflags SUFFIX COMMIT print the linker flags that stamp a program's version
   version               print the pinned Kubernetes version`
 
 func main() {
@@ -54,13 +56,22 @@ func run(ctx context.Context, args []string) error {
 		return f.refresh(ctx, *patch)
 	case command == "export" && len(args) == 1:
 		return f.export(ctx, args[0])
+	case command == "steps":
+		return f.buildSteps(ctx, args)
 	case command == "rebase" && len(args) == 1:
+		if err := requireProtoc(); err != nil {
+			return err
+		}
 		return f.rebase(ctx, args[0], downloadPin, f.runGenerators)
-	case command == "packages" && len(args) == 1 && (args[0] == "own" || args[0] == "patched"):
-		packages, err := f.packages(ctx, args[0] == "own")
+	case command == "packages" && len(args) == 1:
+		packages, err := f.packages(ctx, args[0])
 		for _, p := range packages {
 			fmt.Println(p)
 		}
+		return err
+	case command == "ldflags" && len(args) == 2:
+		version, err := pinnedVersion(ctx, f.staging)
+		fmt.Println(linkerFlags(version, args[0], args[1]))
 		return err
 	case len(args) > 0:
 		return errors.New(usage)

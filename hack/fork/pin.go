@@ -32,7 +32,8 @@ func downloadPin(ctx context.Context, version, staging, dir string) error {
 			libraries = append(libraries, module{Path: r.Old.Path, Version: "v0" + strings.TrimPrefix(version, "v1")})
 		}
 	}
-	if libraries, err = download(ctx, libraries); err != nil {
+	libraries, err = download(ctx, libraries)
+	if err != nil {
 		return err
 	}
 	model, err := os.ReadFile(filepath.Join(staging, "go.mod"))

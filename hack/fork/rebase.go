@@ -23,7 +23,8 @@ func (f *fork) rebase(ctx context.Context, version string, pin pinSource, genera
 		return err
 	}
 	if was.RebasingTo == "" {
-		if was, err = f.prepareRebase(ctx, version, pin); err != nil {
+		was, err = f.prepareRebase(ctx, version, pin)
+		if err != nil {
 			return err
 		}
 	} else if version != "" && version != was.RebasingTo {

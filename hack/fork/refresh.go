@@ -176,12 +176,20 @@ func replay(ctx context.Context, scratch repository, p *patch, parent, working s
 	if _, err := scratch.git(ctx, "diff-index", "--cached", "--quiet", parent); err == nil {
 		return parent, nil // The edits undid the whole patch.
 	}
-	details, err := scratch.git(ctx, "log", "-1", "--format=GIT_AUTHOR_NAME=%an%x00GIT_AUTHOR_EMAIL=%ae%x00GIT_AUTHOR_DATE=%aI%x00%B", p.commit)
+	author, err := authorOf(ctx, scratch, p.commit)
 	if err != nil {
 		return "", err
 	}
-	fields := strings.SplitN(details, "\x00", 4)
-	return commitIndex(ctx, scratch.with(fields[:3]...), parent, fields[3])
+	message, err := scratch.git(ctx, "log", "-1", "--format=%B", p.commit)
+	if err != nil {
+		return "", err
+	}
+	return commitIndex(ctx, scratch.with(author...), parent, message)
+}
+
+// authorOf returns the environment in which git gives a new commit the same author and date.
+func authorOf(ctx context.Context, r repository, commit string) ([]string, error) {
+	return r.lines(ctx, "log", "-1", "--format=GIT_AUTHOR_NAME=%an%nGIT_AUTHOR_EMAIL=%ae%nGIT_AUTHOR_DATE=%aI", commit)
 }
 
 func applyDiff(ctx context.Context, scratch repository, from, to string, files []string) error {

@@ -96,7 +96,8 @@ func (a *division) give(r slots.Run, to int) {
 	}
 	moved.AddRun(r)
 	*a.set(from), a.sets[to] = a.set(from).Minus(moved), a.sets[to].Or(moved)
-	if a.sizes[to] += r.Len(); from != nobody {
+	a.sizes[to] += r.Len()
+	if from != nobody {
 		a.sizes[from] -= r.Len()
 	}
 }

@@ -30,7 +30,8 @@ func aged(m leases.Memory, by time.Duration) leases.Memory {
 	}
 	var crashes []leases.Crashes
 	for _, c := range m.Crashes {
-		if c.For -= by; c.For > 0 {
+		c.For -= by
+		if c.For > 0 {
 			crashes = append(crashes, c)
 		}
 	}

@@ -17,11 +17,12 @@ import (
 	"fmt"
 	"sync"
 
-	metainternalversion "k8s.io/apimachinery/pkg/apis/meta/internalversion"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 
+	"github.com/kubeshard/kubeshard/internal/relay"
+	"github.com/kubeshard/kubeshard/internal/source"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -44,7 +45,7 @@ type Consumer struct {
 // Feed lists and watches for one Reflector.
 type Feed struct {
 	Consumer
-	source *Source
+	source *source.Source
 	state  state // belongs to the List or the Watch that is running
 	poke   chan struct{}
 	errMu  sync.Mutex
@@ -64,8 +65,8 @@ type Feed struct {
 }
 
 // New returns a feed of no ranges.
-func New(source *Source, consumer Consumer) *Feed {
-	return &Feed{Consumer: consumer, source: source, poke: make(chan struct{}, 1), changed: make(chan struct{}), asked: 1}
+func New(from *source.Source, consumer Consumer) *Feed {
+	return &Feed{Consumer: consumer, source: from, poke: make(chan struct{}, 1), changed: make(chan struct{}), asked: 1}
 }
 
 // update changes the shared fields and wakes those who wait for them.
@@ -165,7 +166,8 @@ func (f *Feed) ListWithContext(ctx context.Context, _ metav1.ListOptions) (runti
 	var result listing
 	if !ranges.IsEmpty() {
 		var err error
-		if result, err = f.list(ctx, ranges, true); err != nil {
+		result, err = f.list(ctx, ranges, true)
+		if err != nil {
 			f.health.failed(err)
 			return nil, err
 		}
@@ -175,14 +177,14 @@ func (f *Feed) ListWithContext(ctx context.Context, _ metav1.ListOptions) (runti
 		f.synced, f.position = shard.None(), result.resourceVersion
 	})
 	f.state.restart(ranges, result.resourceVersion)
-	list := &metainternalversion.List{ListMeta: metav1.ListMeta{ResourceVersion: result.resourceVersion}}
+	var objects []runtime.Object
 	for _, item := range result.items {
 		if ranges.Contains(item.Point) {
-			list.Items = append(list.Items, item.Object)
+			objects = append(objects, item.Object)
 			f.remember(item)
 		}
 	}
-	return list, nil
+	return relay.List(objects, result.resourceVersion), nil
 }
 
 // WatchWithContext goes on from where the list or the last watch ended, whatever the options say.
@@ -196,4 +198,4 @@ func (f *Feed) WatchWithContext(ctx context.Context, _ metav1.ListOptions) (watc
 }
 
 // FiltersLocally reports whether the latest response had to be filtered in this process.
-func (f *Feed) FiltersLocally() bool { return f.source.ignoresSelectors.Load() }
+func (f *Feed) FiltersLocally() bool { return f.source.FiltersLocally() }

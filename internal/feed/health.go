@@ -83,7 +83,7 @@ func (f *Feed) Check(ctx context.Context) error {
 func (f *Feed) probe(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	if _, err := f.source.peek(ctx); err != nil {
+	if _, err := f.source.Peek(ctx); err != nil {
 		return fmt.Errorf("failed to list %s: %w", f.source.Resource.GroupResource(), err)
 	}
 	f.health.mu.Lock()

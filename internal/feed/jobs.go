@@ -9,6 +9,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/kubeshard/kubeshard/internal/relay"
+	"github.com/kubeshard/kubeshard/internal/source"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -41,19 +43,19 @@ type job struct {
 }
 
 type listing struct {
-	items           []Item
+	items           []source.Item
 	resourceVersion string
 	// changesOnly is set if there are no items, but every event between the watch's position and resourceVersion.
 	changesOnly bool
-	events      []change
+	events      []source.Change
 }
 
 // list reads ranges once, keeping the objects or only what is known about them.
 func (f *Feed) list(ctx context.Context, ranges shard.Set, withObjects bool) (result listing, err error) {
-	collect := func(page Page) error {
+	collect := func(page source.Page) error {
 		result.resourceVersion = page.ResourceVersion
 		for _, item := range page.Items {
-			if item.Revision > parseRevision(page.ResourceVersion) {
+			if item.Revision > source.ParseRevision(page.ResourceVersion) {
 				item.Revision = 0 // A fake client's objects have whatever version a test gave them.
 			}
 			if !withObjects {
@@ -65,11 +67,11 @@ func (f *Feed) list(ctx context.Context, ranges shard.Set, withObjects bool) (re
 		}
 		return nil
 	}
-	err = f.source.list(ctx, ranges, pageSize, collect)
+	err = f.source.List(ctx, ranges, source.PageSize, collect)
 	if apierrors.IsResourceExpired(err) {
 		// The pages took longer than the server keeps history, and would again.
 		result = listing{}
-		err = f.source.list(ctx, ranges, 0, collect)
+		err = f.source.List(ctx, ranges, 0, collect)
 	}
 	if err != nil {
 		return result, fmt.Errorf("failed to list %s: %w", f.source.Resource.GroupResource(), err)
@@ -86,7 +88,7 @@ func (j *job) narrow(ranges shard.Set) {
 	}
 	j.ranges, j.need, j.stale = j.ranges.Intersect(ranges), 0, nil
 	if j.listed != nil {
-		j.listed.items = slices.DeleteFunc(j.listed.items, func(item Item) bool { return !j.ranges.Contains(item.Point) })
+		j.listed.items = slices.DeleteFunc(j.listed.items, func(item source.Item) bool { return !j.ranges.Contains(item.Point) })
 		for _, item := range j.listed.items {
 			j.need = max(j.need, item.Revision)
 		}
@@ -107,8 +109,9 @@ func (l *loop) startFetch(ctx context.Context) {
 	mayProbe, from := l.fetching.kind == catchUp && l.resumable && !l.fetching.replaced, l.resourceVersion
 	l.fetch = startTask(ctx, func(ctx context.Context) *listing {
 		if mayProbe {
-			if changes := l.changesSince(ctx, ranges, from); changes != nil {
-				return changes
+			reached := func() uint64 { return source.ParseRevision(l.ResourceVersion()) }
+			if changes := l.source.ChangesSince(ctx, ranges, from, reached); changes != nil {
+				return &listing{resourceVersion: changes.ResourceVersion, changesOnly: true, events: changes.Events}
 			}
 		}
 		for failures := 0; pause(ctx, failures); failures++ {
@@ -137,7 +140,7 @@ func (l *loop) finishFetch(ctx context.Context, result *listing) error {
 	if result == nil {
 		return ctx.Err()
 	}
-	if isOpaque(result.resourceVersion) && j.kind != relist && !j.replaced {
+	if source.IsOpaque(result.resourceVersion) && j.kind != relist && !j.replaced {
 		l.startOver() // The list cannot be compared with the watch, so only a new start is known to be as recent.
 		return nil
 	}
@@ -146,7 +149,7 @@ func (l *loop) finishFetch(ctx context.Context, result *listing) error {
 		l.needChanges(j, result)
 		return nil
 	}
-	result.items = slices.DeleteFunc(result.items, func(item Item) bool { return !j.ranges.Contains(item.Point) })
+	result.items = slices.DeleteFunc(result.items, func(item source.Item) bool { return !j.ranges.Contains(item.Point) })
 	if j.kind == relist {
 		if err := l.replace(ctx, result); err != nil {
 			return err
@@ -175,7 +178,7 @@ func (l *loop) replace(ctx context.Context, result *listing) error {
 	}
 	for name, item := range l.known {
 		if uid, listed := uids[name]; !listed || uid != item.UID {
-			if err := l.remove(ctx, item, l.lastState(item, Vanished)); err != nil {
+			if err := l.remove(ctx, item, l.lastState(item, relay.Vanished)); err != nil {
 				return err
 			}
 		}
@@ -203,7 +206,7 @@ func (l *loop) caughtUp(j *job) bool {
 	if j.listed == nil || l.revision < j.need {
 		return false
 	}
-	listedAt := parseRevision(j.listed.resourceVersion)
+	listedAt := source.ParseRevision(j.listed.resourceVersion)
 	if l.revision >= listedAt || j.listed.changesOnly {
 		return true
 	}
@@ -266,4 +269,23 @@ func (l *loop) settle(ctx context.Context) error {
 		}
 	})
 	return nil
+}
+
+// needChanges makes a job wait for the last of the changes that concern its ranges. The feed's own watch brings each of those.
+func (l *loop) needChanges(j *job, changes *listing) {
+	inRanges := map[cache.ObjectName]bool{}
+	for _, item := range changes.events {
+		was, changed := inRanges[item.Name]
+		if old, known := l.known[item.Name]; !changed && known {
+			was = j.ranges.Contains(old.Point) && old.Revision < item.Revision
+		}
+		// An object whose key has changed may have left the ranges with this event.
+		is := j.ranges.Contains(item.Point)
+		inRanges[item.Name] = is && !item.Deleted
+		if was || is {
+			j.need = item.Revision
+		}
+	}
+	changes.events = nil
+	j.listed = changes
 }

@@ -7,19 +7,19 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
 
-	"github.com/kubeshard/kubeshard/internal/keyspace"
+	"github.com/kubeshard/kubeshard/internal/relay"
+	"github.com/kubeshard/kubeshard/internal/source"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
 // state is what the consumer has been given.
 type state struct {
 	held  shard.Set
-	known map[cache.ObjectName]Item
-	blank runtime.Object // an empty object of the consumer's type
+	known map[cache.ObjectName]source.Item
+	maker relay.Maker
 	jobs  []*job
 
 	// While resumable, every event in held up to the revision has been applied.
@@ -35,8 +35,8 @@ func (s *state) restart(ranges shard.Set, resourceVersion string) {
 	// Those who wait to catch up must not be forgotten.
 	jobs := slices.DeleteFunc(s.jobs, func(j *job) bool { return j.kind != catchUp })
 	*s = state{
-		held: ranges, known: map[cache.ObjectName]Item{}, jobs: jobs, dirty: true,
-		resumable: !ranges.IsEmpty(), resourceVersion: resourceVersion, revision: parseRevision(resourceVersion),
+		held: ranges, known: map[cache.ObjectName]source.Item{}, jobs: jobs, dirty: true,
+		resumable: !ranges.IsEmpty(), resourceVersion: resourceVersion, revision: source.ParseRevision(resourceVersion),
 	}
 }
 
@@ -62,10 +62,9 @@ type loop struct {
 const maxRefusals = 3
 
 type connection struct {
-	stream  watch.Interface
-	request request
-	opened  time.Time
-	err     error
+	stream *source.Stream
+	opened time.Time
+	err    error
 }
 
 // ResultChan implements watch.Interface.
@@ -80,7 +79,8 @@ func (l *loop) run(ctx context.Context) error {
 	defer l.stopFetch()
 	err := l.takeRequests(ctx)
 	for err == nil {
-		if err = l.settle(ctx); err != nil {
+		err = l.settle(ctx)
+		if err != nil {
 			break
 		}
 		l.connect(ctx)
@@ -152,7 +152,7 @@ func (l *loop) reshard(ctx context.Context, desired shard.Set) error {
 	kept := l.held.Intersect(desired)
 	for _, item := range l.known {
 		if !kept.Contains(item.Point) {
-			if err := l.remove(ctx, item, l.lastState(item, Evicted)); err != nil {
+			if err := l.remove(ctx, item, l.lastState(item, relay.Evicted)); err != nil {
 				return err
 			}
 		}
@@ -166,7 +166,7 @@ func (l *loop) reshard(ctx context.Context, desired shard.Set) error {
 		l.jobs = append(l.jobs, &job{kind: backfill, ranges: gained, since: l.revision})
 	}
 	// An unfiltered watch already brings the new ranges, and a fake client's could not be resumed.
-	if !l.conn.request.local {
+	if l.conn.stream == nil || !l.conn.stream.IsUnfiltered() {
 		l.disconnect()
 	}
 	return nil
@@ -195,11 +195,11 @@ func (l *loop) connect(ctx context.Context) {
 		if !pause(ctx, failures) {
 			return connection{err: ctx.Err()}
 		}
-		stream, request, err := l.source.watch(ctx, ranges, from)
+		stream, err := l.source.Watch(ctx, ranges, from)
 		if err != nil {
 			return connection{err: err}
 		}
-		return connection{stream: stream, request: request, opened: time.Now()}
+		return connection{stream: stream, opened: time.Now()}
 	})
 }
 
@@ -225,7 +225,7 @@ func (l *loop) connectionEnded(ctx context.Context, err error) {
 		l.refusals++
 	}
 	l.disconnect()
-	l.source.forgetServer()
+	l.source.ForgetServer()
 	if err != nil {
 		l.report(ctx, err)
 	}
@@ -240,7 +240,7 @@ func (l *loop) advance(resourceVersion string) {
 	if resourceVersion == "" {
 		return
 	}
-	l.resourceVersion, l.revision = resourceVersion, parseRevision(resourceVersion)
+	l.resourceVersion, l.revision = resourceVersion, source.ParseRevision(resourceVersion)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.position = resourceVersion
@@ -255,16 +255,11 @@ func (l *loop) handle(ctx context.Context, event watch.Event) error {
 	}
 	resourceVersion := accessor.GetResourceVersion()
 	if event.Type == watch.Bookmark {
-		if proof := accessor.GetAnnotations()[keyspace.ProofAnnotation]; proof != "" && proof == l.conn.request.selector {
-			_ = l.source.note(ctx, Server) // Only Local can be an error.
-		}
+		l.conn.stream.NoteBookmark(ctx, accessor)
 		l.advance(resourceVersion)
 		return l.bookmark(ctx)
 	}
-	item, err := l.source.locate(event.Object)
-	if err == nil && !l.conn.request.covers.Contains(item.Point) {
-		err = l.source.note(ctx, Local)
-	}
+	item, err := l.conn.stream.Locate(ctx, event.Object)
 	old, known := l.known[item.Name]
 	mine := l.held.Contains(item.Point)
 	if err == nil && mine {
@@ -285,7 +280,7 @@ func (l *loop) handle(ctx context.Context, event watch.Event) error {
 		err = l.remove(ctx, old, item.Object)
 	case known:
 		// Its key changed. A server that filters would send the old state at this revision.
-		last := l.lastState(old, Deleted)
+		last := l.lastState(old, relay.Deleted)
 		lastMeta, _ := meta.Accessor(last)
 		lastMeta.SetResourceVersion(resourceVersion)
 		err = l.remove(ctx, old, last)
@@ -309,5 +304,5 @@ func (l *loop) skip(ctx context.Context, eventType watch.EventType, name cache.O
 	if !known || eventType != watch.Deleted {
 		return nil
 	}
-	return l.remove(ctx, old, l.lastState(old, Vanished))
+	return l.remove(ctx, old, l.lastState(old, relay.Vanished))
 }

@@ -9,16 +9,20 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/kubeshard/kubeshard/internal/source"
 )
 
 // pause waits longer for each failure in a row, and not at all for none. It returns false if ctx ends.
 func pause(ctx context.Context, failures int) bool {
-	if failures > 0 {
-		delay := min(100*time.Millisecond<<min(failures-1, 10), 5*time.Second)
-		select {
-		case <-time.After(wait.Jitter(delay, 1)):
-		case <-ctx.Done():
-		}
+	backoff := wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 1, Steps: failures, Cap: 5 * time.Second}
+	var delay time.Duration
+	for range failures {
+		delay = backoff.Step()
+	}
+	select {
+	case <-time.After(delay):
+	case <-ctx.Done():
 	}
 	return ctx.Err() == nil
 }
@@ -31,10 +35,8 @@ func needsRelist(err error) bool {
 // isRefusal tells an answer that cannot be used from a server that is away or busy.
 func isRefusal(err error) bool {
 	var unreachable *url.Error
-	return err != nil && !errors.As(err, &unreachable) && !errors.Is(err, ErrNotFiltered) && !apierrors.IsTooManyRequests(err)
+	return err != nil && !errors.As(err, &unreachable) && !errors.Is(err, source.ErrNotFiltered) && !apierrors.IsTooManyRequests(err)
 }
-
-func isDenied(err error) bool { return apierrors.IsForbidden(err) || apierrors.IsNotFound(err) }
 
 // A task is a goroutine that delivers one result, unless it is stopped.
 type task[T any] struct {

@@ -88,7 +88,8 @@ func (p *parser) shardRange() (axis Axis, r Range) {
 	end, endIsEnd := p.bound()
 	if p.accept(",") {
 		var err error
-		if axis.Hash, err = ParseHash(p.quoted("a quoted hash such as 'xxh64'")); err != nil {
+		axis.Hash, err = ParseHash(p.quoted("a quoted hash such as 'xxh64'"))
+		if err != nil {
 			p.failf("%w", err)
 		}
 	}

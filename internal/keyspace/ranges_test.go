@@ -14,7 +14,8 @@ func TestShardBounds(t *testing.T) {
 		for i := range n {
 			r := Shard(i, n)
 			want := new(big.Int).Lsh(new(big.Int).SetUint64(i), 64)
-			if want.Div(want, new(big.Int).SetUint64(n)); r.First != want.Uint64() {
+			want.Div(want, new(big.Int).SetUint64(n))
+			if r.First != want.Uint64() {
 				t.Fatalf("shard %d of %d starts at %x, want %x", i, n, r.First, want)
 			}
 			if i > 0 && all[i-1].Last+1 != r.First {

@@ -37,7 +37,8 @@ func TestFormat1(t *testing.T) {
 		t.Errorf("read %+v, %v", got, err)
 	}
 	written := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: "g.a"}}
-	if Write(written, "g", want); !maps.Equal(written.Annotations, memberV1.Annotations) {
+	Write(written, "g", want)
+	if !maps.Equal(written.Annotations, memberV1.Annotations) {
 		t.Errorf("wrote %v", written.Annotations)
 	}
 }

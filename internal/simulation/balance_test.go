@@ -242,7 +242,8 @@ func TestJoinsAndLeavesMoveLittleLoad(t *testing.T) {
 					}
 					s.run(2 * leaseDuration)
 				})
-				if s.expectBalance(1.12); moved > 1.5/float64(n+1) {
+				s.expectBalance(1.12)
+				if moved > 1.5/float64(n+1) {
 					s.Errorf("change %d moved %.2f shares", i, moved*float64(n+1))
 				}
 			}
@@ -254,7 +255,8 @@ func TestAThousandReplicasBalance(t *testing.T) {
 	eachLoad(t, 1000, func(seed uint64) *workload { return even(seed, 200000) }, func(s scenario) {
 		_, _, size := s.plan()
 		s.Logf("the largest share is %.3f times the mean, in a plan of %d KiB", s.imbalance(), size>>10)
-		if s.expectBalance(1.1); size > 128<<10 {
+		s.expectBalance(1.1)
+		if size > 128<<10 {
 			s.Error("the plan takes more than half of a Lease")
 		}
 	})

@@ -12,6 +12,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/internal/feed"
+	"github.com/kubeshard/kubeshard/internal/source"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -24,7 +25,7 @@ var (
 	// follow from its name. Only the API server can say whether it exists elsewhere.
 	ErrNotInShard = errors.New("not found in this replica's shard")
 	// ErrNotFiltered is the error of RequireServerFiltering.
-	ErrNotFiltered = feed.ErrNotFiltered
+	ErrNotFiltered = source.ErrNotFiltered
 )
 
 // Config says what to list and watch, and how to shard it.
@@ -72,7 +73,7 @@ func From[List runtime.Object](client Client[List]) Source {
 }
 
 // source checks a Config.
-func (s *Shard) source(config Config) (*feed.Source, error) {
+func (s *Shard) source(config Config) (*source.Source, error) {
 	example, ok := config.Source.Object.(metav1.Object)
 	switch {
 	case config.Source.ListWatch == nil || !ok:
@@ -89,7 +90,7 @@ func (s *Shard) source(config Config) (*feed.Source, error) {
 	if _, err := locator.Point(example); err != nil {
 		return nil, err
 	}
-	return &feed.Source{
+	return &source.Source{
 		ListWatch:     cache.ToListerWatcherWithContext(config.Source.ListWatch),
 		Resource:      config.Resource,
 		Locator:       locator,

@@ -9,7 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/util/retry"
 
-	"github.com/kubeshard/kubeshard/internal/feed"
+	"github.com/kubeshard/kubeshard/internal/source"
 )
 
 // DeleteFunc deletes one object, and must pass the options on.
@@ -21,7 +21,7 @@ type DeleteFunc func(ctx context.Context, namespace, name string, options metav1
 // delete everything. Each object is deleted by name, on condition that it has not changed since
 // it was listed, so one that was replaced or has moved to another shard is left alone.
 func DeleteCollection(ctx context.Context, s *Shard, config Config, options metav1.DeleteOptions, remove DeleteFunc) (int, error) {
-	source, err := s.source(config)
+	from, err := s.source(config)
 	if err != nil {
 		return 0, err
 	}
@@ -34,7 +34,7 @@ func DeleteCollection(ctx context.Context, s *Shard, config Config, options meta
 		// Deleting between pages could outlast the continue token.
 		var targets []metav1.ObjectMeta
 		var points []uint64
-		if err := source.List(ctx, ranges, func(page feed.Page) error {
+		if err := from.List(ctx, ranges, source.PageSize, func(page source.Page) error {
 			for _, item := range page.Items {
 				resourceVersion := item.Object.(metav1.Object).GetResourceVersion()
 				targets = append(targets, metav1.ObjectMeta{Namespace: item.Name.Namespace, Name: item.Name.Name, UID: types.UID(item.UID), ResourceVersion: resourceVersion})

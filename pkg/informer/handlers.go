@@ -7,7 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/tools/cache"
 
-	"github.com/kubeshard/kubeshard/internal/feed"
+	"github.com/kubeshard/kubeshard/internal/relay"
 )
 
 // EvictionHandler is an event handler that also wants to know when an object leaves with its range.
@@ -34,17 +34,17 @@ func (h HandlerFuncs) OnEvict(obj runtime.Object) {
 type removalSorter struct{ cache.ResourceEventHandler }
 
 func (h removalSorter) OnDelete(obj any) {
-	removal := feed.Deleted
+	removal := relay.Deleted
 	accessor, ok := obj.(metav1.Object)
 	if ok {
-		removal = feed.RemovalOf(accessor)
+		removal = relay.RemovalOf(accessor)
 	}
 	switch removal {
-	case feed.Deleted:
+	case relay.Deleted:
 		h.ResourceEventHandler.OnDelete(obj)
-	case feed.Vanished:
+	case relay.Vanished:
 		h.ResourceEventHandler.OnDelete(cache.DeletedFinalStateUnknown{Key: cache.MetaObjectToName(accessor).String(), Obj: obj})
-	case feed.Evicted:
+	case relay.Evicted:
 		if handler, ok := h.ResourceEventHandler.(EvictionHandler); ok {
 			handler.OnEvict(obj.(runtime.Object))
 		}

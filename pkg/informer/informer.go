@@ -81,7 +81,8 @@ func (i *Informer) beforeStart(change func()) error {
 // server, after the object has been located, so it may drop the key. It must return a runtime.Object.
 func (i *Informer) SetTransform(transform cache.TransformFunc) error {
 	return i.beforeStart(func() {
-		if i.lw.feed.Transform = nil; transform == nil {
+		if transform == nil {
+			i.lw.feed.Transform = nil
 			return
 		}
 		i.lw.feed.Transform = func(obj runtime.Object) (runtime.Object, error) {

@@ -131,7 +131,8 @@ func TestTransformRunsOnceAndMayDropTheKey(t *testing.T) {
 				Name: "pod-0", Labels: map[string]string{"team": []string{"team-1", "team-2", "team-1"}[team]},
 			}}, metav1.UpdateOptions{})
 			must(err)
-			if synctest.Wait(); len(f.GetStore().List()) != want {
+			synctest.Wait()
+			if len(f.GetStore().List()) != want {
 				f.t.Errorf("step %d: the store holds %v", team, f.GetStore().ListKeys())
 			}
 		}

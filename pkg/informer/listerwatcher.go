@@ -9,6 +9,8 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/internal/feed"
+	"github.com/kubeshard/kubeshard/internal/relay"
+	"github.com/kubeshard/kubeshard/internal/source"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -28,13 +30,13 @@ type ListerWatcher struct {
 
 // NewListerWatcher joins the Shard until Close is called.
 func NewListerWatcher(s *Shard, config Config) (*ListerWatcher, error) {
-	source, err := s.source(config)
+	from, err := s.source(config)
 	if err != nil {
 		return nil, err
 	}
-	lw := &ListerWatcher{shard: s, locator: source.Locator, mode: &modeTracker{gauge: s.modes, source: source, logged: map[feed.Mode]bool{}}}
-	source.OnMode = lw.mode.set
-	lw.feed = feed.New(source, feed.Consumer{OnError: func(ctx context.Context, err error) { cache.DefaultWatchErrorHandler(ctx, lw.reflector, err) }})
+	lw := &ListerWatcher{shard: s, locator: from.Locator, mode: &modeTracker{gauge: s.modes, source: from, logged: map[source.Mode]bool{}}}
+	from.OnMode = lw.mode.set
+	lw.feed = feed.New(from, feed.Consumer{OnError: func(ctx context.Context, err error) { cache.DefaultWatchErrorHandler(ctx, lw.reflector, err) }})
 	lw.reflector = cache.NewReflectorWithOptions(lw, config.Source.Object, nil, cache.ReflectorOptions{Name: "sharded " + config.Resource.GroupResource().String()})
 	s.add(lw.feed)
 	return lw, nil
@@ -72,5 +74,5 @@ func (lw *ListerWatcher) IsWatchListSemanticsUnSupported() bool { return true }
 // IsEviction reports whether the argument of a store's Delete left because its range did. The object still exists.
 func IsEviction(obj any) bool {
 	accessor, ok := obj.(metav1.Object)
-	return ok && feed.RemovalOf(accessor) == feed.Evicted
+	return ok && relay.RemovalOf(accessor) == relay.Evicted
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/klog/v2"
 
-	"github.com/kubeshard/kubeshard/internal/feed"
+	"github.com/kubeshard/kubeshard/internal/source"
 )
 
 func modeGauge(registerer prometheus.Registerer) *prometheus.GaugeVec {
@@ -33,14 +33,14 @@ func modeGauge(registerer prometheus.Registerer) *prometheus.GaugeVec {
 // modeTracker counts one informer under its current mode, and logs each mode once.
 type modeTracker struct {
 	gauge  *prometheus.GaugeVec
-	source *feed.Source
+	source *source.Source
 
 	mu     sync.Mutex
-	mode   feed.Mode
-	logged map[feed.Mode]bool
+	mode   source.Mode
+	logged map[source.Mode]bool
 }
 
-func (t *modeTracker) set(ctx context.Context, mode feed.Mode) {
+func (t *modeTracker) set(ctx context.Context, mode source.Mode) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if mode == t.mode {
@@ -50,7 +50,8 @@ func (t *modeTracker) set(ctx context.Context, mode feed.Mode) {
 	if t.mode != "" {
 		t.gauge.WithLabelValues(resource.Group, resource.Resource, string(t.mode)).Dec()
 	}
-	if t.mode = mode; mode == "" {
+	t.mode = mode
+	if mode == "" {
 		return
 	}
 	t.gauge.WithLabelValues(resource.Group, resource.Resource, string(mode)).Inc()

@@ -6,7 +6,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/kubeshard/kubeshard/internal/feed"
+	"github.com/kubeshard/kubeshard/internal/relay"
 )
 
 // progress is an event handler that waits for the feed's markers. Handlers run after the store is
@@ -34,7 +34,7 @@ func (p *progress) OnUpdate(any, any) {}
 
 func (p *progress) OnDelete(obj any) {
 	accessor, ok := obj.(metav1.Object)
-	if !ok || feed.RemovalOf(accessor) != feed.Marker {
+	if !ok || relay.RemovalOf(accessor) != relay.Marker {
 		return
 	}
 	p.latest.Store(uint64(accessor.GetGeneration()))

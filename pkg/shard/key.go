@@ -47,7 +47,8 @@ const (
 )
 
 func axisOf(key Key, hash Hash) (axis keyspace.Axis, err error) {
-	if axis.Key, err = keyspace.ParseKey(string(key)); err != nil {
+	axis.Key, err = keyspace.ParseKey(string(key))
+	if err != nil {
 		return axis, err
 	}
 	switch {

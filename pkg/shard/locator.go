@@ -73,7 +73,8 @@ func (l Locator) PointOfName(namespace, name string) (point uint64, known bool) 
 func typedField(value reflect.Value, path []string) (string, error) {
 	absent, optional := false, false
 	for {
-		if optional = value.Kind() == reflect.Pointer; optional {
+		optional = value.Kind() == reflect.Pointer
+		if optional {
 			if value.IsNil() {
 				absent, value = true, reflect.New(value.Type().Elem())
 			}
@@ -83,7 +84,8 @@ func typedField(value reflect.Value, path []string) (string, error) {
 			break
 		}
 		var found bool
-		if value, found = jsonField(value, path[0]); !found {
+		value, found = jsonField(value, path[0])
+		if !found {
 			return "", fmt.Errorf("the type has no field %q", path[0])
 		}
 		path = path[1:]

@@ -62,7 +62,8 @@ func ExampleGuard() {
 		return ctrl.Result{}, nil
 	})
 	var options controller.Options
-	if options.Reconciler, err = sharded.Guard(mgr, logName, &options, sharded.GuardOptions[ctrl.Request]{For: &corev1.Pod{}}); err != nil {
+	options.Reconciler, err = sharded.Guard(mgr, logName, &options, sharded.GuardOptions[ctrl.Request]{For: &corev1.Pod{}})
+	if err != nil {
 		log.Fatal(err)
 	}
 	c, err := controller.New("pods", mgr, options)

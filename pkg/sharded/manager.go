@@ -74,7 +74,8 @@ func NewManager(config *rest.Config, managerOptions manager.Options, options Opt
 	if managerOptions.Client.Cache != nil {
 		managerOptions.Client.Cache = new(*managerOptions.Client.Cache) // The manager writes its cache into these.
 	}
-	if m.Manager, err = manager.New(config, managerOptions); err != nil {
+	m.Manager, err = manager.New(config, managerOptions)
+	if err != nil {
 		return nil, err
 	}
 	fallbacks.logger = m.GetLogger().WithName("sharded")
@@ -98,7 +99,8 @@ func NewManager(config *rest.Config, managerOptions manager.Options, options Opt
 	if options.OnRelease != nil {
 		coordinatorOptions.OnLoss = func(ranges shard.Set) { m.stores.released(ranges, options.OnRelease) }
 	}
-	if m.coordinator, err = coordinator.New(leases, coordinatorOptions); err != nil {
+	m.coordinator, err = coordinator.New(leases, coordinatorOptions)
+	if err != nil {
 		return nil, err
 	}
 	return m, errors.Join(m.AddReadyzCheck("shard", m.ready), m.Manager.Add(&m.startup))
@@ -117,7 +119,8 @@ func (m *shardedManager) wrapNewCache(newCache cache.NewCacheFunc) cache.NewCach
 	}
 	return func(config *rest.Config, options cache.Options) (_ cache.Cache, err error) {
 		ss := m.stores
-		if ss.kinds, err = resolveKinds(options.Scheme, options.Mapper, m.options); err != nil {
+		ss.kinds, err = resolveKinds(options.Scheme, options.Mapper, m.options)
+		if err != nil {
 			return nil, err
 		}
 		discoveryClient, err := discovery.NewDiscoveryClientForConfigAndClient(unthrottled(config), options.HTTPClient)

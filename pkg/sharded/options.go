@@ -74,7 +74,8 @@ func (o *Options) complete(managerOptions manager.Options) error {
 		return err
 	}
 	o.Hash = locator.Hash()
-	if o.Namespace = cmp.Or(o.Namespace, managerOptions.LeaderElectionNamespace); o.Namespace == "" {
+	o.Namespace = cmp.Or(o.Namespace, managerOptions.LeaderElectionNamespace)
+	if o.Namespace == "" {
 		data, err := os.ReadFile(podNamespaceFile)
 		if err != nil {
 			return fmt.Errorf("outside a pod, set sharded.Options.Namespace for the group's Leases: %w", err)

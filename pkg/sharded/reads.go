@@ -76,7 +76,8 @@ func (r reader) Get(ctx context.Context, key client.ObjectKey, obj client.Object
 			err = s.refresh(ctx, needed)
 		default:
 			var answered bool
-			if found, answered, err = getLive(ctx, s, key); answered {
+			found, answered, err = getLive(ctx, s, key)
+			if answered {
 				return r.answer(s, scope, key, found, obj)
 			}
 		}

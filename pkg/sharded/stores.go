@@ -121,7 +121,8 @@ func (ss *stores) newInformer(lw toolscache.ListerWatcher, obj runtime.Object, r
 			Resource: s.gvk.GroupVersion().WithResource(s.kind.resource.Resource), Source: informer.Source{ListWatch: observed, Object: obj},
 			Key: s.kind.locator.Key(), Hash: s.kind.locator.Hash(),
 		}
-		if p.SharedIndexInformer, err = informer.New(s.shard, config, resync, indexers); err == nil {
+		p.SharedIndexInformer, err = informer.New(s.shard, config, resync, indexers)
+		if err == nil {
 			return p
 		}
 		ss.fallbacks.logger.Error(err, "Caching all objects of this type") // Holding too much is safe.

@@ -13,7 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/dynamic"
 
-	"github.com/kubeshard/kubeshard/test/internal/bundles"
+	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
 	"github.com/kubeshard/kubeshard/test/internal/history"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 )
@@ -108,7 +108,8 @@ func newControllerLab(ctx context.Context, base *lab, binary string) (l *control
 	if l.server, err = base.start(ctx, binary, 0); err != nil {
 		return nil, err
 	}
-	if l.log, err = history.Open(l.file); err != nil {
+	l.log, err = history.Open(l.file)
+	if err != nil {
 		return nil, err
 	}
 	l.fleet = &bundles.Fleet{Binary: base.binary("../tools/replica"), Args: []string{"--history", l.file}, Dir: base.dir, Server: l.Server}

@@ -9,8 +9,8 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/kubeshard/kubeshard/test/internal/bundles"
-	"github.com/kubeshard/kubeshard/test/internal/controlplane"
+	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
+	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 	"github.com/kubeshard/kubeshard/test/internal/workloads"
 )

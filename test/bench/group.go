@@ -180,7 +180,8 @@ func groupSuite(ctx context.Context, c config) (*report, error) {
 	}
 	defer base.close()
 	l := &groupLab{report: newReport("measure", "result", "target"), runs: c.runs}
-	if l.server, err = base.start(ctx, ours, 0); err != nil {
+	l.server, err = base.start(ctx, ours, 0)
+	if err != nil {
 		return nil, err
 	}
 	for _, step := range []struct {

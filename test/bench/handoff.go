@@ -9,7 +9,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/kubeshard/kubeshard/test/internal/bundles"
+	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
 	"github.com/kubeshard/kubeshard/test/internal/history"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 )

@@ -15,9 +15,9 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/kubeshard/kubeshard/internal/devcluster/process"
 	"github.com/kubeshard/kubeshard/pkg/informer"
 	"github.com/kubeshard/kubeshard/pkg/shard"
-	"github.com/kubeshard/kubeshard/test/internal/process"
 )
 
 // until polls for up to five minutes.

@@ -16,7 +16,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/scheme"
 
-	"github.com/kubeshard/kubeshard/test/internal/controlplane"
+	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 )
 
@@ -37,7 +37,8 @@ func newLab(ctx context.Context, c config) (*lab, error) {
 		return nil, err
 	}
 	l := &lab{config: c, dir: dir}
-	if l.cluster, err = controlplane.Start(ctx, controlplane.Options{Dir: dir, Disposable: true}); err == nil {
+	l.cluster, err = controlplane.Start(ctx, controlplane.Options{Dir: dir, Disposable: true})
+	if err == nil {
 		err = l.makeTemplate(ctx)
 	}
 	if err != nil {

@@ -40,7 +40,8 @@ func (r *report) save(c config, suite string) error {
 		if err != nil {
 			return err
 		}
-		if files[page], err = replaceSection(string(old), suite, r.markdown()); err != nil {
+		files[page], err = replaceSection(string(old), suite, r.markdown())
+		if err != nil {
 			return err
 		}
 		if r.svg != "" {

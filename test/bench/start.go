@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/kubeshard/kubeshard/examples/controller/manifests"
-	"github.com/kubeshard/kubeshard/test/internal/controlplane"
-	"github.com/kubeshard/kubeshard/test/internal/manifest"
+	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
+	"github.com/kubeshard/kubeshard/internal/devcluster/manifest"
 )
 
 // thousandManifests is a CRD, nine namespaces, and ConfigMaps and custom resources in them.

@@ -10,7 +10,7 @@ import (
 
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/kubeshard/kubeshard/test/internal/process"
+	"github.com/kubeshard/kubeshard/internal/devcluster/process"
 	"github.com/kubeshard/kubeshard/test/internal/tcpproxy"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 	"github.com/kubeshard/kubeshard/test/internal/workloads"
@@ -33,7 +33,8 @@ type exporterLab struct {
 }
 
 func (l *exporterLab) startExporter(ctx context.Context, binary string, i int) (e exporter, err error) {
-	if e.proxy, err = tcpproxy.Start(ctx, l.server.Address()); err != nil {
+	e.proxy, err = tcpproxy.Start(ctx, l.server.Address())
+	if err != nil {
 		return e, err
 	}
 	config, base := l.server.Kubeconfig(), filepath.Join(l.dir, fmt.Sprint(binary, i))
@@ -88,7 +89,8 @@ func (l *exporterLab) measure(ctx context.Context, binary string) (costs [4]floa
 		defer e.Kill()
 		exporters = append(exporters, e)
 	}
-	if costs[0], costs[1], err = usageAtRest(ctx, exporters); err != nil {
+	costs[0], costs[1], err = usageAtRest(ctx, exporters)
+	if err != nil {
 		return costs, err
 	}
 	l.writes++
@@ -117,7 +119,8 @@ func stateMetricsSuite(ctx context.Context, c config) (*report, error) {
 	}
 	defer base.close()
 	l := &exporterLab{lab: base, pods: max(1, c.pods*2/5)}
-	if l.server, err = base.start(ctx, ours, l.pods); err != nil {
+	l.server, err = base.start(ctx, ours, l.pods)
+	if err != nil {
 		return nil, err
 	}
 	var theirs, own [4][]float64

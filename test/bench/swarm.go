@@ -79,7 +79,8 @@ func (s *swarm) join(ctx context.Context, changes ...func(*coordinator.Options))
 	for _, change := range changes {
 		change(&options)
 	}
-	if m.Coordinator, err = coordinator.New(client, options); err != nil {
+	m.Coordinator, err = coordinator.New(client, options)
+	if err != nil {
 		return nil, err
 	}
 	ctx, m.stop = context.WithCancel(ctx)

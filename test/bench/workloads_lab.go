@@ -18,9 +18,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes/scheme"
 
-	"github.com/kubeshard/kubeshard/test/internal/bundles"
-	"github.com/kubeshard/kubeshard/test/internal/controlplane"
-	"github.com/kubeshard/kubeshard/test/internal/process"
+	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
+	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
+	"github.com/kubeshard/kubeshard/internal/devcluster/process"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 	"github.com/kubeshard/kubeshard/test/internal/workloads"
 )
@@ -58,7 +58,8 @@ func (s *server) deleteLeases(ctx context.Context) error {
 
 func newManagerLab(ctx context.Context, base *lab) (l *managerLab, err error) {
 	l = &managerLab{lab: base}
-	if l.server, err = base.start(ctx, ours, 0); err != nil {
+	l.server, err = base.start(ctx, ours, 0)
+	if err != nil {
 		return nil, err
 	}
 	for i := range max(1, base.pods*3/5/deploymentsEach/podsEach) {
@@ -82,7 +83,8 @@ func (l *managerLab) add(ctx context.Context, program string, flags ...string) e
 	} else {
 		var replica *bundles.Replica
 		l.fleet.Args, ready = slices.Concat(serving, flags, []string{"--skip-first-wait"}), "/readyz"
-		if replica, err = l.fleet.Add(""); err == nil {
+		replica, err = l.fleet.Add("")
+		if err == nil {
 			m.Process = replica.Process
 		}
 	}

@@ -31,7 +31,8 @@ func (w *writer) write(ctx context.Context, n int) (err error) {
 	i, events := n*7919%w.pods, int64(1)
 	if n%10 == 0 {
 		pods := w.client.CoreV1().Pods(workload.Namespace)
-		if events, err = 3, pods.Delete(ctx, workload.PodName(i), metav1.DeleteOptions{}); err == nil {
+		events, err = 3, pods.Delete(ctx, workload.PodName(i), metav1.DeleteOptions{})
+		if err == nil {
 			_, err = pods.Create(ctx, workload.Pod(i), metav1.CreateOptions{})
 		}
 	} else {

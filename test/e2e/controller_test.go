@@ -19,9 +19,9 @@ import (
 	"k8s.io/client-go/dynamic"
 
 	"github.com/kubeshard/kubeshard/examples/controller/manifests"
+	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
+	"github.com/kubeshard/kubeshard/internal/devcluster/manifest"
 	"github.com/kubeshard/kubeshard/internal/groupstatus"
-	"github.com/kubeshard/kubeshard/test/internal/bundles"
-	"github.com/kubeshard/kubeshard/test/internal/manifest"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 

@@ -63,7 +63,8 @@ func connect() error {
 		return fmt.Errorf("%s: %w", *kubeconfig, err)
 	}
 	config.QPS, config.Burst = 200, 200
-	if client, err = kubernetes.NewForConfig(config); err != nil {
+	client, err = kubernetes.NewForConfig(config)
+	if err != nil {
 		return err
 	}
 	version, err := client.ServerVersion()

@@ -18,8 +18,8 @@ import (
 	metaapply "k8s.io/client-go/applyconfigurations/meta/v1"
 
 	"github.com/kubeshard/kubeshard/internal/capability"
+	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
 	"github.com/kubeshard/kubeshard/pkg/shard"
-	"github.com/kubeshard/kubeshard/test/internal/controlplane"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 

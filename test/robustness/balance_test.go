@@ -12,8 +12,8 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
 	"github.com/kubeshard/kubeshard/internal/leases"
-	"github.com/kubeshard/kubeshard/test/internal/bundles"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 

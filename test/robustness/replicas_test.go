@@ -13,7 +13,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/kubeshard/kubeshard/test/internal/bundles"
+	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
 	"github.com/kubeshard/kubeshard/test/internal/history"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
@@ -111,7 +111,8 @@ func (r *recordingRig) check() {
 	}
 	summary, err := history.Check(Must(r.log.Read())(t))
 	t.Logf("%+v", summary)
-	if Check(t, err); summary.Handoffs == 0 || summary.Children < parents {
+	Check(t, err)
+	if summary.Handoffs == 0 || summary.Children < parents {
 		t.Error("the history is too thin to show anything")
 	}
 }

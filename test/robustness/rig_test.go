@@ -18,10 +18,10 @@ import (
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/client-go/rest"
 
+	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
+	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
 	"github.com/kubeshard/kubeshard/internal/groupstatus"
 	"github.com/kubeshard/kubeshard/internal/leases"
-	"github.com/kubeshard/kubeshard/test/internal/bundles"
-	"github.com/kubeshard/kubeshard/test/internal/controlplane"
 	"github.com/kubeshard/kubeshard/test/internal/history"
 	"github.com/kubeshard/kubeshard/test/internal/tcpproxy"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"

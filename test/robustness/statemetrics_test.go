@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/kubeshard/kubeshard/test/internal/process"
+	"github.com/kubeshard/kubeshard/internal/devcluster/process"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 	"github.com/kubeshard/kubeshard/test/internal/workloads"
 )

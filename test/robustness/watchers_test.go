@@ -22,8 +22,8 @@ import (
 	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 
+	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
 	"github.com/kubeshard/kubeshard/pkg/shard"
-	"github.com/kubeshard/kubeshard/test/internal/controlplane"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 )
@@ -64,7 +64,8 @@ func (w *watcher) run(ctx context.Context, objects corev1client.ConfigMapInterfa
 			}
 			err = w.read(stream)
 		}
-		if cancel(); apierrors.IsResourceExpired(err) {
+		cancel()
+		if apierrors.IsResourceExpired(err) {
 			err = w.relist(ctx, objects)
 		}
 		if err != nil {
@@ -81,7 +82,8 @@ func (w *watcher) read(stream watch.Interface) error {
 		}
 		obj := e.Object.(*corev1.ConfigMap)
 		w.mu.Lock()
-		if w.last = revisionOf(obj); e.Type != watch.Bookmark {
+		w.last = revisionOf(obj)
+		if e.Type != watch.Bookmark {
 			w.seen, w.listed[obj.Name] = append(w.seen, w.last), w.last
 		}
 		w.mu.Unlock()

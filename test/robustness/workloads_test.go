@@ -15,8 +15,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/kubeshard/kubeshard/test/internal/controlplane"
-	"github.com/kubeshard/kubeshard/test/internal/manifest"
+	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
+	"github.com/kubeshard/kubeshard/internal/devcluster/manifest"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 	"github.com/kubeshard/kubeshard/test/internal/workloads"

@@ -67,7 +67,8 @@ func New(ctx context.Context, config *rest.Config, options Options) (*Replica, e
 	}
 	options.Group.Key, options.Group.Cache, options.Group.Resources = shard.Namespace, r.shard, resourcesOf(options.Workers)
 	options.Group.Events = leases.CoreV1()
-	if r.group, err = coordinator.New(leases.CoordinationV1(), options.Group); err != nil {
+	r.group, err = coordinator.New(leases.CoordinationV1(), options.Group)
+	if err != nil {
 		return nil, err
 	}
 	r.working, r.stopWorking = context.WithCancel(context.WithoutCancel(ctx))

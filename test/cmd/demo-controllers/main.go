@@ -15,8 +15,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/kubeshard/kubeshard/test/internal/bundles"
-	"github.com/kubeshard/kubeshard/test/internal/controlplane"
+	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
+	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 	"github.com/kubeshard/kubeshard/test/internal/workloads"
 )

@@ -136,7 +136,8 @@ func (r *reconciler) Reconcile(ctx context.Context, request ctrl.Request) (ctrl.
 		note(history.Missing)
 	} else if err == nil {
 		e.Child = fmt.Sprint(bundle.Name, "-", bundle.Generation)
-		if err = r.ensureChild(ctx, &bundle, e.Child, note); err == nil {
+		err = r.ensureChild(ctx, &bundle, e.Child, note)
+		if err == nil {
 			e.Generation = bundle.Generation
 		}
 	}

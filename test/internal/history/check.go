@@ -95,11 +95,13 @@ func checkOwners(byObject map[string][]*span, summary *Summary) (problems []erro
 					problems = append(problems, fmt.Errorf("%w: %+v and %+v", ErrTwoOwners, *other, *s))
 				}
 			}
-			if running = append(running, s); s.late {
+			running = append(running, s)
+			if s.late {
 				continue
 			}
 			if previous != nil && previous.Replica != s.Replica {
-				if summary.Handoffs++; s.Token <= previous.Token {
+				summary.Handoffs++
+				if s.Token <= previous.Token {
 					problems = append(problems, fmt.Errorf("%w: %+v, then %+v", ErrToken, *previous, *s))
 				}
 			}
@@ -131,7 +133,8 @@ func checkChildren(events []Event, byID map[reconcileID]*span, summary *Summary)
 func checkDeletions(events []Event) (problems []error) {
 	deleted := map[string]bool{}
 	for _, e := range events {
-		if deleted[e.Object] = deleted[e.Object] || e.Kind == Deleted; e.Kind == Missing && !deleted[e.Object] {
+		deleted[e.Object] = deleted[e.Object] || e.Kind == Deleted
+		if e.Kind == Missing && !deleted[e.Object] {
 			problems = append(problems, fmt.Errorf("%w: %+v", ErrFalseDelete, e))
 		}
 	}

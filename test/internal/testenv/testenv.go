@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/kubeshard/kubeshard/test/internal/controlplane"
+	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
 )
 
 // Seed drives every random choice in the tests.

@@ -1,4 +1,4 @@
-// Package workload makes the objects and the load of the demo, the tests and the benchmarks.
+// Package workload makes the objects and the load of the tests and the benchmarks.
 package workload
 
 import (

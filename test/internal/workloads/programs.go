@@ -9,9 +9,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 
-	"github.com/kubeshard/kubeshard/test/internal/bundles"
-	"github.com/kubeshard/kubeshard/test/internal/manifest"
-	"github.com/kubeshard/kubeshard/test/internal/process"
+	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
+	"github.com/kubeshard/kubeshard/internal/devcluster/manifest"
+	"github.com/kubeshard/kubeshard/internal/devcluster/process"
 )
 
 // The programs, and two values for --controllers of the stock one.

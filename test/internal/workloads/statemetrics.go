@@ -11,8 +11,8 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/kubeshard/kubeshard/test/internal/bundles"
-	"github.com/kubeshard/kubeshard/test/internal/controlplane"
+	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
+	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
 )
 
 // The example, and kube-state-metrics' own program.

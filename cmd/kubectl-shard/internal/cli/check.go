@@ -77,7 +77,8 @@ func (a *app) check(ctx context.Context, only []string) (result checkResult, err
 		}
 	}
 	if len(result.Resources) == 0 {
-		if result.Sharding, err = a.probe(ctx); err != nil {
+		result.Sharding, err = a.probe(ctx)
+		if err != nil {
 			return result, err
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/internal/feed"
+	"github.com/kubeshard/kubeshard/internal/source"
 )
 
 // reading is a slice that has been listed.
@@ -50,11 +51,11 @@ func (a *app) read(ctx context.Context, s slice, o getOptions, onError func(erro
 	if err != nil {
 		return r, err
 	}
-	r.feed = feed.New(&feed.Source{
+	r.feed = feed.New(&source.Source{
 		ListWatch: listWatch, Resource: s.Resource, Locator: s.locator, Discovery: client.Discovery().RESTClient(),
 		Tweak: func(options *metav1.ListOptions) { o.narrow(s, options) },
-		OnMode: func(_ context.Context, mode feed.Mode) {
-			if mode == feed.Local {
+		OnMode: func(_ context.Context, mode source.Mode) {
+			if mode == source.Local {
 				a.noteOnce(fmt.Sprintf("The server does not shard by %s: filtering locally.", describe(s.locator)))
 			}
 		},

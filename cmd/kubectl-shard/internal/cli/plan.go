@@ -183,7 +183,8 @@ func (a *app) count(ctx context.Context, c collection, o planOptions, parts []sh
 	read := int64(0)
 	defer a.err.control("\r\x1b[K")
 	return pages.EachListItem(ctx, metav1.ListOptions{LabelSelector: o.labels}, func(obj runtime.Object) error {
-		if read++; read%o.chunkSize == 0 {
+		read++
+		if read%o.chunkSize == 0 {
 			a.err.control(fmt.Sprintf("\rRead %d objects", read))
 		}
 		for i, t := range tallies {

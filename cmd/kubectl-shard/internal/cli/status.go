@@ -46,7 +46,8 @@ It is 2 if --strict finds a fault, or --wait runs out of time.`,
 		ValidArgsFunction: a.completeGroups,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			o.group = strings.Join(args, "")
-			if o.groupNamespace, err = a.namespace(o.allNamespaces); err != nil {
+			o.groupNamespace, err = a.namespace(o.allNamespaces)
+			if err != nil {
 				return err
 			}
 			switch {

@@ -1,0 +1,151 @@
+package source
+
+import (
+	"context"
+
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// PageSize is the usual limit of a list.
+const PageSize = 500
+
+// Page is the wanted part of one response.
+type Page struct {
+	Items           []Item
+	ResourceVersion string
+}
+
+// List reads the current objects in ranges, which must not be empty. It holds one page at a time, and each
+// item is a copy that keeps no page alive. A limit of zero asks for everything in one response.
+func (s *Source) List(ctx context.Context, ranges shard.Set, limit int64, each func(Page) error) (err error) {
+	defer func() {
+		if err != nil {
+			s.ForgetServer()
+		}
+	}()
+	r, err := s.plan(ctx, ranges)
+	if err != nil {
+		return err
+	}
+	options := metav1.ListOptions{Limit: limit}
+	var first firstPage
+	for number := 1; ; number++ {
+		response, err := s.fetch(ctx, &r, options)
+		if err != nil {
+			return err
+		}
+		page := Page{ResourceVersion: response.resourceVersion}
+		for _, item := range response.items {
+			if ranges.Contains(item.Point) && !first.names.Has(item.Name) {
+				page.Items = append(page.Items, item)
+			}
+		}
+		if err := each(page); err != nil {
+			return err
+		}
+		if number == 1 {
+			first = firstPageOf(response)
+		}
+		switch {
+		case response.continueToken != "":
+			options.Continue = response.continueToken
+		case number == 2 && len(response.items) == 0 && first.inOneNamespace:
+			options = metav1.ListOptions{ResourceVersion: first.resourceVersion, ResourceVersionMatch: metav1.ResourceVersionMatchExact}
+		default:
+			return nil
+		}
+	}
+}
+
+// Peek lists one object, for what the list says of the collection.
+func (s *Source) Peek(ctx context.Context) (metav1.ListInterface, error) {
+	list, err := send(ctx, s, &request{}, metav1.ListOptions{Limit: 1}, s.ListWatch.ListWithContext)
+	if err != nil {
+		return nil, err
+	}
+	return meta.ListAccessor(list)
+}
+
+// firstPage guards against a fault of stock API servers. For a cluster-wide list with the field
+// selector metadata.namespace=X, they write the first continue token relative to that namespace and
+// read it relative to the cluster. The second page then starts over, or is empty. The selector may be
+// hidden inside a ListWatch, so the fault is recognised from the responses: repeated objects are
+// dropped, and an empty second page is checked by a list without a limit.
+type firstPage struct {
+	names           sets.Set[cache.ObjectName]
+	inOneNamespace  bool
+	resourceVersion string
+}
+
+func firstPageOf(r response) firstPage {
+	if r.continueToken == "" {
+		return firstPage{}
+	}
+	names, namespaces := sets.New[cache.ObjectName](), sets.New[string]()
+	for _, item := range r.items {
+		names.Insert(item.Name)
+		namespaces.Insert(item.Name.Namespace)
+	}
+	return firstPage{names: names, inOneNamespace: len(namespaces) == 1 && !namespaces.Has(""), resourceVersion: r.resourceVersion}
+}
+
+// A response is all that one request returned, whether or not it was wanted.
+type response struct {
+	items           []Item
+	resourceVersion string
+	continueToken   string
+}
+
+func (s *Source) fetch(ctx context.Context, r *request, options metav1.ListOptions) (response, error) {
+	list, err := send(ctx, s, r, options, s.ListWatch.ListWithContext)
+	if err != nil {
+		return response{}, err
+	}
+	listMeta, err := meta.ListAccessor(list)
+	if err != nil {
+		return response{}, err
+	}
+	result := response{resourceVersion: listMeta.GetResourceVersion(), continueToken: listMeta.GetContinue()}
+	mode := r.modeOf(listProof(list))
+	if err := meta.EachListItemWithAlloc(list, func(obj runtime.Object) error {
+		item, err := s.Locate(obj)
+		if !r.covers.Contains(item.Point) {
+			mode = Local
+		}
+		result.items = append(result.items, item)
+		return err
+	}); err != nil {
+		return response{}, err
+	}
+	return result, s.note(ctx, mode)
+}
+
+func (r request) modeOf(proof string) Mode {
+	switch {
+	case r.local:
+		return Local
+	case proof == r.selector:
+		return Server
+	default:
+		return Unproven
+	}
+}
+
+func listProof(list runtime.Object) (proof string) {
+	switch list := list.(type) {
+	case *unstructured.UnstructuredList:
+		proof, _, _ = unstructured.NestedString(list.Object, "metadata", "shardInfo", "selector")
+	case metav1.ShardedListInterface:
+		if info := list.GetShardInfo(); info != nil {
+			proof = info.Selector
+		}
+	}
+	return proof
+}
