@@ -3,7 +3,7 @@ run:
   timeout: 20m
 linters:
   default: standard
-  enable: [bodyclose, copyloopvar, errorlint, intrange, misspell, nilerr, noctx, nolintlint, unconvert, usestdlibvars]
+  enable: [bodyclose, copyloopvar, errorlint, intrange, lll, misspell, nilerr, noctx, nolintlint, unconvert, usestdlibvars]
   disable: [govet] # make vet runs it.
   settings:
     errcheck:

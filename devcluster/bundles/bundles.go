@@ -75,7 +75,8 @@ func Create(ctx context.Context, client dynamic.NamespaceableResourceInterface, 
 
 // SetMessage changes the i-th Bundle, and returns its generation.
 func SetMessage(ctx context.Context, client dynamic.ResourceInterface, i, message int) (int64, error) {
-	bundle, err := client.Patch(ctx, Name(i), types.MergePatchType, fmt.Appendf(nil, `{"spec":{"message":"%d"}}`, message), metav1.PatchOptions{})
+	bundle, err := client.Patch(ctx, Name(i), types.MergePatchType, fmt.Appendf(nil, `{"spec":{"message":"%d"}}`, message),
+		metav1.PatchOptions{})
 	if err != nil {
 		return 0, err
 	}

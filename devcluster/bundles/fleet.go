@@ -58,7 +58,9 @@ func (f *Fleet) Add(address string) (*Replica, error) {
 	if err != nil {
 		return nil, err
 	}
-	args := append([]string{"--kubeconfig", base + ".kubeconfig", "--namespace", f.Account().LeaseNamespace, "--identity", r.Identity}, f.Args...)
+	args := append([]string{
+		"--kubeconfig", base + ".kubeconfig", "--namespace", f.Account().LeaseNamespace, "--identity", r.Identity,
+	}, f.Args...)
 	r.Process, err = process.Start(f.Binary, args, base+".log")
 	if err != nil {
 		return nil, err

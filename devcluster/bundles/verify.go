@@ -19,7 +19,8 @@ import (
 // Converged fails unless the example controller has done all that the namespace's n Bundles ask.
 func Converged(ctx context.Context, client kubernetes.Interface, namespace string, n int) error {
 	var list api.BundleList
-	data, err := client.Discovery().RESTClient().Get().AbsPath("/apis", Resource.Group, Resource.Version, "namespaces", namespace, Resource.Resource).
+	data, err := client.Discovery().RESTClient().Get().AbsPath("/apis", Resource.Group, Resource.Version,
+		"namespaces", namespace, Resource.Resource).
 		SetHeader("Accept", "application/json").DoRaw(ctx)
 	if err == nil {
 		err = json.Unmarshal(data, &list)
@@ -38,8 +39,10 @@ func Converged(ctx context.Context, client kubernetes.Interface, namespace strin
 		}
 	}
 	for _, b := range list.Items {
-		if b.Status.ObservedGeneration != b.Generation || !slices.Equal(messages[b.UID], slices.Repeat([]string{b.Spec.Message}, b.Spec.Copies)) {
-			return fmt.Errorf("%s is at generation %d of %d, and its ConfigMaps say %q", b.Name, b.Status.ObservedGeneration, b.Generation, messages[b.UID])
+		if b.Status.ObservedGeneration != b.Generation ||
+			!slices.Equal(messages[b.UID], slices.Repeat([]string{b.Spec.Message}, b.Spec.Copies)) {
+			return fmt.Errorf("%s is at generation %d of %d, and its ConfigMaps say %q",
+				b.Name, b.Status.ObservedGeneration, b.Generation, messages[b.UID])
 		}
 	}
 	if len(list.Items) != n {
@@ -55,8 +58,11 @@ func Shares(ctx context.Context, client kubernetes.Interface, identities []strin
 
 // Shares returns each replica's share by identity. It fails unless exactly these replicas
 // have Leases, and claim even parts that cover the line once.
-func (a Account) Shares(ctx context.Context, client kubernetes.Interface, identities []string) (map[string]float64, error) {
-	list, err := client.CoordinationV1().Leases(a.LeaseNamespace).List(ctx, metav1.ListOptions{LabelSelector: leases.GroupLabel + "=" + a.Group})
+func (a Account) Shares(
+	ctx context.Context, client kubernetes.Interface, identities []string,
+) (map[string]float64, error) {
+	list, err := client.CoordinationV1().Leases(a.LeaseNamespace).List(ctx,
+		metav1.ListOptions{LabelSelector: leases.GroupLabel + "=" + a.Group})
 	if err != nil {
 		return nil, err
 	}

@@ -52,7 +52,12 @@ func Start(ctx context.Context, options Options) (*Cluster, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Cluster{options: options, lock: lock, pki: pki(filepath.Join(options.Dir, "pki")), etcdAddress: net.JoinHostPort(loopback, "0")}
+	c := &Cluster{
+		options:     options,
+		lock:        lock,
+		pki:         pki(filepath.Join(options.Dir, "pki")),
+		etcdAddress: net.JoinHostPort(loopback, "0"),
+	}
 	_, err = os.Stat(filepath.Join(options.Dir, "etcd"))
 	c.isNew = err != nil
 	err = c.pki.ensure()
@@ -80,7 +85,12 @@ func (c *Cluster) StartEtcd(ctx context.Context) error {
 	config.ListenPeerUrls = nil // A single member has no peers.
 	config.ListenClientUrls = []url.URL{{Scheme: "https", Host: c.etcdAddress}}
 	config.AdvertiseClientUrls = config.ListenClientUrls
-	config.ClientTLSInfo = transport.TLSInfo{CertFile: c.pki.cert("etcd"), KeyFile: c.pki.key("etcd"), TrustedCAFile: c.pki.cert("etcd-ca"), ClientCertAuth: true}
+	config.ClientTLSInfo = transport.TLSInfo{
+		CertFile:       c.pki.cert("etcd"),
+		KeyFile:        c.pki.key("etcd"),
+		TrustedCAFile:  c.pki.cert("etcd-ca"),
+		ClientCertAuth: true,
+	}
 	config.EnableGRPCGateway = false
 	config.TickMs, config.ElectionMs = 10, 100 // It waits out an election before it serves.
 	config.WatchProgressNotifyInterval = 5 * time.Second

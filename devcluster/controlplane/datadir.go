@@ -27,7 +27,8 @@ func lockDataDir(dir string) (*os.File, error) {
 	name := filepath.Join(dir, "format")
 	if _, err := os.Stat(name); errors.Is(err, fs.ErrNotExist) {
 		if entries, err := os.ReadDir(dir); err != nil || len(entries) > 0 {
-			return nil, errors.Join(fmt.Errorf("%s is not empty and is not a kubeshard-up data directory; choose another with --data-dir", dir), err)
+			return nil, errors.Join(fmt.Errorf(
+				"%s is not empty and is not a kubeshard-up data directory; choose another with --data-dir", dir), err)
 		}
 	}
 	file, err := os.OpenFile(name, os.O_RDWR|os.O_CREATE, 0o600)
@@ -43,7 +44,8 @@ func lockDataDir(dir string) (*os.File, error) {
 func claim(file *os.File, dir string) error {
 	switch err := syscall.Flock(int(file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); {
 	case errors.Is(err, syscall.EWOULDBLOCK):
-		return fmt.Errorf("%s is in use by another kubeshard-up; stop that one, or choose another directory with --data-dir", dir)
+		return fmt.Errorf("%s is in use by another kubeshard-up; stop that one, or choose another directory with --data-dir",
+			dir)
 	case err != nil:
 		return fmt.Errorf("cannot lock %s: %w", dir, err)
 	}
@@ -55,7 +57,8 @@ func claim(file *os.File, dir string) error {
 		_, err = file.WriteString(dataFormat + "\n")
 		return err
 	case format != dataFormat:
-		return fmt.Errorf("%s has the format %.40q, and this program reads %q; use the kubeshard-up that wrote it", dir, format, dataFormat)
+		return fmt.Errorf("%s has the format %.40q, and this program reads %q; use the kubeshard-up that wrote it",
+			dir, format, dataFormat)
 	default:
 		return nil
 	}

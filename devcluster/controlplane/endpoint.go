@@ -25,6 +25,7 @@ func (s *Server) NewEndpoint(ctx context.Context) (_ *Endpoint, flags []string, 
 	config.Host = "https://" + net.JoinHostPort(loopback, strconv.Itoa(port))
 	return &Endpoint{config}, []string{
 		"--bind-address=" + loopback, "--secure-port=" + strconv.Itoa(port),
-		"--tls-cert-file=" + pki.cert("apiserver"), "--tls-private-key-file=" + pki.key("apiserver"), "--client-ca-file=" + pki.cert("ca"),
+		"--tls-cert-file=" + pki.cert("apiserver"), "--tls-private-key-file=" + pki.key("apiserver"),
+		"--client-ca-file=" + pki.cert("ca"),
 	}, err
 }

@@ -67,7 +67,9 @@ func (p pki) authority(name string) (*x509.Certificate, crypto.Signer, error) {
 		return nil, nil, err
 	}
 	if _, err := os.Stat(p.cert(name)); errors.Is(err, fs.ErrNotExist) {
-		cert, err := certutil.NewSelfSignedCACert(certutil.Config{CommonName: "kubeshard-" + name, NotBefore: time.Now().Add(-time.Hour)}, key)
+		cert, err := certutil.NewSelfSignedCACert(certutil.Config{
+			CommonName: "kubeshard-" + name, NotBefore: time.Now().Add(-time.Hour),
+		}, key)
 		if err != nil {
 			return nil, nil, err
 		}

@@ -124,7 +124,8 @@ func (s *Server) start(ctx context.Context) error {
 }
 
 func (s *Server) waitReady(ctx context.Context) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, 3*time.Minute, fmt.Errorf("kube-apiserver was not ready after 3 minutes; see %s", s.log))
+	ctx, cancel := context.WithTimeoutCause(ctx, 3*time.Minute,
+		fmt.Errorf("kube-apiserver was not ready after 3 minutes; see %s", s.log))
 	defer cancel()
 	config := s.Config()
 	config.Timeout = 5 * time.Second
@@ -152,8 +153,12 @@ func (s *Server) makeCredentials() error {
 	const name = "kubeshard"
 	pki := s.cluster.pki
 	s.kubeconfig = &clientcmdapi.Config{
-		Clusters:       map[string]*clientcmdapi.Cluster{name: {Server: "https://" + s.Address(), CertificateAuthority: pki.cert("ca")}},
-		AuthInfos:      map[string]*clientcmdapi.AuthInfo{name: {ClientCertificate: pki.cert("admin"), ClientKey: pki.key("admin")}},
+		Clusters: map[string]*clientcmdapi.Cluster{
+			name: {Server: "https://" + s.Address(), CertificateAuthority: pki.cert("ca")},
+		},
+		AuthInfos: map[string]*clientcmdapi.AuthInfo{
+			name: {ClientCertificate: pki.cert("admin"), ClientKey: pki.key("admin")},
+		},
 		Contexts:       map[string]*clientcmdapi.Context{name: {Cluster: name, AuthInfo: name}},
 		CurrentContext: name,
 	}

@@ -20,7 +20,9 @@ func scaleController(ctx context.Context, out io.Writer, server *controlplane.Se
 	if err := errors.Join(clientErr, objectsErr, bundles.Install(ctx, server.Config())); err != nil {
 		return err
 	}
-	fleet := &bundles.Fleet{Binary: options.Controller, Args: []string{"--lease-duration=3s"}, Dir: options.Dir, Server: server}
+	fleet := &bundles.Fleet{
+		Binary: options.Controller, Args: []string{"--lease-duration=3s"}, Dir: options.Dir, Server: server,
+	}
 	defer fleet.Kill()
 	end := func(signal syscall.Signal) error {
 		fleet.Remove(fleet.Running[0]).Signal(signal)
@@ -60,6 +62,8 @@ func scaleController(ctx context.Context, out io.Writer, server *controlplane.Se
 		}
 		fmt.Fprintf(out, "%-11s %4.1fs  %s\n", step.name, time.Since(began).Seconds(), strings.Join(parts, ", "))
 	}
-	fmt.Fprintf(out, "Verified after each step: every range had one owner, and all %d ConfigMaps had their Bundle's new message.\n", copies*options.Bundles)
+	fmt.Fprintf(out,
+		"Verified after each step: every range had one owner, and all %d ConfigMaps had their Bundle's new message.\n",
+		copies*options.Bundles)
 	return nil
 }

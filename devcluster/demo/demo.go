@@ -21,7 +21,8 @@ type Options struct {
 
 // Run needs a server with no pods and no Bundles.
 func Run(ctx context.Context, out io.Writer, server *controlplane.Server, options Options) error {
-	fmt.Fprintf(out, "\n1. %d informers share %d pods, and one more joins while the pods change.\n", options.Shards, options.Pods)
+	fmt.Fprintf(out, "\n1. %d informers share %d pods, and one more joins while the pods change.\n",
+		options.Shards, options.Pods)
 	if err := shareInformers(ctx, out, server, options); err != nil {
 		return err
 	}

@@ -30,11 +30,14 @@ type replica struct {
 	events, evicted atomic.Int64
 }
 
-func startReplica(ctx context.Context, client kubernetes.Interface, book *ledger, index int, ranges shard.Set) (r *replica, err error) {
+func startReplica(
+	ctx context.Context, client kubernetes.Interface, book *ledger, index int, ranges shard.Set,
+) (r *replica, err error) {
 	began, factory := time.Now(), informers.NewSharedInformerFactory(client, 0)
 	r = &replica{shard: informer.NewShard(client.Discovery(), ranges, informer.Options{})}
 	if r.pods, err = informer.Register(r.shard, factory, informer.Config{
-		Resource: corev1.SchemeGroupVersion.WithResource("pods"), Source: informer.From(client.CoreV1().Pods("")), Key: shard.UID,
+		Resource: corev1.SchemeGroupVersion.WithResource("pods"),
+		Source:   informer.From(client.CoreV1().Pods("")), Key: shard.UID,
 	}); err != nil {
 		return nil, err
 	}
@@ -99,7 +102,9 @@ func shareInformers(ctx context.Context, out io.Writer, server *controlplane.Ser
 	}
 	var added *replica
 	var joining sync.WaitGroup
-	churnErr := churn(ctx, out, client, book, options.Pods, func() { joining.Go(func() { added, err = addShard(ctx, client, book, replicas) }) })
+	churnErr := churn(ctx, out, client, book, options.Pods, func() {
+		joining.Go(func() { added, err = addShard(ctx, client, book, replicas) })
+	})
 	joining.Wait()
 	if errors.Join(err, churnErr) != nil {
 		return errors.Join(err, churnErr)
@@ -122,7 +127,8 @@ func shareInformers(ctx context.Context, out io.Writer, server *controlplane.Ser
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', tabwriter.AlignRight)
 	fmt.Fprintln(table, "SHARD\tSYNCED\tSYNC TIME\tDELIVERIES\tEVICTED\tHOLDS\t")
 	for i, r := range replicas {
-		fmt.Fprintf(table, "%d\t%d\t%v\t%d\t%d\t%d\t\n", i, r.synced, r.syncTime.Round(time.Millisecond), r.events.Load(), r.evicted.Load(), len(r.pods.GetStore().ListKeys()))
+		fmt.Fprintf(table, "%d\t%d\t%v\t%d\t%d\t%d\t\n", i, r.synced, r.syncTime.Round(time.Millisecond), r.events.Load(),
+			r.evicted.Load(), len(r.pods.GetStore().ListKeys()))
 	}
 	if err := errors.Join(table.Flush(), verdict); err != nil {
 		return err

@@ -42,7 +42,12 @@ type ledger struct {
 }
 
 func newLedger(parts []shard.Set) *ledger {
-	return &ledger{parts: parts, written: map[delivery]bool{}, latest: map[types.UID]delivery{}, received: map[delivery][]int{}}
+	return &ledger{
+		parts:    parts,
+		written:  map[delivery]bool{},
+		latest:   map[types.UID]delivery{},
+		received: map[delivery][]int{},
+	}
 }
 
 func (l *ledger) wrote(d delivery) {

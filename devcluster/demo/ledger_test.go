@@ -27,7 +27,8 @@ func TestLedgerCatchesEachFault(t *testing.T) {
 				l.receive(index, d)
 			}
 		}
-		if _, err := l.check([][]delivery{nil, tc.held}); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), "["+want+"]") {
+		if _, err := l.check([][]delivery{nil, tc.held}); (err == nil) != (want == "") ||
+			err != nil && !strings.Contains(err.Error(), "["+want+"]") {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}

@@ -31,7 +31,8 @@ func newPod(i int) *corev1.Pod {
 
 func touch(ctx context.Context, client kubernetes.Interface, i int) (*corev1.Pod, error) {
 	const patch = `{"metadata": {"annotations": {"touched": "yes"}}}`
-	return client.CoreV1().Pods(namespace).Patch(ctx, podName(i), types.MergePatchType, []byte(patch), metav1.PatchOptions{})
+	return client.CoreV1().Pods(namespace).Patch(ctx, podName(i), types.MergePatchType, []byte(patch),
+		metav1.PatchOptions{})
 }
 
 // writeEach calls write for 0 to n-1, several at a time, until one call fails.

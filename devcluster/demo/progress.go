@@ -41,5 +41,6 @@ func (p *progress) step() {
 		end = "\r"
 	}
 	filled := width * p.done / p.total
-	fmt.Fprintf(p.out, "%-16s [%s%s] %d/%d  %.1fs%s", p.label, strings.Repeat("#", filled), strings.Repeat("-", width-filled), p.done, p.total, time.Since(p.start).Seconds(), end)
+	fmt.Fprintf(p.out, "%-16s [%s%s] %d/%d  %.1fs%s", p.label, strings.Repeat("#", filled),
+		strings.Repeat("-", width-filled), p.done, p.total, time.Since(p.start).Seconds(), end)
 }

@@ -21,7 +21,9 @@ func create(ctx context.Context, client kubernetes.Interface, book *ledger, i in
 }
 
 // churn updates, replaces and adds pods: a fifth of their number in all. It calls halfway once.
-func churn(ctx context.Context, out io.Writer, client kubernetes.Interface, book *ledger, pods int, halfway func()) error {
+func churn(
+	ctx context.Context, out io.Writer, client kubernetes.Interface, book *ledger, pods int, halfway func(),
+) error {
 	bar := newProgress(out, "Changing pods", max(1, pods/5))
 	return writeEach(ctx, bar.total, func(ctx context.Context, i int) error {
 		defer bar.step()
@@ -39,7 +41,8 @@ func churn(ctx context.Context, out io.Writer, client kubernetes.Interface, book
 		if i%4 != 2 {
 			return nil
 		}
-		if err := client.CoreV1().RESTClient().Delete().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).Do(ctx).Into(pod); err != nil {
+		if err := client.CoreV1().RESTClient().Delete().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).Do(ctx).
+			Into(pod); err != nil {
 			return err
 		}
 		book.wrote(versionOf(pod))

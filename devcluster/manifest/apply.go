@@ -78,7 +78,9 @@ func Apply(ctx context.Context, config *rest.Config, objects []Object, workers i
 		return fmt.Errorf("nothing was applied:\n%w", err)
 	}
 	for phase := -1; phase <= 1; phase++ {
-		batch := slices.DeleteFunc(slices.Clone(objects), func(o Object) bool { return phases[o.GroupVersionKind().GroupKind()] != phase })
+		batch := slices.DeleteFunc(slices.Clone(objects), func(o Object) bool {
+			return phases[o.GroupVersionKind().GroupKind()] != phase
+		})
 		if err := a.sendAll(ctx, batch, workers); err != nil {
 			return fmt.Errorf("the server refused some objects:\n%w", err)
 		}
@@ -124,7 +126,9 @@ func (a *applier) define(objects []Object) (map[schema.GroupVersionKind]string, 
 		}
 		for _, version := range crd.Spec.Versions {
 			if gv := (schema.GroupVersion{Group: crd.Spec.Group, Version: version.Name}); version.Served {
-				a.targets[gv.WithKind(crd.Spec.Names.Kind)] = target{gv.WithResource(crd.Spec.Names.Plural), crd.Spec.Scope == apiextensionsv1.NamespaceScoped}
+				a.targets[gv.WithKind(crd.Spec.Names.Kind)] = target{
+					gv.WithResource(crd.Spec.Names.Plural), crd.Spec.Scope == apiextensionsv1.NamespaceScoped,
+				}
 				defined[gv.WithKind(crd.Spec.Names.Kind)] = o.Source
 			}
 		}
@@ -143,7 +147,8 @@ func (a *applier) place(ctx context.Context, objects []Object) ([]Object, error)
 	if err != nil {
 		return nil, err
 	}
-	existing, err := a.dynamic.Resource(schema.GroupVersionResource{Version: "v1", Resource: "namespaces"}).List(ctx, metav1.ListOptions{})
+	existing, err := a.dynamic.Resource(schema.GroupVersionResource{Version: "v1", Resource: "namespaces"}).List(ctx,
+		metav1.ListOptions{})
 	if err != nil {
 		return nil, err
 	}
@@ -167,7 +172,8 @@ func (a *applier) place(ctx context.Context, objects []Object) ([]Object, error)
 		if _, known := a.targets[gvk]; !known {
 			mapping, err := mapper.RESTMapping(gvk.GroupKind(), gvk.Version)
 			if err != nil {
-				problems = append(problems, fmt.Errorf("%s: the server has no kind %q in %q, and no CRD here defines it", o.Source, gvk.Kind, gvk.GroupVersion()))
+				problems = append(problems, fmt.Errorf("%s: the server has no kind %q in %q, and no CRD here defines it",
+					o.Source, gvk.Kind, gvk.GroupVersion()))
 				continue
 			}
 			a.targets[gvk] = target{mapping.Resource, mapping.Scope.Name() == meta.RESTScopeNameNamespace}
@@ -182,7 +188,8 @@ func (a *applier) place(ctx context.Context, objects []Object) ([]Object, error)
 		case err != nil:
 			problems = append(problems, err)
 		case !namespaces[namespace]:
-			problems = append(problems, fmt.Errorf("%s: the namespace %q does not exist, and no manifest here creates it", o.Source, namespace))
+			problems = append(problems, fmt.Errorf("%s: the namespace %q does not exist, and no manifest here creates it",
+				o.Source, namespace))
 		case repeated:
 			placed[earlier] = o
 		default:
@@ -195,19 +202,21 @@ func (a *applier) place(ctx context.Context, objects []Object) ([]Object, error)
 // waitUntilServed reads discovery, where asking for the resource itself would fail until it is served.
 func (a *applier) waitUntilServed(ctx context.Context, defined map[schema.GroupVersionKind]string) error {
 	var missing error
-	err := wait.PollUntilContextTimeout(ctx, 25*time.Millisecond, 30*time.Second, true, func(context.Context) (bool, error) {
-		if len(defined) == 0 {
-			return true, nil
-		}
-		mapper, err := a.mapper()
-		for gvk, source := range defined {
-			if mapping, _ := mapper.RESTMapping(gvk.GroupKind(), gvk.Version); mapping == nil || mapping.Resource != a.targets[gvk].resource {
-				missing = fmt.Errorf("%s: %s is still not served; the CRD's names may clash with another's", source, gvk.Kind)
-				return false, err
+	err := wait.PollUntilContextTimeout(ctx, 25*time.Millisecond, 30*time.Second, true,
+		func(context.Context) (bool, error) {
+			if len(defined) == 0 {
+				return true, nil
 			}
-		}
-		return true, err
-	})
+			mapper, err := a.mapper()
+			for gvk, source := range defined {
+				if mapping, _ := mapper.RESTMapping(gvk.GroupKind(), gvk.Version); mapping == nil ||
+					mapping.Resource != a.targets[gvk].resource {
+					missing = fmt.Errorf("%s: %s is still not served; the CRD's names may clash with another's", source, gvk.Kind)
+					return false, err
+				}
+			}
+			return true, err
+		})
 	if err != nil {
 		return errors.Join(missing, err)
 	}

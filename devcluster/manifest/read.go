@@ -38,13 +38,14 @@ func InNamespace(objects []Object, namespace string) {
 
 func (o Object) targetNamespace() (string, error) {
 	if own := o.GetNamespace(); own != "" && o.namespace != "" && own != o.namespace {
-		return "", fmt.Errorf("%s: %s %q is in the namespace %q, and --namespace is %q", o.Source, o.GetKind(), o.GetName(), own, o.namespace)
+		return "", fmt.Errorf("%s: %s %q is in the namespace %q, and --namespace is %q",
+			o.Source, o.GetKind(), o.GetName(), own, o.namespace)
 	}
 	return cmp.Or(o.GetNamespace(), o.namespace, metav1.NamespaceDefault), nil
 }
 
-// Read reads files, kustomizations, the manifests under other directories, patterns, URLs, and for "-" the standard input.
-// It reports all problems together.
+// Read reads files, kustomizations, the manifests under other directories, patterns, URLs, and for "-" the
+// standard input. It reports all problems together.
 func Read(paths ...string) (objects []Object, err error) {
 	for _, path := range paths {
 		more, problem := readPath(path)
@@ -165,7 +166,9 @@ func objectsIn(document runtime.Unstructured, source string) (objects []Object, 
 		return nil, fmt.Errorf("%s: metadata.name is missing from an object of the kind %.60q", source, o.GetKind())
 	}
 	// `kubectl get` saves these, and only a server may set them.
-	for _, field := range []string{"uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"} {
+	for _, field := range []string{
+		"uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink",
+	} {
 		unstructured.RemoveNestedField(o.Object, "metadata", field)
 	}
 	return []Object{o}, nil

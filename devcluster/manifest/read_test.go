@@ -35,10 +35,13 @@ var spellings = map[string]string{
 	"JSON stream":     "\t" + jsonA + "\n" + jsonB,
 	"JSON array":      "[" + jsonA + "," + jsonB + "]",
 	"JSON in YAML":    jsonA + "\n---\n" + jsonB,
-	"nested List":     `{"apiVersion": "v1", "kind": "List", "items": [` + jsonA + `, {"kind": "List", "items": [` + jsonB + `]}, {"kind": "List", "items": []}]}`,
-	"typed list":      `{"apiVersion": "v1", "kind": "ConfigMapList", "items": [{"metadata": {"name": "a"}, "data": {"text": "café\ntwo\n"}}]}` + jsonB,
-	"kubectl get":     strings.Replace(both, "  name: a\n", "  name: a\n  uid: u\n  resourceVersion: '7'\n  creationTimestamp: null\n  managedFields: [{manager: m}]\n", 1),
-	"merge":           strings.Replace(both, "{name: b}", "{<<: {name: x}, name: b}", 1),
+	"nested List": `{"apiVersion": "v1", "kind": "List", "items": [` + jsonA + `, {"kind": "List", "items": [` +
+		jsonB + `]}, {"kind": "List", "items": []}]}`,
+	"typed list": `{"apiVersion": "v1", "kind": "ConfigMapList", "items": [{"metadata": {"name": "a"}, "data": ` +
+		`{"text": "café\ntwo\n"}}]}` + jsonB,
+	"kubectl get": strings.Replace(both, "  name: a\n",
+		"  name: a\n  uid: u\n  resourceVersion: '7'\n  creationTimestamp: null\n  managedFields: [{manager: m}]\n", 1),
+	"merge": strings.Replace(both, "{name: b}", "{<<: {name: x}, name: b}", 1),
 }
 
 func render(objects []Object) (text string) {
@@ -62,11 +65,13 @@ func TestSpellingsReadAlike(t *testing.T) {
 func TestAllProblemsAreReportedTogether(t *testing.T) {
 	dir := t.TempDir()
 	files := map[string][2]string{ // name → contents, part of the error
-		"a.yaml":               {yamlA + "---\nkind: X\n  bad: [\n", "a.yaml: error converting YAML to JSON"},
-		"b.YML":                {"kind: ConfigMap\nmetadata: {name: b}\n", `b.YML: apiVersion or kind is missing from the object "b"`},
-		"sub/c.json":           {jsonA + "\n{\n,", "c.json: "},
-		"f.yaml":               {"hello", `f.yaml"`},
-		"h.yaml":               {"{kind: List, items: [{apiVersion: v1, kind: Pod, metadata: {generateName: p}}]}", "h.yaml: metadata.name is missing"},
+		"a.yaml": {yamlA + "---\nkind: X\n  bad: [\n", "a.yaml: error converting YAML to JSON"},
+		"b.YML": {"kind: ConfigMap\nmetadata: {name: b}\n",
+			`b.YML: apiVersion or kind is missing from the object "b"`},
+		"sub/c.json": {jsonA + "\n{\n,", "c.json: "},
+		"f.yaml":     {"hello", `f.yaml"`},
+		"h.yaml": {"{kind: List, items: [{apiVersion: v1, kind: Pod, metadata: {generateName: p}}]}",
+			"h.yaml: metadata.name is missing"},
 		"i.yaml":               {strings.Replace(yamlB, "b}", "b, labels: {a: 1}}", 1), "cannot unmarshal number"},
 		"k/kustomization.yaml": {"resources: []", "is a kustomization; apply its directory"},
 		"notes.txt":            {"[", ""},

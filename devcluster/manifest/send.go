@@ -44,7 +44,8 @@ func createOrPatch(ctx context.Context, client dynamic.ResourceInterface, o Obje
 	if err != nil {
 		return err
 	}
-	_, err = client.Patch(ctx, o.GetName(), types.MergePatchType, patch, metav1.PatchOptions{FieldManager: fieldManager, FieldValidation: strict})
+	_, err = client.Patch(ctx, o.GetName(), types.MergePatchType, patch,
+		metav1.PatchOptions{FieldManager: fieldManager, FieldValidation: strict})
 	return err
 }
 

@@ -41,17 +41,23 @@ func run() error {
 	flag.StringVar(&options.Group, "group", "bundles", "the name that the replicas share")
 	flag.StringVar(&options.Namespace, "namespace", "", "the namespace of the group's Leases (default: the pod's)")
 	flag.StringVar(&options.Identity, "identity", "", "this replica's name (default: the host name)")
-	flag.BoolVar(&options.Timings.SkipFirstWait, "skip-first-wait", false, "let a new group start at once; for local runs only")
+	flag.BoolVar(&options.Timings.SkipFirstWait, "skip-first-wait", false,
+		"let a new group start at once; for local runs only")
 	balance := flag.Bool("balance", false, "divide the Bundles by load, and not by hash")
-	leaseDuration := flag.Duration("lease-duration", 15*time.Second, "how long the others wait for a silent replica; the other timings scale with it")
-	requeue := flag.Duration("requeue-interval", 5*time.Minute, "how often each Bundle is checked without a change; also REQUEUE_INTERVAL")
+	leaseDuration := flag.Duration("lease-duration", 15*time.Second,
+		"how long the others wait for a silent replica; the other timings scale with it")
+	requeue := flag.Duration("requeue-interval", 5*time.Minute,
+		"how often each Bundle is checked without a change; also REQUEUE_INTERVAL")
 	probes := flag.String("probe-address", "0", `the address of /readyz and /healthz; "0" turns it off`)
 	var metrics metricsserver.Options
 	flag.StringVar(&metrics.BindAddress, "metrics-address", "0", `the address of /metrics; "0" turns it off`)
-	flag.BoolVar(&metrics.SecureServing, "metrics-secure", false, "serve /metrics with TLS, to those whom the cluster's RBAC allows")
-	flag.StringVar(&metrics.CertDir, "metrics-cert-dir", "", "a directory with tls.crt and tls.key (default: a self-signed certificate)")
+	flag.BoolVar(&metrics.SecureServing, "metrics-secure", false,
+		"serve /metrics with TLS, to those whom the cluster's RBAC allows")
+	flag.StringVar(&metrics.CertDir, "metrics-cert-dir", "",
+		"a directory with tls.crt and tls.key (default: a self-signed certificate)")
 	showVersion := flag.Bool("version", false, "print the version")
-	pprofAddress := flag.String("pprof-address", "0", `the address of /debug/pprof, which has no authentication; "0" turns it off`)
+	pprofAddress := flag.String("pprof-address", "0",
+		`the address of /debug/pprof, which has no authentication; "0" turns it off`)
 	if value := os.Getenv("REQUEUE_INTERVAL"); value != "" {
 		if err := flag.Set("requeue-interval", value); err != nil {
 			return fmt.Errorf("REQUEUE_INTERVAL is %q, and must be a duration such as 5m", value)
@@ -69,7 +75,8 @@ func run() error {
 	if *requeue <= 0 || *leaseDuration <= 0 {
 		return errors.New("the requeue interval and the Lease duration must be positive")
 	}
-	options.Timings.LeaseDuration, options.Timings.RenewDeadline, options.Timings.RenewPeriod = *leaseDuration, *leaseDuration*2/3, *leaseDuration*2/15
+	options.Timings.LeaseDuration, options.Timings.RenewDeadline, options.Timings.RenewPeriod = *leaseDuration,
+		*leaseDuration*2/3, *leaseDuration*2/15
 	if *balance {
 		options.Balancing = &coordinator.Balancing{}
 	}

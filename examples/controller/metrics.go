@@ -47,12 +47,13 @@ func review(client kubernetes.Interface, request *http.Request) (status int, err
 	if !who.Status.Authenticated {
 		return http.StatusUnauthorized, nil
 	}
-	access, err := client.AuthorizationV1().SubjectAccessReviews().Create(request.Context(), &authorizationv1.SubjectAccessReview{
-		Spec: authorizationv1.SubjectAccessReviewSpec{
-			User: who.Status.User.Username, UID: who.Status.User.UID, Groups: who.Status.User.Groups,
-			NonResourceAttributes: &authorizationv1.NonResourceAttributes{Verb: "get", Path: request.URL.Path},
-		},
-	}, metav1.CreateOptions{})
+	access, err := client.AuthorizationV1().SubjectAccessReviews().Create(request.Context(),
+		&authorizationv1.SubjectAccessReview{
+			Spec: authorizationv1.SubjectAccessReviewSpec{
+				User: who.Status.User.Username, UID: who.Status.User.UID, Groups: who.Status.User.Groups,
+				NonResourceAttributes: &authorizationv1.NonResourceAttributes{Verb: "get", Path: request.URL.Path},
+			},
+		}, metav1.CreateOptions{})
 	if err != nil {
 		return http.StatusInternalServerError, err
 	}

@@ -42,7 +42,8 @@ func (r *reconciler) Reconcile(ctx context.Context, request ctrl.Request) (ctrl.
 		return ctrl.Result{}, client.IgnoreNotFound(err) // The garbage collector removes the ConfigMaps.
 	}
 	var children corev1.ConfigMapList
-	if err := r.List(ctx, &children, client.InNamespace(bundle.Namespace), client.MatchingFields{ownerIndex: string(bundle.UID)}); err != nil {
+	if err := r.List(ctx, &children, client.InNamespace(bundle.Namespace),
+		client.MatchingFields{ownerIndex: string(bundle.UID)}); err != nil {
 		return ctrl.Result{}, err
 	}
 	surplus := map[string]*corev1.ConfigMap{}
@@ -82,7 +83,9 @@ func childOf(bundle *api.Bundle, name string) *corev1apply.ConfigMapApplyConfigu
 }
 
 func statusOf(bundle *api.Bundle) runtime.ApplyConfiguration {
-	status := &unstructured.Unstructured{Object: map[string]any{"status": map[string]any{"observedGeneration": bundle.Generation}}}
+	status := &unstructured.Unstructured{
+		Object: map[string]any{"status": map[string]any{"observedGeneration": bundle.Generation}},
+	}
 	status.SetGroupVersionKind(api.GroupVersion.WithKind("Bundle"))
 	status.SetNamespace(bundle.Namespace)
 	status.SetName(bundle.Name)

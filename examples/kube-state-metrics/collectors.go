@@ -21,7 +21,9 @@ import (
 type listWatchFunc = func(client kubernetes.Interface, namespace, fieldSelector string) cache.ListerWatcher
 
 // startCollectors runs kube-state-metrics' collectors on a shard, until ctx ends.
-func startCollectors(ctx context.Context, client kubernetes.Interface, mine *informer.Shard, resources []string) (metricsstore.MetricsWriterList, error) {
+func startCollectors(
+	ctx context.Context, client kubernetes.Interface, mine *informer.Shard, resources []string,
+) (metricsstore.MetricsWriterList, error) {
 	withoutOptIns, err := optin.NewMetricFamilyFilter(nil)
 	collectors := builder.NewBuilder()
 	if err := errors.Join(err, collectors.WithEnabledResources(resources)); err != nil {
@@ -29,17 +31,21 @@ func startCollectors(ctx context.Context, client kubernetes.Interface, mine *inf
 	}
 	collectors.WithFamilyGeneratorFilter(withoutOptIns)
 	var problems []error
-	collectors.WithGenerateStoresFunc(func(families []generator.FamilyGenerator, example any, listWatch listWatchFunc, _ bool, _ int64) []cache.Store {
-		families = generator.FilterFamilyGenerators(withoutOptIns, families)
-		store := metricsstore.NewMetricsStore(generator.ExtractMetricFamilyHeaders(families), generator.ComposeMetricGenFuncs(families))
-		problems = append(problems, follow(ctx, mine, informer.Source{ListWatch: listWatch(client, "", ""), Object: example.(runtime.Object)}, store))
-		return []cache.Store{store}
-	})
+	collectors.WithGenerateStoresFunc(
+		func(families []generator.FamilyGenerator, example any, listWatch listWatchFunc, _ bool, _ int64) []cache.Store {
+			families = generator.FilterFamilyGenerators(withoutOptIns, families)
+			store := metricsstore.NewMetricsStore(generator.ExtractMetricFamilyHeaders(families),
+				generator.ComposeMetricGenFuncs(families))
+			problems = append(problems, follow(ctx, mine,
+				informer.Source{ListWatch: listWatch(client, "", ""), Object: example.(runtime.Object)}, store))
+			return []cache.Store{store}
+		})
 	writers := collectors.Build()
 	return writers, errors.Join(problems...)
 }
 
-// follow keeps a store equal to the shard. An object that leaves with its range is deleted from it, and so are its metrics.
+// follow keeps a store equal to the shard. An object that leaves with its range is deleted from it, and so
+// are its metrics.
 func follow(ctx context.Context, mine *informer.Shard, source informer.Source, store cache.Store) error {
 	kinds, _, err := scheme.Scheme.ObjectKinds(source.Object)
 	if err != nil {

@@ -37,7 +37,8 @@ var (
 	kubeconfig  = flag.String("kubeconfig", "", "the cluster; in a pod, leave it empty")
 	namespace   = flag.String("namespace", "kube-system", "the namespace of the group's Leases")
 	identity    = flag.String("identity", "", "this replica's name; the default is the host name")
-	resources   = flag.String("resources", "pods,deployments,replicasets,statefulsets,jobs,cronjobs,namespaces,nodes", "the collectors to run")
+	resources   = flag.String("resources", "pods,deployments,replicasets,statefulsets,jobs,cronjobs,namespaces,nodes",
+		"the collectors to run")
 
 	address  = flag.String("bind-address", "127.0.0.1", "where to serve /metrics")
 	port     = flag.String("secure-port", "8443", "its port")
@@ -112,7 +113,11 @@ func newServer() (*http.Server, error) {
 	}
 	return &http.Server{
 		Addr: net.JoinHostPort(*address, *port), ReadHeaderTimeout: 10 * time.Second,
-		TLSConfig: &tls.Config{Certificates: []tls.Certificate{certificate}, ClientCAs: clients, ClientAuth: tls.RequireAndVerifyClientCert},
+		TLSConfig: &tls.Config{
+			Certificates: []tls.Certificate{certificate},
+			ClientCAs:    clients,
+			ClientAuth:   tls.RequireAndVerifyClientCert,
+		},
 	}, nil
 }
 

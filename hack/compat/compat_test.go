@@ -55,7 +55,8 @@ func startServer(t *testing.T) kubernetes.Interface {
 	client, err := kubernetes.NewForConfig(config)
 	check(t, err)
 	for i := range objects {
-		_, err := client.CoreV1().ConfigMaps("default").Create(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("c", i)}}, metav1.CreateOptions{})
+		_, err := client.CoreV1().ConfigMaps("default").Create(t.Context(),
+			&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("c", i)}}, metav1.CreateOptions{})
 		check(t, err)
 	}
 	return client
@@ -69,7 +70,8 @@ func TestLibraryReshards(t *testing.T) {
 	defer stop()
 	s := informer.NewShard(client.Discovery(), shard.None(), informer.Options{RequireServerFiltering: true})
 	_, err := informer.Register(s, factory, informer.Config{
-		Resource: corev1.SchemeGroupVersion.WithResource("configmaps"), Source: informer.From(client.CoreV1().ConfigMaps("default")), Key: shard.NamespacedName,
+		Resource: corev1.SchemeGroupVersion.WithResource("configmaps"),
+		Source:   informer.From(client.CoreV1().ConfigMaps("default")), Key: shard.NamespacedName,
 	})
 	check(t, err)
 	factory.Start(ctx.Done())

@@ -21,7 +21,8 @@ func TestUpstreamShardedInformer(t *testing.T) {
 		sharding.ShardRangeRequirement{Key: "object.metadata.uid", Start: "0xc000000000000000", End: "0x10000000000000000"},
 		sharding.ShardRangeRequirement{Key: "object.metadata.uid", Start: "0x0000000000000000", End: "0x4000000000000000"},
 	)
-	list, err := client.CoreV1().ConfigMaps("default").List(t.Context(), metav1.ListOptions{ShardSelector: selector.String()})
+	list, err := client.CoreV1().ConfigMaps("default").List(t.Context(),
+		metav1.ListOptions{ShardSelector: selector.String()})
 	check(t, err)
 	var want []string
 	for _, item := range list.Items {
@@ -33,7 +34,8 @@ func TestUpstreamShardedInformer(t *testing.T) {
 	for _, watchList := range []bool{true, false} {
 		t.Run(fmt.Sprint("WatchList=", watchList), func(t *testing.T) {
 			featuretesting.SetFeatureDuringTest(t, clientfeatures.WatchListClient, watchList)
-			factory := informers.NewSharedInformerFactoryWithOptions(client, 0, informers.WithNamespace("default"), informers.WithShardSelector(selector))
+			factory := informers.NewSharedInformerFactoryWithOptions(client, 0, informers.WithNamespace("default"),
+				informers.WithShardSelector(selector))
 			store := factory.Core().V1().ConfigMaps().Informer().GetStore()
 			factory.Start(t.Context().Done())
 			t.Cleanup(factory.Shutdown)

@@ -53,7 +53,8 @@ func (f *fork) assemble(ctx context.Context, policy editPolicy) error {
 	}
 	applyErr := f.applySeries(ctx, src)
 	// A half-applied series is no edit of the user's, so it is marked as well.
-	if err := f.tree.script(context.WithoutCancel(ctx), []string{"reset", "-q", "--hard"}, []string{"update-ref", assembledRef, "HEAD"}); err != nil || applyErr != nil {
+	if err := f.tree.script(context.WithoutCancel(ctx), []string{"reset", "-q", "--hard"},
+		[]string{"update-ref", assembledRef, "HEAD"}); err != nil || applyErr != nil {
 		return errors.Join(applyErr, err)
 	}
 	return f.writeState(state{Pin: pin, Sources: src.digests()})
@@ -81,7 +82,8 @@ func (f *fork) requireNoEdits(ctx context.Context) error {
 	}
 	edits = append(edits, commits...)
 	if len(edits) > 0 {
-		return fmt.Errorf("_output/kubernetes has unsaved edits:\n  %s\nSave them with `make refresh`, or drop them with `make reset`", strings.Join(edits, "\n  "))
+		return fmt.Errorf("_output/kubernetes has unsaved edits:\n  %s\nSave them with `make refresh`, "+
+			"or drop them with `make reset`", strings.Join(edits, "\n  "))
 	}
 	return nil
 }
@@ -103,7 +105,8 @@ func (f *fork) importUpstream(ctx context.Context) error {
 	if err := commitUpstream(ctx, f.tree, upstreamRef); err != nil {
 		return err
 	}
-	return f.tree.script(ctx, []string{"symbolic-ref", "HEAD", "refs/heads/kubeshard"}, []string{"update-ref", "HEAD", upstreamRef}, []string{"update-ref", assembledRef, "HEAD"})
+	return f.tree.script(ctx, []string{"symbolic-ref", "HEAD", "refs/heads/kubeshard"},
+		[]string{"update-ref", "HEAD", upstreamRef}, []string{"update-ref", assembledRef, "HEAD"})
 }
 
 // emptyTree keeps the repository, which may hold the user's stashes and branches.
@@ -124,7 +127,8 @@ func (f *fork) emptyTree() error {
 // commitUpstream points ref at a commit of the release's files. It has no parent,
 // so a rebased tree and a fresh one have the same history.
 func commitUpstream(ctx context.Context, release repository, ref string) error {
-	if err := release.script(ctx, []string{"add", "--force", "--all"}, []string{"rm", "-q", "--cached", "--ignore-unmatch", workSum}); err != nil {
+	if err := release.script(ctx, []string{"add", "--force", "--all"},
+		[]string{"rm", "-q", "--cached", "--ignore-unmatch", workSum}); err != nil {
 		return err
 	}
 	commit, err := commitIndex(ctx, release, "", "Kubernetes, as pinned\n")
@@ -185,7 +189,8 @@ func explainFailedPatch(name, patch string, err error) error {
 			}
 			number++
 			if strings.HasPrefix(text, "@@ -"+line+",") || strings.HasPrefix(text, "@@ -"+line+" ") {
-				return fmt.Errorf("%s does not apply to %s: hunk %d (%s) does not match", name, file, number, strings.TrimSpace(text))
+				return fmt.Errorf("%s does not apply to %s: hunk %d (%s) does not match",
+					name, file, number, strings.TrimSpace(text))
 			}
 		}
 	}
@@ -199,7 +204,8 @@ func (f *fork) formatPatches(ctx context.Context, from, to string) (sources, err
 		return nil, err
 	}
 	defer os.RemoveAll(dir)
-	files, err := f.tree.lines(ctx, "format-patch", "--zero-commit", "--no-signature", "--no-numbered", "--filename-max-length=80", "-o", dir, from+".."+to)
+	files, err := f.tree.lines(ctx, "format-patch", "--zero-commit", "--no-signature", "--no-numbered",
+		"--filename-max-length=80", "-o", dir, from+".."+to)
 	if err != nil {
 		return nil, err
 	}

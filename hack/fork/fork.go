@@ -136,7 +136,8 @@ func (s state) requireNoRebase() error {
 	if s.RebasingTo == "" {
 		return nil
 	}
-	return fmt.Errorf("a rebase to %s is under way: finish it with `make rebase`, or drop it with `make reset`", s.RebasingTo)
+	return fmt.Errorf("a rebase to %s is under way: finish it with `make rebase`, or drop it with `make reset`",
+		s.RebasingTo)
 }
 
 func (f *fork) statePath() string { return filepath.Join(f.tree.dir, ".git", "kubeshard.json") }

@@ -46,7 +46,8 @@ func (f *fork) verify(ctx context.Context) error {
 	}
 	if stale, err := f.tree.lines(ctx, "status", "--porcelain"); err != nil || len(stale) > 0 {
 		err = errors.Join(err, f.discardGenerated(ctx))
-		return errors.Join(fmt.Errorf("generated code is out of date; run `make generate`:\n%s", strings.Join(stale, "\n")), err)
+		return errors.Join(fmt.Errorf("generated code is out of date; run `make generate`:\n%s",
+			strings.Join(stale, "\n")), err)
 	}
 	if _, err := f.planSteps(ctx); err != nil {
 		return err
@@ -152,7 +153,9 @@ func (g generators) protobuf(ctx context.Context) error {
 }
 
 func (g generators) helpers(ctx context.Context) error {
-	if err := g.run(ctx, "deepcopy-gen", append([]string{"--go-header-file", boilerplate, "--output-file", "zz_generated.deepcopy.go"}, apiPackages...)...); err != nil {
+	if err := g.run(ctx, "deepcopy-gen", append([]string{
+		"--go-header-file", boilerplate, "--output-file", "zz_generated.deepcopy.go",
+	}, apiPackages...)...); err != nil {
 		return err
 	}
 	return g.run(ctx, "conversion-gen", "--go-header-file", boilerplate, "--output-file", "zz_generated.conversion.go",
@@ -186,18 +189,27 @@ func (g generators) typeDescriptions(ctx context.Context) error {
 // openAPI regenerates the definitions of kube-apiserver and of the three libraries that carry their own.
 func (g generators) openAPI(ctx context.Context) error {
 	const staging = "staging/src/k8s.io/"
-	machinery := []string{metaPackage, "k8s.io/apimachinery/pkg/runtime", "k8s.io/apimachinery/pkg/version", "k8s.io/apimachinery/pkg/api/resource"}
+	machinery := []string{
+		metaPackage, "k8s.io/apimachinery/pkg/runtime", "k8s.io/apimachinery/pkg/version",
+		"k8s.io/apimachinery/pkg/api/resource",
+	}
 	for _, target := range []struct {
 		module, dir string
 		scan, extra []string
 	}{
-		{kubernetesModule, ".", []string{".", ":!" + staging + "code-generator", ":!" + staging + "sample-apiserver", ":!" + staging + "sample-controller"}, nil},
-		{"k8s.io/apiextensions-apiserver", staging + "apiextensions-apiserver", []string{"pkg"}, append([]string{"k8s.io/api/autoscaling/v1"}, machinery...)},
+		{
+			kubernetesModule, ".", []string{
+				".", ":!" + staging + "code-generator", ":!" + staging + "sample-apiserver", ":!" + staging + "sample-controller",
+			}, nil,
+		},
+		{"k8s.io/apiextensions-apiserver", staging + "apiextensions-apiserver", []string{"pkg"},
+			append([]string{"k8s.io/api/autoscaling/v1"}, machinery...)},
 		{"k8s.io/kube-aggregator", staging + "kube-aggregator", []string{"pkg/apis"}, machinery},
 		{"k8s.io/sample-apiserver", staging + "sample-apiserver", []string{"pkg/apis"}, machinery},
 	} {
 		module := repository{dir: filepath.Join(g.tree.dir, target.dir)}.with("GIT_LITERAL_PATHSPECS=0")
-		files, err := module.lines(ctx, slices.Concat([]string{"grep", "-l", "--full-name", "-e", "^// *+k8s:openapi", "--"}, target.scan)...)
+		files, err := module.lines(ctx,
+			slices.Concat([]string{"grep", "-l", "--full-name", "-e", "^// *+k8s:openapi", "--"}, target.scan)...)
 		if err != nil {
 			return err
 		}
@@ -210,7 +222,8 @@ func (g generators) openAPI(ctx context.Context) error {
 		slices.Sort(packages)
 		if err := g.run(ctx, "openapi-gen", append([]string{
 			"--go-header-file", boilerplate, "--output-file", "zz_generated.openapi.go",
-			"--output-dir", path.Join(target.dir, "pkg/generated/openapi"), "--output-pkg", target.module + "/pkg/generated/openapi",
+			"--output-dir", path.Join(target.dir, "pkg/generated/openapi"),
+			"--output-pkg", target.module + "/pkg/generated/openapi",
 			"--output-model-name-file", "zz_generated.model_name.go", "--report-filename", os.DevNull,
 		}, slices.Compact(packages)...)...); err != nil {
 			return err

@@ -58,14 +58,16 @@ func (f *fork) prepareRebase(ctx context.Context, version string, pin pinSource)
 		return state{}, err
 	}
 	defer os.RemoveAll(scratch)
-	release := repository{dir: filepath.Join(scratch, "release")}.with("GIT_DIR="+filepath.Join(f.tree.dir, ".git"), "GIT_INDEX_FILE="+filepath.Join(scratch, "index"))
+	release := repository{dir: filepath.Join(scratch, "release")}.with("GIT_DIR="+filepath.Join(f.tree.dir, ".git"),
+		"GIT_INDEX_FILE="+filepath.Join(scratch, "index"))
 	if err := f.upstream(ctx, f.nextPinDir(), release.dir); err != nil {
 		return state{}, err
 	}
 	if err := commitUpstream(ctx, release, nextRef); err != nil {
 		return state{}, err
 	}
-	if err := os.Rename(filepath.Join(release.dir, workSum), filepath.Join(f.tree.dir, workSum)); err != nil && !errors.Is(err, os.ErrNotExist) {
+	if err := os.Rename(filepath.Join(release.dir, workSum), filepath.Join(f.tree.dir, workSum)); err != nil &&
+		!errors.Is(err, os.ErrNotExist) {
 		return state{}, err
 	}
 	s, err := f.readState()
@@ -88,7 +90,8 @@ func (f *fork) mergeSeries(ctx context.Context, version string) (err error) {
 			return errors.Join(err, diffErr)
 		}
 		// There is no REBASE_HEAD once the user has committed.
-		if subject, _ := tree.git(ctx, "log", "-1", "--format=%s", "REBASE_HEAD"); strings.HasPrefix(subject, generatedPatch) {
+		if subject, _ := tree.git(ctx, "log", "-1", "--format=%s",
+			"REBASE_HEAD"); strings.HasPrefix(subject, generatedPatch) {
 			if err := f.undoGeneratedPatch(ctx); err != nil {
 				return err
 			}
@@ -123,7 +126,9 @@ func (f *fork) undoGeneratedPatch(ctx context.Context) error {
 
 func (f *fork) requireCommitted(ctx context.Context) error {
 	if edits, err := f.tree.git(ctx, "status", "--porcelain"); err != nil || edits != "" {
-		return errors.Join(err, fmt.Errorf("these edits would be taken for generated code:\n%s\nCommit them in _output/kubernetes, and run `make rebase` again", edits))
+		return errors.Join(err,
+			fmt.Errorf("these edits would be taken for generated code:\n%s\nCommit them in _output/kubernetes, "+
+				"and run `make rebase` again", edits))
 	}
 	return nil
 }
@@ -147,12 +152,15 @@ func (f *fork) regenerate(ctx context.Context, generate func(context.Context) er
 		return err
 	}
 	if err := generate(ctx); err != nil {
-		return errors.Join(fmt.Errorf("the patches have merged, but the generators failed: %w\nMend the cause, and run `make rebase` again", err), f.discardGenerated(ctx))
+		return errors.Join(fmt.Errorf(
+			"the patches have merged, but the generators failed: %w\nMend the cause, and run `make rebase` again",
+			err), f.discardGenerated(ctx))
 	}
 	if output, err := f.tree.git(ctx, "status", "--porcelain"); err != nil || output == "" {
 		return err
 	}
-	if merged, err := f.tree.git(ctx, "log", "--format=%H", "--grep=^"+generatedPatch, nextRef+"..HEAD"); err != nil || merged != "" {
+	if merged, err := f.tree.git(ctx, "log", "--format=%H",
+		"--grep=^"+generatedPatch, nextRef+"..HEAD"); err != nil || merged != "" {
 		return err // Saving the series folds the output into that patch.
 	}
 	return f.tree.script(ctx, []string{"add", "--all"}, []string{"commit", "-q", "-m", generatedMessage})

@@ -94,11 +94,14 @@ func (f *fork) rewriteSeries(ctx context.Context, into string) (head string, sav
 	head = filesCommit
 	for _, p := range patches {
 		if head, err = replay(ctx, scratch, p, head, working); err != nil {
-			return "", nil, fmt.Errorf("cannot fold the edits into the series at %s; commit them in the tree, or name a later patch with PATCH=: %w", p.name, err)
+			return "", nil, fmt.Errorf(
+				"cannot fold the edits into the series at %s; commit them in the tree, or name a later patch with PATCH=: %w",
+				p.name, err)
 		}
 	}
 	if lost, err := f.tree.changed(ctx, head, working, "ADMT"); err != nil || len(lost) > 0 {
-		return "", nil, errors.Join(fmt.Errorf("the series would not reproduce %v; commit those edits in the tree", lost), err)
+		return "", nil, errors.Join(fmt.Errorf("the series would not reproduce %v; commit those edits in the tree", lost),
+			err)
 	}
 
 	formatted, err := f.formatPatches(ctx, filesCommit, head)
@@ -143,7 +146,9 @@ func (f *fork) planPatches(ctx context.Context, working string, own []string, in
 			return nil, err
 		}
 		if len(files) > 0 {
-			patches = append(patches, &patch{commit: commit, name: fmt.Sprintf("%04d-%s", len(patches)+1, subject), files: files})
+			patches = append(patches, &patch{
+				commit: commit, name: fmt.Sprintf("%04d-%s", len(patches)+1, subject), files: files,
+			})
 		}
 	}
 	unsaved, err := upstreamEdits("HEAD", working)
@@ -159,7 +164,8 @@ func (f *fork) planPatches(ctx context.Context, working string, own []string, in
 			}
 		}
 		if len(names) != 1 {
-			return nil, fmt.Errorf("the edit of %s fits %d patches %v: choose one with `make refresh PATCH=0003`, or start a new patch with `git commit` in _output/kubernetes", file, len(names), names)
+			return nil, fmt.Errorf("the edit of %s fits %d patches %v: choose one with `make refresh PATCH=0003`, "+
+				"or start a new patch with `git commit` in _output/kubernetes", file, len(names), names)
 		}
 	}
 	return patches, nil
@@ -196,7 +202,8 @@ func applyDiff(ctx context.Context, scratch repository, from, to string, files [
 	if len(files) == 0 {
 		return nil
 	}
-	diff, err := scratch.pipe(ctx, "", slices.Concat([]string{"diff-tree", "-r", "-p", "--binary", from, to, "--"}, files)...)
+	diff, err := scratch.pipe(ctx,
+		"", slices.Concat([]string{"diff-tree", "-r", "-p", "--binary", from, to, "--"}, files)...)
 	if err != nil {
 		return err
 	}
@@ -237,7 +244,8 @@ func (f *fork) saveSources(saved sources, base map[string]string) error {
 		}
 	}
 	if len(conflicts) > 0 {
-		return fmt.Errorf("changed both here and in _output/kubernetes; undo one side first:\n  %s", strings.Join(conflicts, "\n  "))
+		return fmt.Errorf("changed both here and in _output/kubernetes; undo one side first:\n  %s",
+			strings.Join(conflicts, "\n  "))
 	}
 	for _, name := range changed {
 		if content, ok := saved[name]; ok {

@@ -122,7 +122,9 @@ func shortestFirst(runs []slots.Run) []slots.Run {
 func (a *division) move(from, to, n int) {
 	for n > 0 && !a.set(from).Empty() {
 		runs := shortestFirst(a.set(from).Runs())
-		touching := slices.IndexFunc(runs, func(r slots.Run) bool { return a.ownerOf(r.First-1) == to || a.ownerOf(r.Last+1) == to })
+		touching := slices.IndexFunc(runs, func(r slots.Run) bool {
+			return a.ownerOf(r.First-1) == to || a.ownerOf(r.Last+1) == to
+		})
 		n -= a.giveEdge(runs[max(touching, 0)], to, n)
 	}
 }

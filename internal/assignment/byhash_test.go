@@ -29,7 +29,8 @@ func (e *extremes) change(t *testing.T, sets []slots.Set, leaver int) []slots.Se
 	moved, total, mean := 0, 0, float64(slots.Count)/float64(len(next))
 	for i, set := range next {
 		all, total, moved = all.Or(set), total+set.Len(), moved+set.Minus(sets[i]).Len()
-		e.largest, e.smallest, e.runs = max(e.largest, float64(set.Len())/mean), min(e.smallest, float64(set.Len())/mean), max(e.runs, len(set.Runs()))
+		e.largest, e.smallest, e.runs = max(e.largest, float64(set.Len())/mean), min(e.smallest,
+			float64(set.Len())/mean), max(e.runs, len(set.Runs()))
 	}
 	if all.Len() != slots.Count || total != slots.Count {
 		t.Fatalf("%d members hold %d slots, %d of them distinct", len(next), total, all.Len())

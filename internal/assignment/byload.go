@@ -56,7 +56,8 @@ type packing struct {
 	budget float64
 }
 
-// byLoad changes the bins' shares, so that they divide a space. It moves little more than it must, and keeps ranges whole where it can.
+// byLoad changes the bins' shares, so that they divide a space. It moves little more than it must, and keeps
+// ranges whole where it can.
 func byLoad(bins []*bin, space shard.Set, loads loadMap) {
 	k := &packing{bins: bins}
 	k.cut(space, loads)
@@ -140,7 +141,8 @@ func (k *packing) give(p *placed, to *bin) {
 	}
 }
 
-// sheddingOrder has a bin's light pieces first, from the end of its lightest range on, and then its heavy ones, the lightest first.
+// sheddingOrder has a bin's light pieces first, from the end of its lightest range on, and then its heavy
+// ones, the lightest first.
 func (k *packing) sheddingOrder(b *bin) []*placed {
 	slices.SortFunc(b.pieces, func(x, y *placed) int { return cmp.Compare(y.First, x.First) })
 	rangeLoad := make(map[*placed]float64, len(b.pieces))
@@ -162,7 +164,8 @@ func (k *packing) sheddingOrder(b *bin) []*placed {
 	})
 }
 
-// freeDownTo frees a bin's pieces that are lighter than a limit, until its load is about a goal. It returns the load freed.
+// freeDownTo frees a bin's pieces that are lighter than a limit, until its load is about a goal. It returns
+// the load freed.
 func (k *packing) freeDownTo(b *bin, goal, limit float64) (freed float64) {
 	order := k.sheddingOrder(b)
 	// The heavy pieces that must go are chosen first, so that no light one goes in vain.
@@ -214,7 +217,9 @@ func (k *packing) freeForNewcomers() {
 			lacking -= p.load
 		}
 	}
-	for _, b := range slices.SortedStableFunc(slices.Values(k.bins), func(x, y *bin) int { return cmp.Compare(y.fill(), x.fill()) }) {
+	for _, b := range slices.SortedStableFunc(slices.Values(k.bins), func(x, y *bin) int {
+		return cmp.Compare(y.fill(), x.fill())
+	}) {
 		if lacking <= k.grain {
 			return
 		}
@@ -233,7 +238,8 @@ func (k *packing) receivers() []*bin {
 	return settled
 }
 
-// placeHeavy places the heaviest free piece, where it displaces the least, until none is left. What it displaces is lighter, so that ends.
+// placeHeavy places the heaviest free piece, where it displaces the least, until none is left. What it
+// displaces is lighter, so that ends.
 func (k *packing) placeHeavy() {
 	heavies := slices.DeleteFunc(slices.Clone(k.pieces), func(p *placed) bool { return !k.isHeavy(p) })
 	slices.SortStableFunc(heavies, func(x, y *placed) int { return cmp.Compare(y.load, x.load) })
@@ -273,7 +279,9 @@ func (k *packing) placeLight() {
 		}
 		hasRoom := func(b *bin) bool { return b != nil && b.load+p.load/2 <= k.level*b.weight }
 		if !hasRoom(current) {
-			current = slices.MinFunc(receivers, func(x, y *bin) int { return cmp.Compare((x.load+p.load)/x.weight, (y.load+p.load)/y.weight) })
+			current = slices.MinFunc(receivers, func(x, y *bin) int {
+				return cmp.Compare((x.load+p.load)/x.weight, (y.load+p.load)/y.weight)
+			})
 			// A neighbour that is about as good makes no new range.
 			for _, neighbour := range k.neighbours(i, i) {
 				if neighbour.settled && hasRoom(neighbour) && neighbour.fill() < current.fill()+(full-1)*k.level {

@@ -52,7 +52,8 @@ func (p *planning) chooseHolders() []*seat {
 	return append(holders, p.admit(newcomers, holders)...)
 }
 
-// hasWorkerFor reports whether one of the seats could take a pool's keys. Those of no pool can, unless the keys are to wait.
+// hasWorkerFor reports whether one of the seats could take a pool's keys. Those of no pool can, unless the
+// keys are to wait.
 func (p *planning) hasWorkerFor(pool string, seats []*seat) bool {
 	inPool := func(name string) bool {
 		return slices.ContainsFunc(seats, func(s *seat) bool { return s.Pool == name })
@@ -64,7 +65,9 @@ func (p *planning) hasWorkerFor(pool string, seats []*seat) bool {
 // slow does better than one that has failed, and its share would have to be synced again.
 func (p *planning) lastResort(doubtful, trusted, sick []*seat) []*seat {
 	slow := slices.DeleteFunc(slices.Clone(sick), func(s *seat) bool { return !s.peer.Record.Slow })
-	return slices.DeleteFunc(doubtful, func(s *seat) bool { return p.hasWorkerFor(s.Pool, trusted) || p.hasWorkerFor(s.Pool, slow) })
+	return slices.DeleteFunc(doubtful, func(s *seat) bool {
+		return p.hasWorkerFor(s.Pool, trusted) || p.hasWorkerFor(s.Pool, slow)
+	})
 }
 
 // drained is why a member stands by that was asked to.
@@ -108,7 +111,9 @@ func (p *planning) admit(newcomers, holders []*seat) (admitted []*seat) {
 			admitted, staffed[s.Pool] = append(admitted, s), true
 		}
 	}
-	p.noteGrowth(len(holders), slices.DeleteFunc(slices.Clone(admitted), func(s *seat) bool { return p.Planned()[s.name].Standby == noKeys }))
+	p.noteGrowth(len(holders), slices.DeleteFunc(slices.Clone(admitted), func(s *seat) bool {
+		return p.Planned()[s.name].Standby == noKeys
+	}))
 	return admitted
 }
 
@@ -142,7 +147,8 @@ func (p *planning) withAllDuties(fit []*seat) []*seat {
 		}
 		s.Standby = "it does not work on " + strings.Join(lacks, ", ") + ", as others do"
 		if len(extra) > 0 {
-			s.Standby += fmt.Sprintf(", and they do not work on %s; add and remove controllers in separate updates", strings.Join(extra, ", "))
+			s.Standby += fmt.Sprintf(", and they do not work on %s; add and remove controllers in separate updates",
+				strings.Join(extra, ", "))
 			s.Refused = model.holds() && !changing && !s.holds() && record.Had.IsEmpty()
 		}
 		return true
@@ -150,10 +156,12 @@ func (p *planning) withAllDuties(fit []*seat) []*seat {
 }
 
 func sameDuties(a, b leases.Member) bool {
-	return a.ReadsBulletin() == b.ReadsBulletin() && slices.Equal(a.Duties, b.Duties) && maps.Equal(a.Resources, b.Resources)
+	return a.ReadsBulletin() == b.ReadsBulletin() && slices.Equal(a.Duties, b.Duties) &&
+		maps.Equal(a.Resources, b.Resources)
 }
 
-// mostDutiful returns a seat whose duties no other's include. Of several it prefers one with a share, and then the oldest.
+// mostDutiful returns a seat whose duties no other's include. Of several it prefers one with a share, and
+// then the oldest.
 func mostDutiful(fit []*seat) (model *seat) {
 	var kinds []*seat
 	for _, s := range fit {
@@ -166,7 +174,8 @@ func mostDutiful(fit []*seat) (model *seat) {
 	}
 	for _, s := range kinds {
 		exceeded := slices.ContainsFunc(kinds, func(other *seat) bool {
-			return len(membership.Lacks(other.peer.Record, s.peer.Record)) == 0 && len(membership.Lacks(s.peer.Record, other.peer.Record)) > 0
+			return len(membership.Lacks(other.peer.Record, s.peer.Record)) == 0 &&
+				len(membership.Lacks(s.peer.Record, other.peer.Record)) > 0
 		})
 		if !exceeded && (model == nil || precedes(s, model)) {
 			model = s

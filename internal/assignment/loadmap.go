@@ -9,7 +9,8 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// emptySpace is the part of the load that is spread evenly over the hash space, so that space with no objects is divided too.
+// emptySpace is the part of the load that is spread evenly over the hash space, so that space with no objects
+// is divided too.
 const emptySpace = 0.002
 
 // A piece is a range with its load.
@@ -59,7 +60,11 @@ func piecesOf(summary leases.Load) (pieces []piece) {
 	rest := summary.Pieces
 	for _, r := range summary.Of.Ranges() {
 		for ; len(rest) > 0 && rest[0].First <= r.Last; rest = rest[1:] {
-			p := piece{Range: shard.Range{First: max(rest[0].First, r.First), Last: r.Last}, load: rest[0].Load, oneKey: rest[0].OneKey}
+			p := piece{
+				Range:  shard.Range{First: max(rest[0].First, r.First), Last: r.Last},
+				load:   rest[0].Load,
+				oneKey: rest[0].OneKey,
+			}
 			if len(rest) > 1 && rest[1].First <= r.Last && rest[1].First > p.First {
 				p.Last = rest[1].First - 1
 			}
@@ -72,7 +77,9 @@ func piecesOf(summary leases.Load) (pieces []piece) {
 // within returns the pieces of a set. A piece that the set cuts has its load divided by width.
 func (m loadMap) within(set shard.Set) (pieces []piece) {
 	for _, r := range set.Ranges() {
-		for i := sort.Search(len(m), func(i int) bool { return m[i].Last >= r.First }); i < len(m) && m[i].First <= r.Last; i++ {
+		for i := sort.Search(len(m), func(i int) bool {
+			return m[i].Last >= r.First
+		}); i < len(m) && m[i].First <= r.Last; i++ {
 			part := shard.Range{First: max(m[i].First, r.First), Last: min(m[i].Last, r.Last)}
 			pieces = append(pieces, piece{Range: part, load: m[i].load * width(part) / width(m[i].Range), oneKey: m[i].oneKey})
 		}

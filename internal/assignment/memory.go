@@ -41,7 +41,8 @@ func aged(m leases.Memory, by time.Duration) leases.Memory {
 
 func (p *planning) noteGrowth(holders int, admitted []*seat) {
 	if holders > 0 && len(admitted) > 0 {
-		p.Memory.Newest, p.Memory.NewestFor, p.Memory.SizeBefore = admitted[len(admitted)-1].name, rolloutStep*p.LeaseDuration, holders
+		p.Memory.Newest, p.Memory.NewestFor, p.Memory.SizeBefore = admitted[len(admitted)-1].name,
+			rolloutStep*p.LeaseDuration, holders
 	}
 }
 
@@ -72,7 +73,9 @@ func (p *planning) noteCrashes() {
 	for _, name := range expired {
 		identity := p.Peers[name].Record.Identity
 		// Several replicas may have one identity, which then says nothing of any.
-		if slices.ContainsFunc(p.seats, func(s *seat) bool { return s.holds() && s.peer != nil && s.peer.Record.Identity == identity }) {
+		if slices.ContainsFunc(p.seats, func(s *seat) bool {
+			return s.holds() && s.peer != nil && s.peer.Record.Identity == identity
+		}) {
 			continue
 		}
 		crashes := p.crashesOf(identity)
@@ -127,7 +130,8 @@ func (p *planning) distrust(s *seat, lastHeard map[string]uint64, moving bool) s
 		return "it may be the restart of a replica that has not expired yet"
 	}
 	count := p.crashesOf(record.Identity).Count
-	if count > 1 && p.Now.Sub(s.peer.FirstSeenAt) < min(p.LeaseDuration<<min(count-1, 8), longestHoldBack*p.LeaseDuration) {
+	if count > 1 && p.Now.Sub(s.peer.FirstSeenAt) < min(p.LeaseDuration<<min(count-1, 8),
+		longestHoldBack*p.LeaseDuration) {
 		return "it has crashed repeatedly, and is held back until it has run for longer"
 	}
 	return ""

@@ -23,7 +23,8 @@ func levelOf(total float64, keys, weights []float64) float64 {
 	return max(total/capacity, math.SmallestNonzeroFloat32)
 }
 
-// markOverloaded reports whether any member has stayed overloaded and has something to give up, while another could take it.
+// markOverloaded reports whether any member has stayed overloaded and has something to give up, while another
+// could take it.
 func markOverloaded(bins []*bin) bool {
 	var total float64
 	var keys, weights []float64

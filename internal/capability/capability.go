@@ -28,7 +28,11 @@ type Sharding struct {
 }
 
 // Upstream is what a stock server with the gate on applies, without advertising it.
-var Upstream = Sharding{Keys: []string{string(shard.UID), string(shard.Namespace)}, Hashes: []string{string(shard.FNV1a)}, MaxRanges: keyspace.MaxRanges}
+var Upstream = Sharding{
+	Keys:      []string{string(shard.UID), string(shard.Namespace)},
+	Hashes:    []string{string(shard.FNV1a)},
+	MaxRanges: keyspace.MaxRanges,
+}
 
 // Supports reports whether the entry lists the locator's key and hash.
 func (s Sharding) Supports(locator shard.Locator) bool {

@@ -59,7 +59,9 @@ func Wait(ctx context.Context, lister cache.ListerWithContext, store cache.Store
 }
 
 // list returns the version of each object. It stops early once the store has passed the list's revision.
-func list(ctx context.Context, lister cache.ListerWithContext, store cache.Store) (versions map[string]string, listedAt string, err error) {
+func list(
+	ctx context.Context, lister cache.ListerWithContext, store cache.Store,
+) (versions map[string]string, listedAt string, err error) {
 	versions = map[string]string{}
 	pages := pager.New(func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 		page, err := lister.ListWithContext(ctx, options)

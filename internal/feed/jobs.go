@@ -88,7 +88,9 @@ func (j *job) narrow(ranges shard.Set) {
 	}
 	j.ranges, j.need, j.stale = j.ranges.Intersect(ranges), 0, nil
 	if j.listed != nil {
-		j.listed.items = slices.DeleteFunc(j.listed.items, func(item source.Item) bool { return !j.ranges.Contains(item.Point) })
+		j.listed.items = slices.DeleteFunc(j.listed.items, func(item source.Item) bool {
+			return !j.ranges.Contains(item.Point)
+		})
 		for _, item := range j.listed.items {
 			j.need = max(j.need, item.Revision)
 		}
@@ -271,7 +273,8 @@ func (l *loop) settle(ctx context.Context) error {
 	return nil
 }
 
-// needChanges makes a job wait for the last of the changes that concern its ranges. The feed's own watch brings each of those.
+// needChanges makes a job wait for the last of the changes that concern its ranges. The feed's own watch
+// brings each of those.
 func (l *loop) needChanges(j *job, changes *listing) {
 	inRanges := map[cache.ObjectName]bool{}
 	for _, item := range changes.events {

@@ -296,7 +296,9 @@ func (l *loop) handle(ctx context.Context, event watch.Event) error {
 }
 
 // skip passes over an event that the transform keeps failing on, as client-go does at the first failure.
-func (l *loop) skip(ctx context.Context, eventType watch.EventType, name cache.ObjectName, resourceVersion string, cause error) error {
+func (l *loop) skip(
+	ctx context.Context, eventType watch.EventType, name cache.ObjectName, resourceVersion string, cause error,
+) error {
 	l.report(ctx, cause)
 	l.failures, l.refusals = 0, 0
 	l.advance(resourceVersion)

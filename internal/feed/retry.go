@@ -29,13 +29,15 @@ func pause(ctx context.Context, failures int) bool {
 
 // needsRelist reports whether a watch cannot resume from its revision.
 func needsRelist(err error) bool {
-	return apierrors.IsResourceExpired(err) || apierrors.IsGone(err) || apierrors.HasStatusCause(err, metav1.CauseTypeResourceVersionTooLarge)
+	return apierrors.IsResourceExpired(err) || apierrors.IsGone(err) ||
+		apierrors.HasStatusCause(err, metav1.CauseTypeResourceVersionTooLarge)
 }
 
 // isRefusal tells an answer that cannot be used from a server that is away or busy.
 func isRefusal(err error) bool {
 	var unreachable *url.Error
-	return err != nil && !errors.As(err, &unreachable) && !errors.Is(err, source.ErrNotFiltered) && !apierrors.IsTooManyRequests(err)
+	return err != nil && !errors.As(err, &unreachable) && !errors.Is(err, source.ErrNotFiltered) &&
+		!apierrors.IsTooManyRequests(err)
 }
 
 // A task is a goroutine that delivers one result, unless it is stopped.

@@ -21,7 +21,9 @@ func Describe(all []coordinationv1.Lease, now time.Time) []Group {
 		byGroup[id] = append(byGroup[id], &all[i])
 	}
 	groups := []Group{}
-	for _, id := range slices.SortedFunc(maps.Keys(byGroup), func(a, b [2]string) int { return slices.Compare(a[:], b[:]) }) {
+	for _, id := range slices.SortedFunc(maps.Keys(byGroup), func(a, b [2]string) int {
+		return slices.Compare(a[:], b[:])
+	}) {
 		g := Group{Namespace: id[0], Name: id[1], Replicas: []Replica{}}
 		plan := g.readPlan(byGroup[id])
 		g.readMembers(byGroup[id], plan, now)
@@ -36,7 +38,8 @@ func Describe(all []coordinationv1.Lease, now time.Time) []Group {
 func (g *Group) readPlan(own []*coordinationv1.Lease) leases.Plan {
 	i := slices.IndexFunc(own, func(l *coordinationv1.Lease) bool { return l.Name == leases.PlanName(g.Name) })
 	if i < 0 || leases.IsPlaceholder(own[i]) {
-		g.Problems = append(g.Problems, "there is no plan yet, which is normal for a new group: its replicas wait one Lease duration")
+		g.Problems = append(g.Problems,
+			"there is no plan yet, which is normal for a new group: its replicas wait one Lease duration")
 		return leases.Plan{}
 	}
 	plan, err := leases.Read[leases.Plan](own[i])
@@ -75,7 +78,8 @@ func (g *Group) readMembers(own []*coordinationv1.Lease, plan leases.Plan, now t
 	}
 	for _, name := range slices.Sorted(maps.Keys(plan.Members)) {
 		if !found[name] && !replaced[name] {
-			g.Problems = append(g.Problems, "Lease "+name+" is in the plan but is missing; handoffs wait until it would have expired")
+			g.Problems = append(g.Problems,
+				"Lease "+name+" is in the plan but is missing; handoffs wait until it would have expired")
 		}
 	}
 	slices.SortFunc(g.Replicas, func(a, b Replica) int {
@@ -162,7 +166,9 @@ func (g *Group) readReports() {
 		}
 	}
 	// A part of the group's load says nothing unless every working replica is counted.
-	partial := slices.ContainsFunc(g.Replicas, func(r Replica) bool { return r.Live() && r.Owns.Share > 0 && !r.hasCurrentReport() })
+	partial := slices.ContainsFunc(g.Replicas, func(r Replica) bool {
+		return r.Live() && r.Owns.Share > 0 && !r.hasCurrentReport()
+	})
 	for i := range g.Replicas {
 		r := &g.Replicas[i]
 		if r.report != nil {
@@ -206,6 +212,7 @@ func (g *Group) weigh() {
 		}
 	}
 	if len(balancing) > 0 && unbalanced != "" {
-		g.Problems = append(g.Problems, fmt.Sprintf("balancing, weights and pins are off, because %s does not ask for them", unbalanced))
+		g.Problems = append(g.Problems,
+			fmt.Sprintf("balancing, weights and pins are off, because %s does not ask for them", unbalanced))
 	}
 }

@@ -83,7 +83,15 @@ type work struct {
 
 // New adds a guard to the set, and enqueues the objects that are owned already.
 func New[T comparable](set *Set, config Config[T]) *Guard[T] {
-	g := &Guard[T]{config: config, set: set, madeAt: time.Now(), waiting: map[T]request{}, working: map[T]work{}, backlog: map[T]uint64{}, sweptAt: time.Now()}
+	g := &Guard[T]{
+		config:  config,
+		set:     set,
+		madeAt:  time.Now(),
+		waiting: map[T]request{},
+		working: map[T]work{},
+		backlog: map[T]uint64{},
+		sweptAt: time.Now(),
+	}
 	set.add(g)
 	g.gained(set.gate().Opened())
 	return g
@@ -161,7 +169,8 @@ func (g *Guard[T]) Admit(item T) bool {
 			r.point, err = g.config.Locator.Point(obj)
 		}
 		if err != nil {
-			utilruntime.HandleErrorWithContext(g.set.ctx, err, "Cannot tell whose a request is", "queue", g.config.Name, "request", item)
+			utilruntime.HandleErrorWithContext(g.set.ctx, err, "Cannot tell whose a request is",
+				"queue", g.config.Name, "request", item)
 			g.config.Retry(item)
 			return false
 		}
@@ -269,7 +278,8 @@ func (g *Guard[T]) Cached(name cache.ObjectName) metav1.Object {
 	return nil
 }
 
-// foreignLifetime is how long a request in another replica's range is kept, in case that replica dies before serving it.
+// foreignLifetime is how long a request in another replica's range is kept, in case that replica dies before
+// serving it.
 const foreignLifetime = time.Hour
 
 func (g *Guard[T]) sweepLocked() {

@@ -48,7 +48,9 @@ func (in *inbox) open(ctx context.Context, m *mailbox) {
 	store, informer := cache.NewInformerWithOptions(cache.InformerOptions{
 		ListerWatcher: leases.ListWatch(m.client, metav1.ListOptions{LabelSelector: RequestsKey + "=" + m.group}),
 		ObjectType:    &coordinationv1.Lease{},
-		Handler:       cache.ResourceEventHandlerFuncs{AddFunc: func(any) { m.wake() }, UpdateFunc: func(any, any) { m.wake() }},
+		Handler: cache.ResourceEventHandlerFuncs{
+			AddFunc: func(any) { m.wake() }, UpdateFunc: func(any, any) { m.wake() },
+		},
 	})
 	in.store = store
 	ctx, in.stop = context.WithCancel(ctx)

@@ -173,7 +173,8 @@ func (m *mailbox) collect(ctx context.Context, lease *coordinationv1.Lease) erro
 	case len(mine) == 0:
 		return nil
 	case len(others) == 0:
-		err = m.client.Delete(ctx, lease.Name, metav1.DeleteOptions{Preconditions: &metav1.Preconditions{ResourceVersion: &lease.ResourceVersion}})
+		err = m.client.Delete(ctx, lease.Name,
+			metav1.DeleteOptions{Preconditions: &metav1.Preconditions{ResourceVersion: &lease.ResourceVersion}})
 	default:
 		_, err = m.client.Update(ctx, withLetters(lease, others), metav1.UpdateOptions{})
 	}

@@ -75,7 +75,8 @@ func (m *mailbox) postNotices(ctx context.Context) error {
 		if _, err := m.client.Create(ctx, lease, metav1.CreateOptions{}); err != nil && !apierrors.IsAlreadyExists(err) {
 			return fmt.Errorf("telling the group that %s: %w", notice, err)
 		}
-		klog.FromContext(ctx).Info("Told the group a notice; delete its Lease once it is no longer true", "notice", notice, "lease", lease.Name)
+		klog.FromContext(ctx).Info("Told the group a notice; delete its Lease once it is no longer true", "notice", notice,
+			"lease", lease.Name)
 		m.mu.Lock()
 		m.unposted.Delete(notice)
 		m.mu.Unlock()

@@ -14,7 +14,9 @@ func TestOriginOfARequest(t *testing.T) {
 	defer source.Shutdown()
 	source.Add(&corev1.Pod{})
 	informer, inHandler := cache.NewSharedInformer(source, &corev1.Pod{}, 0), make(chan bool, 1)
-	if _, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: func(any) { inHandler <- madeByEveryReplica() }}); err != nil {
+	if _, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc: func(any) { inHandler <- madeByEveryReplica() },
+	}); err != nil {
 		t.Fatal(err)
 	}
 	go informer.RunWithContext(t.Context())

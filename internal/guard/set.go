@@ -70,8 +70,11 @@ type Set struct {
 	cached    shard.Set
 }
 
-// NewSet returns an empty set. gate returns the gate of the replica's current Lease. onMail is called when HasMail may have become true.
-func NewSet(gate func() *ownership.Gate, ranges Cache, leases coordinationclient.LeaseInterface, group string, onMail func()) *Set {
+// NewSet returns an empty set. gate returns the gate of the replica's current Lease. onMail is called when
+// HasMail may have become true.
+func NewSet(
+	gate func() *ownership.Gate, ranges Cache, leases coordinationclient.LeaseInterface, group string, onMail func(),
+) *Set {
 	s := &Set{gate: gate, cache: ranges, catchUp: ranges.CatchUp}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.mailbox = newMailbox(leases, group, s, onMail)
@@ -146,7 +149,9 @@ func (s *Set) Lost(ranges shard.Set) {
 		for _, handOver := range handOvers {
 			handOver()
 		}
-		s.changeRanges(func() { s.lingering = slices.DeleteFunc(s.lingering, func(r *shard.Set) bool { return r == &ranges }) })
+		s.changeRanges(func() {
+			s.lingering = slices.DeleteFunc(s.lingering, func(r *shard.Set) bool { return r == &ranges })
+		})
 	})
 }
 

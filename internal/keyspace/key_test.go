@@ -24,7 +24,9 @@ func TestHashVectors(t *testing.T) {
 
 func TestKeysReadTheRightString(t *testing.T) {
 	yes, no := true, false
-	owners := []metav1.OwnerReference{{Name: "other", UID: "u0", Controller: &no}, {Name: "boss", UID: "u2", Controller: &yes}}
+	owners := []metav1.OwnerReference{
+		{Name: "other", UID: "u0", Controller: &no}, {Name: "boss", UID: "u2", Controller: &yes},
+	}
 	long := strings.Repeat("n", 400)
 	labels, fields := map[string]string{"team": "blue"}, map[string]string{"spec.nodeName": "node-1"}
 	keys := append(MetadataKeys(), Key{Label, "team"}, Key{Label, "absent"}, Key{Field, "spec.nodeName"})
@@ -32,10 +34,14 @@ func TestKeysReadTheRightString(t *testing.T) {
 		meta metav1.ObjectMeta
 		want []string
 	}{
-		"owned":          {metav1.ObjectMeta{Namespace: "shop", Name: "cart", UID: "u1", OwnerReferences: owners}, []string{"u1", "shop", "cart", "shop/cart", "u2", "boss", "shop/boss"}},
-		"no controller":  {metav1.ObjectMeta{Namespace: "shop", Name: "cart", UID: "u1", OwnerReferences: owners[:1]}, []string{"u1", "shop", "cart", "shop/cart", "u1", "cart", "shop/cart"}},
-		"cluster-scoped": {metav1.ObjectMeta{Name: "cart", UID: "u1", OwnerReferences: owners}, []string{"u1", "", "cart", "cart", "u2", "boss", "boss"}},
-		"long name":      {metav1.ObjectMeta{Namespace: "a", Name: long, UID: "u1"}, []string{"u1", "a", long, "a/" + long, "u1", long, "a/" + long}},
+		"owned": {metav1.ObjectMeta{Namespace: "shop", Name: "cart", UID: "u1", OwnerReferences: owners},
+			[]string{"u1", "shop", "cart", "shop/cart", "u2", "boss", "shop/boss"}},
+		"no controller": {metav1.ObjectMeta{Namespace: "shop", Name: "cart", UID: "u1", OwnerReferences: owners[:1]},
+			[]string{"u1", "shop", "cart", "shop/cart", "u1", "cart", "shop/cart"}},
+		"cluster-scoped": {metav1.ObjectMeta{Name: "cart", UID: "u1", OwnerReferences: owners},
+			[]string{"u1", "", "cart", "cart", "u2", "boss", "boss"}},
+		"long name": {metav1.ObjectMeta{Namespace: "a", Name: long, UID: "u1"},
+			[]string{"u1", "a", long, "a/" + long, "u1", long, "a/" + long}},
 	} {
 		u := &unstructured.Unstructured{}
 		u.SetNamespace(tc.meta.Namespace)

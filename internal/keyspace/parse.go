@@ -34,7 +34,8 @@ func Parse(text string) (Selector, error) {
 			selector.Axis = axis
 			p.validate(axis.Key)
 		case axis.Key != selector.Key:
-			p.failf("all ranges must use one key, but these use %s and %s", excerpt(selector.Key.String()), excerpt(axis.Key.String()))
+			p.failf("all ranges must use one key, but these use %s and %s",
+				excerpt(selector.Key.String()), excerpt(axis.Key.String()))
 		case axis.Hash != selector.Hash:
 			p.failf("all ranges must use one hash, but these use '%s' and '%s'", selector.Hash, axis.Hash)
 		case len(selector.Ranges) == MaxRanges:
@@ -117,7 +118,8 @@ func (p *parser) bound() (point uint64, isEndOfLine bool) {
 		p.failf("the bound %s must be 0x and 16 hex digits, or '%s'", excerpt(text), endOfLine)
 	case len(digits) < 16:
 		zeros := strings.Repeat("0", 16-len(digits))
-		p.failf("the bound '%s' is ambiguous; write 16 hex digits, as in '0x%s%s' or '0x%s%s'", text, zeros, digits, digits, zeros)
+		p.failf("the bound '%s' is ambiguous; write 16 hex digits, as in '0x%s%s' or '0x%s%s'",
+			text, zeros, digits, digits, zeros)
 	}
 	return point, false
 }

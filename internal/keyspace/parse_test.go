@@ -22,8 +22,9 @@ var accepted = map[string]string{ // text → canonical text, if it differs
 	"((" + half + ") || (" + upper + "))":                                                        half + " || " + upper,
 	"\tshardRange (\n(object . metadata).uid, (\"0x0\"), r'''0x8000000000000000''' ) // comment": half,
 	`shardRange(object.metadata.uid, '\x30x0', '\060x8000000000000000')`:                         half,
-	`shardRange(object.metadata.labels["a"], '0x0', '0xABCDEF0000000000')`:                       "shardRange(object.metadata.labels['a'], '0x0000000000000000', '0xabcdef0000000000')",
-	strings.Repeat(half+" || ", MaxRanges-1) + half:                                              "",
+	`shardRange(object.metadata.labels["a"], '0x0', '0xABCDEF0000000000')`: "" +
+		"shardRange(object.metadata.labels['a'], '0x0000000000000000', '0xabcdef0000000000')",
+	strings.Repeat(half+" || ", MaxRanges-1) + half: "",
 }
 
 var refused = map[string]string{ // text → part of the error

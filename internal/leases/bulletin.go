@@ -27,7 +27,8 @@ const (
 // BulletinName names the bulletin's Lease.
 func BulletinName(group string) string { return group + ".bulletin" }
 
-// Bulletin is what the planner tells the members that do not watch the group. Writing it is also the planner's heartbeat.
+// Bulletin is what the planner tells the members that do not watch the group. Writing it is also the
+// planner's heartbeat.
 type Bulletin struct {
 	// Planner and Deputies are the members that watch every Lease, by name.
 	Planner  string     `json:"planner"`

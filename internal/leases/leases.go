@@ -62,7 +62,8 @@ func (p Plan) format() int {
 	return 1
 }
 
-// checksum covers the UID, so that a copy restored from a backup is no statement either. A Lease has none until it is created.
+// checksum covers the UID, so that a copy restored from a backup is no statement either. A Lease has none
+// until it is created.
 func checksum(name string, uid types.UID, record string) string {
 	return fmt.Sprintf("%08x", crc32.ChecksumIEEE([]byte(name+string(uid)+"\n"+record)))
 }
@@ -89,7 +90,8 @@ func Read[Record record](lease *coordinationv1.Lease) (Record, error) {
 	text, sum := lease.Annotations[recordAnnotation], lease.Annotations[checksumAnnotation]
 	switch format, err := strconv.Atoi(lease.Annotations[formatAnnotation]); {
 	case err == nil && format > Format:
-		return none, fmt.Errorf("%w: Lease %s has format %d, and this program reads up to format %d", ErrFormat, lease.Name, format, Format)
+		return none, fmt.Errorf("%w: Lease %s has format %d, and this program reads up to format %d",
+			ErrFormat, lease.Name, format, Format)
 	case format < 1 || sum != checksum(lease.Name, lease.UID, text) && sum != checksum(lease.Name, "", text):
 		return none, fmt.Errorf("the record in Lease %s is missing or has been changed", lease.Name)
 	}
@@ -101,7 +103,8 @@ func Read[Record record](lease *coordinationv1.Lease) (Record, error) {
 
 // Fingerprint identifies a Lease's record, or is empty if the Lease has none.
 func Fingerprint(lease *coordinationv1.Lease) string {
-	return lease.Annotations[formatAnnotation] + lease.Annotations[checksumAnnotation] + lease.Annotations[recordAnnotation]
+	return lease.Annotations[formatAnnotation] + lease.Annotations[checksumAnnotation] +
+		lease.Annotations[recordAnnotation]
 }
 
 // SpecDuration returns the duration in a Lease's spec, which every format sets.
@@ -114,7 +117,8 @@ func SpecDuration(lease *coordinationv1.Lease) time.Duration {
 
 // IsAsCreated reports whether a Lease still holds the record that it was created with.
 func IsAsCreated(lease *coordinationv1.Lease) bool {
-	return lease.UID != "" && lease.Annotations[checksumAnnotation] == checksum(lease.Name, "", lease.Annotations[recordAnnotation])
+	return lease.UID != "" && lease.Annotations[checksumAnnotation] == checksum(lease.Name,
+		"", lease.Annotations[recordAnnotation])
 }
 
 // Placeholder returns the Lease that is created for a plan. It holds no record, so it says nothing if the request

@@ -22,18 +22,29 @@ func stored(name, record, sum string) *coordinationv1.Lease {
 
 // These are Leases as format 1 stores them. Every later version must read them.
 var (
-	memberV1 = stored("g.a", `{"identity":"pod-1","key":"namespacedName(object)","hash":"xxh64","duration":"15s","claims":"0-1,4095-4095","state":"leaving","replaces":"g.b"}`, "0315938a")
-	planV1   = stored("g.plan", `{"members":{"g.a":{"slots":"0-1,4095-4095","duration":"15s"}}}`, "e272514e")
+	memberV1 = stored("g.a",
+		`{"identity":"pod-1","key":"namespacedName(object)","hash":"xxh64","duration":"15s","claims":"0-1,4095-4095",`+
+			`"state":"leaving","replaces":"g.b"}`, "0315938a")
+	planV1 = stored("g.plan", `{"members":{"g.a":{"slots":"0-1,4095-4095","duration":"15s"}}}`, "e272514e")
 )
 
 func TestFormat1(t *testing.T) {
 	claims := Ranges{shard.NewSet(slots.Run{First: 0, Last: 1}.Range(), slots.Run{First: 4095, Last: 4095}.Range())}
 	duration := metav1.Duration{Duration: 15 * time.Second}
-	want := Member{Identity: "pod-1", Key: shard.NamespacedName, Hash: shard.XXH64, Duration: duration, Claims: claims, State: Leaving, Replaces: "g.b"}
+	want := Member{
+		Identity: "pod-1",
+		Key:      shard.NamespacedName,
+		Hash:     shard.XXH64,
+		Duration: duration,
+		Claims:   claims,
+		State:    Leaving,
+		Replaces: "g.b",
+	}
 	if got, err := Read[Member](memberV1); err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("read %+v, %v", got, err)
 	}
-	if got, err := Read[Plan](planV1); err != nil || !reflect.DeepEqual(got.Members, map[string]Share{"g.a": {Slots: claims, Duration: duration}}) {
+	if got, err := Read[Plan](planV1); err != nil ||
+		!reflect.DeepEqual(got.Members, map[string]Share{"g.a": {Slots: claims, Duration: duration}}) {
 		t.Errorf("read %+v, %v", got, err)
 	}
 	written := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: "g.a"}}
@@ -44,7 +55,9 @@ func TestFormat1(t *testing.T) {
 }
 
 func TestDamageIsNoticed(t *testing.T) {
-	for annotation, value := range map[string]string{formatAnnotation: "x", recordAnnotation: `{"claims":""}`, checksumAnnotation: ""} {
+	for annotation, value := range map[string]string{
+		formatAnnotation: "x", recordAnnotation: `{"claims":""}`, checksumAnnotation: "",
+	} {
 		lease := memberV1.DeepCopy()
 		lease.Annotations[annotation] = value
 		if _, err := Read[Member](lease); err == nil || errors.Is(err, ErrFormat) {

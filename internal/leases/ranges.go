@@ -11,7 +11,8 @@ import (
 )
 
 // Ranges is a set of points. Whole slots are stored as runs, as in "0-15,40-40", which is all that format 1 has. Any
-// other set is stored as "@" and half-open ranges of hexadecimal fractions, as in "@0:8,a3f:", where no end is the last point.
+// other set is stored as "@" and half-open ranges of hexadecimal fractions, as in "@0:8,a3f:", where no end
+// is the last point.
 type Ranges struct{ shard.Set }
 
 // IsZero lets JSON leave an empty set out.

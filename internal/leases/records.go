@@ -89,7 +89,8 @@ type Plan struct {
 
 // Equal reports whether two plans say the same.
 func (p Plan) Equal(other Plan) bool {
-	return p.Balanced == other.Balanced && slices.Equal(p.Waiting, other.Waiting) && p.Withheld.Equal(other.Withheld.Set) &&
+	return p.Balanced == other.Balanced && slices.Equal(p.Waiting, other.Waiting) &&
+		p.Withheld.Equal(other.Withheld.Set) &&
 		maps.EqualFunc(p.Members, other.Members, Share.Equal)
 }
 
@@ -108,6 +109,7 @@ type Share struct {
 
 // Equal reports whether two entries say the same.
 func (s Share) Equal(other Share) bool {
-	return s.Slots.Equal(other.Slots.Set) && s.Duration == other.Duration && s.Standby == other.Standby && s.Refused == other.Refused &&
+	return s.Slots.Equal(other.Slots.Set) && s.Duration == other.Duration && s.Standby == other.Standby &&
+		s.Refused == other.Refused &&
 		s.Pool == other.Pool && s.Weight == other.Weight
 }

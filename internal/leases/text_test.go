@@ -13,13 +13,16 @@ type text interface {
 func TestFormat2Text(t *testing.T) {
 	var ranges Ranges
 	var pieces Pieces
-	for written, into := range map[string]text{"@0:0000000000000001,8a3f:": &ranges, "0=12.5,8a!300,8a01=1.235e+04": &pieces} {
+	for written, into := range map[string]text{
+		"@0:0000000000000001,8a3f:": &ranges, "0=12.5,8a!300,8a01=1.235e+04": &pieces,
+	} {
 		err := into.UnmarshalText([]byte(written))
 		if again, _ := into.MarshalText(); err != nil || string(again) != written {
 			t.Errorf("%q was written again as %q: %v", written, again, err)
 		}
 	}
-	if !ranges.Contains(0) || ranges.Contains(1) || !ranges.Contains(0x8a3f<<48) || ranges.Contains(0x8a3f<<48-1) || !ranges.Contains(1<<64-1) {
+	if !ranges.Contains(0) || ranges.Contains(1) || !ranges.Contains(0x8a3f<<48) || ranges.Contains(0x8a3f<<48-1) ||
+		!ranges.Contains(1<<64-1) {
 		t.Errorf("the ranges are %v", ranges)
 	}
 	if total, key := (Load{Pieces: pieces}).Total(); total != 12662.5 || key != 300 || pieces[1].First != 0x8a<<56 {

@@ -131,7 +131,8 @@ func Summarize(loads map[uint64]float64, of shard.Set) (pieces leases.Pieces, he
 	return pieces, heaviest
 }
 
-// RoundestAfter returns the point in (low, high] with the most trailing zeros. It is short to store, and often begins a slot.
+// RoundestAfter returns the point in (low, high] with the most trailing zeros. It is short to store, and
+// often begins a slot.
 func RoundestAfter(low, high uint64) uint64 {
 	differing := bits.Len64(low^high) - 1
 	return high >> differing << differing

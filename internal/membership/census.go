@@ -38,7 +38,8 @@ type Census struct {
 	// NextExpiry is when someone's silence will next be long enough, or zero.
 	NextExpiry time.Time
 
-	// contested is what two members claim, and awaited what the member that the plan gives it to claims, or the plan withholds.
+	// contested is what two members claim, and awaited what the member that the plan gives it to claims, or the
+	// plan withholds.
 	contested, awaited shard.Set
 	// givers are the members that claim more than the plan gives them.
 	givers []*Peer
@@ -142,7 +143,9 @@ func (c *Census) OrderFor(name string) (order leases.Order) {
 	claims := p.Record.Claims.Set
 	share, planned := c.Planned()[name]
 	if planned {
-		order = leases.Order{Plan: leases.Revision(c.Plan.Lease), Share: share.Slots, Standby: share.Standby, Refused: share.Refused}
+		order = leases.Order{
+			Plan: leases.Revision(c.Plan.Lease), Share: share.Slots, Standby: share.Standby, Refused: share.Refused,
+		}
 	}
 	working := claims.Difference(p.Record.Idle.Set)
 	if c.staying == 0 {
@@ -186,7 +189,8 @@ func (c *Census) Orders() map[string]leases.Order {
 		}
 		order := c.OrderFor(name)
 		acknowledged := order.Share.Equal(p.Record.Target.Set) && (order.Standby != "") == p.Record.Standby
-		if order.Plan != 0 && !acknowledged || order.Refused || !order.Give.IsEmpty() || !order.Clear.IsEmpty() || order.WaitsFor != "" {
+		if order.Plan != 0 && !acknowledged || order.Refused || !order.Give.IsEmpty() || !order.Clear.IsEmpty() ||
+			order.WaitsFor != "" {
 			orders[name] = order
 		}
 	}

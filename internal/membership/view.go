@@ -1,4 +1,5 @@
-// Package membership concludes from a group's Leases who may be working, and on what. It does no I/O and reads no clock.
+// Package membership concludes from a group's Leases who may be working, and on what. It does no I/O and
+// reads no clock.
 package membership
 
 import (
@@ -40,7 +41,8 @@ type Peer struct {
 
 // Compare puts older members first.
 func (p *Peer) Compare(other *Peer) int {
-	return cmp.Or(p.Lease.CreationTimestamp.Compare(other.Lease.CreationTimestamp.Time), cmp.Compare(p.Lease.Name, other.Lease.Name))
+	return cmp.Or(p.Lease.CreationTimestamp.Compare(other.Lease.CreationTimestamp.Time),
+		cmp.Compare(p.Lease.Name, other.Lease.Name))
 }
 
 // View is a group's Leases as they all stood at one revision.
@@ -79,7 +81,9 @@ func (v *View) Planned() map[string]leases.Share {
 	return v.Plan.Record.Members
 }
 
-func observe[Record leases.Listed](before *Observed[Record], lease *coordinationv1.Lease, now time.Time) (after Observed[Record], changed bool) {
+func observe[Record leases.Listed](
+	before *Observed[Record], lease *coordinationv1.Lease, now time.Time,
+) (after Observed[Record], changed bool) {
 	after = Observed[Record]{Lease: lease, SeenAt: now}
 	same := before != nil && before.Lease.UID == lease.UID && leases.SameRecord(before.Lease, lease)
 	switch {

@@ -75,7 +75,9 @@ func (g *Gate) Begin(ctx context.Context, point uint64) (_ context.Context, done
 	g.mu.Lock()
 	owned = g.validLocked() && g.open.Contains(point)
 	if owned {
-		i, _ := slices.BinarySearchFunc(g.grants, point, func(g grant, point uint64) int { return cmp.Compare(g.Last, point) })
+		i, _ := slices.BinarySearchFunc(g.grants, point, func(g grant, point uint64) int {
+			return cmp.Compare(g.Last, point)
+		})
 		w.token = g.grants[i].token
 		g.work[w] = struct{}{}
 		if g.usage != nil && ctx.Value(unmeasuredKey{}) == nil {

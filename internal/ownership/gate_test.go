@@ -51,8 +51,10 @@ func TestTenureOutlastsWorkAndEndsWithItsSlot(t *testing.T) {
 			tenures = append(tenures, Tenure(context.WithValue(t.Context(), key{}, value), work))
 			done()
 		}
-		if token, _ := Token(tenures[1]); token != 7 || tenures[1].Value(key{}) != 1 || tenures[1].Err() != nil || len(g.work) != 0 || len(g.tenures) != 2 {
-			t.Errorf("after the work: token %d, value %v, error %v, %d tenures", token, tenures[1].Value(key{}), tenures[1].Err(), len(g.tenures))
+		if token, _ := Token(tenures[1]); token != 7 || tenures[1].Value(key{}) != 1 || tenures[1].Err() != nil ||
+			len(g.work) != 0 || len(g.tenures) != 2 {
+			t.Errorf("after the work: token %d, value %v, error %v, %d tenures",
+				token, tenures[1].Value(key{}), tenures[1].Err(), len(g.tenures))
 		}
 		g.Cancel(firstSlot, ErrReleased)
 		if !errors.Is(context.Cause(tenures[0]), ErrReleased) || tenures[1].Err() == nil || tenures[2].Err() != nil {

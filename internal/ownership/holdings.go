@@ -7,7 +7,8 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// Holdings is where each range stands on its way through one replica, under one Lease. It does no I/O and reads no clock.
+// Holdings is where each range stands on its way through one replica, under one Lease. It does no I/O and
+// reads no clock.
 //
 //	target → warm → claimed → exclusive → active → draining
 type Holdings struct {

@@ -28,7 +28,8 @@ type publication struct {
 	orders   map[string]leases.Order
 }
 
-// contendForBulletin creates a group's first bulletin. So of any number that start together, one plans and the rest watch only that.
+// contendForBulletin creates a group's first bulletin. So of any number that start together, one plans and
+// the rest watch only that.
 func (r *Replica) contendForBulletin() {
 	s, n := r.session, &r.session.news
 	if s.lease.stored == nil || r.stopping() || !n.bulletinWatch.listed || n.stored != nil || n.bulletin.Planner != "" {
@@ -66,7 +67,8 @@ func (r *Replica) shouldSucceed(c *membership.Census) bool {
 func (r *Replica) newBulletin() leases.Bulletin {
 	return leases.Bulletin{
 		Planner: r.session.lease.name(), Key: r.Key, Hash: r.Hash, Period: r.RenewPeriod,
-		LongestLease: max(r.view.LongestLease, r.LeaseDuration), Unowned: r.unowned, Mail: r.host.HasMail(), Memory: r.session.planner.memory,
+		LongestLease: max(r.view.LongestLease, r.LeaseDuration), Unowned: r.unowned, Mail: r.host.HasMail(),
+		Memory: r.session.planner.memory,
 	}
 }
 
@@ -109,7 +111,8 @@ func (r *Replica) writeBulletin(bulletin leases.Bulletin, orders map[string]leas
 		verb, lease = Create, &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: leases.BulletinName(r.Group)}}
 	}
 	// A write that changes nothing is not stored, and so would be no heartbeat.
-	lease.Spec.HolderIdentity, lease.Spec.RenewTime = &r.Identity, new(metav1.NewMicroTime(r.now.Truncate(time.Microsecond)))
+	lease.Spec.HolderIdentity, lease.Spec.RenewTime = &r.Identity,
+		new(metav1.NewMicroTime(r.now.Truncate(time.Microsecond)))
 	size := leases.WriteBulletin(lease, r.Group, bulletin, orders)
 	pause := time.Duration(bulletin.Members) * (bulletinCost + time.Duration(size)*byteCost)
 	r.sendPaced(&p.bulletin, pause, verb, lease, func(stored *coordinationv1.Lease, err error) {

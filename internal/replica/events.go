@@ -60,7 +60,9 @@ func (r *Replica) noteGained(ranges shard.Set) {
 func (r *Replica) noteReleased(ranges shard.Set) {
 	owned := r.session.holdings.Active()
 	r.logger.Info("Released ranges", "share", percent(ranges), "owned", percent(owned))
-	r.host.Record(Event{Reason: "Released", Message: fmt.Sprintf("released %s, and owns %s", percent(ranges), percent(owned))})
+	r.host.Record(Event{
+		Reason: "Released", Message: fmt.Sprintf("released %s, and owns %s", percent(ranges), percent(owned)),
+	})
 }
 
 func (r *Replica) noteUnable(trouble error, consequence string) {

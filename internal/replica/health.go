@@ -14,7 +14,8 @@ const (
 	// firstCheckPause grows to RenewPeriod, so that a replica joins as soon as its program has started.
 	firstCheckPause = 10 * time.Millisecond
 	// A replica that lost its share by sickness is in reserve for one Lease duration. Each relapse makes that four
-	// times as long, and gives its cache twice the time, in case it is only slow. Relapses are forgotten after relapseMemory.
+	// times as long, and gives its cache twice the time, in case it is only slow. Relapses are forgotten after
+	// relapseMemory.
 	maxRelapses, relapseMemory = 4, 80
 	// maxReason bounds the text in a Lease.
 	maxReason = 400
@@ -64,7 +65,8 @@ func (r *Replica) trouble() error {
 		return errBlind
 	}
 	// Objects are paused while the cache catches up, and not while it syncs.
-	return cmp.Or(r.health.checkErr, r.stall(&r.session.warming, "synced", r.SyncTimeout), r.stall(&r.session.catching, "caught up", r.LeaseDuration))
+	return cmp.Or(r.health.checkErr, r.stall(&r.session.warming, "synced", r.SyncTimeout),
+		r.stall(&r.session.catching, "caught up", r.LeaseDuration))
 }
 
 func (r *Replica) stall(c *cacheCall, what string, limit time.Duration) error {

@@ -94,7 +94,8 @@ func (log writeLog) since(revision uint64) time.Duration {
 func (r *Replica) record() leases.Member {
 	s := r.session
 	record := leases.Member{
-		Identity: r.Identity, Key: r.Key, Hash: r.Hash, Resources: r.Resources, Duration: metav1.Duration{Duration: r.LeaseDuration},
+		Identity: r.Identity, Key: r.Key, Hash: r.Hash, Resources: r.Resources,
+		Duration: metav1.Duration{Duration: r.LeaseDuration},
 	}
 	if s.lease.stored == nil {
 		// A Create may take effect long after we gave up on it, so it asks for nothing and says nothing of other Leases.
@@ -138,7 +139,8 @@ func (r *Replica) renew() {
 	case l.stored == nil, len(l.writes) == 1, isUrgent(l.record, record):
 		due = r.now
 	case expiry.After(l.lastSent) && expiry.Before(due):
-		// Renew when a peer's Lease is due to expire. Seeing our write on the watch proves that we missed no renewal of theirs.
+		// Renew when a peer's Lease is due to expire. Seeing our write on the watch proves that we missed no
+		// renewal of theirs.
 		due = later(expiry, l.lastSent.Add(r.RenewPeriod/20))
 	}
 	if r.now.Before(due) {
@@ -263,6 +265,7 @@ func (r *Replica) logFailure(err error, message string) {
 func (r *Replica) deleteOnExit(lease *coordinationv1.Lease) {
 	if lease != nil {
 		r.exit.requests++
-		r.host.Send(Delete, lease, func(*coordinationv1.Lease, error) { r.exit.requests-- }) // If it fails, the Lease expires.
+		// If it fails, the Lease expires.
+		r.host.Send(Delete, lease, func(*coordinationv1.Lease, error) { r.exit.requests-- })
 	}
 }

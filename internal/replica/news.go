@@ -134,7 +134,8 @@ func (r *Replica) mustWatchGroup() bool {
 	s, n := r.session, &r.session.news
 	watchers := append([]string{n.bulletin.Planner}, n.bulletin.Deputies...)
 	switch {
-	case s.lease.stored != nil && slices.Contains(watchers, s.lease.name()), s.replaces != "" && slices.Contains(watchers, s.replaces):
+	case s.lease.stored != nil && slices.Contains(watchers, s.lease.name()),
+		s.replaces != "" && slices.Contains(watchers, s.replaces):
 		return true
 	case r.bulletinSilence() >= r.patience():
 		return true
@@ -192,7 +193,8 @@ func (r *Replica) isBlind() bool { return r.newsLag() > r.LeaseDuration<<r.healt
 // hasNews reports whether either watch has shown anything since this session's Lease was created.
 func (r *Replica) hasNews() bool {
 	s := r.session
-	return len(s.lease.writes.upTo(s.news.revision)) > 0 || s.news.groupWatch.listed && len(s.lease.writes.upTo(r.view.Revision)) > 0
+	return len(s.lease.writes.upTo(s.news.revision)) > 0 ||
+		s.news.groupWatch.listed && len(s.lease.writes.upTo(r.view.Revision)) > 0
 }
 
 // takeCensus returns nil if there is no view, or no reason to look at it again yet.

@@ -36,7 +36,8 @@ type planner struct {
 	dueAt time.Time
 
 	plan, bulletin pace
-	// tried holds when each Lease version was last written over or deleted, so that nothing is sent twice while the watch catches up.
+	// tried holds when each Lease version was last written over or deleted, so that nothing is sent twice while
+	// the watch catches up.
 	tried     map[string]time.Time
 	deletions int
 	published publication
@@ -71,7 +72,9 @@ func (r *Replica) mayWrite(p *pace) bool {
 }
 
 // sendPaced makes a request, after which the next of its kind waits for a pause, or for longer if it fails.
-func (r *Replica) sendPaced(p *pace, pause time.Duration, verb Verb, lease *coordinationv1.Lease, done func(*coordinationv1.Lease, error)) {
+func (r *Replica) sendPaced(
+	p *pace, pause time.Duration, verb Verb, lease *coordinationv1.Lease, done func(*coordinationv1.Lease, error),
+) {
 	s := r.session
 	p.busy, p.nextAt = true, r.now.Add(min(pause, r.RenewPeriod))
 	r.host.Send(verb, lease, func(stored *coordinationv1.Lease, err error) {
@@ -186,7 +189,8 @@ func (r *Replica) createPlaceholder() {
 	if !r.mayWrite(&p.plan) || !r.firstTry(placeholder) {
 		return
 	}
-	r.logger.Info("The group has no plan; waiting for any earlier replica to expire", "for", max(r.view.LongestLease, r.LeaseDuration), "skipped", r.SkipFirstWait)
+	r.logger.Info("The group has no plan; waiting for any earlier replica to expire",
+		"for", max(r.view.LongestLease, r.LeaseDuration), "skipped", r.SkipFirstWait)
 	r.sendPaced(&p.plan, 0, Create, placeholder, func(_ *coordinationv1.Lease, err error) {
 		if apierrors.IsAlreadyExists(err) {
 			r.sendPaced(&p.plan, 0, Get, placeholder, r.relabelPlan)
@@ -199,7 +203,8 @@ func (r *Replica) relabelPlan(found *coordinationv1.Lease, err error) {
 	switch {
 	case err != nil || found.Labels[leases.GroupLabel] == r.Group:
 	case leases.Fingerprint(found) == "":
-		r.logger.Error(fmt.Errorf("the Lease %s is not this group's; delete it, or choose another group name", found.Name), "Cannot write the plan")
+		r.logger.Error(fmt.Errorf("the Lease %s is not this group's; delete it, or choose another group name", found.Name),
+			"Cannot write the plan")
 	default:
 		found = found.DeepCopy()
 		metav1.SetMetaDataLabel(&found.ObjectMeta, leases.GroupLabel, r.Group)

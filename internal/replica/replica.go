@@ -162,7 +162,8 @@ func (r *Replica) noticeLoss() {
 	case s.gate.Expired():
 		s.lost = fmt.Errorf("%w: there was no renewal for %v", ownership.ErrLeaseLost, r.RenewDeadline)
 	case r.isBlind():
-		// It could not hand a range over. Under a new name it is also the youngest, so release 0.1.0 does not wait for its plans.
+		// It could not hand a range over. Under a new name it is also the youngest, so release 0.1.0 does not wait
+		// for its plans.
 		r.health.blind, r.health.blindings = true, min(r.health.blindings+1, maxRelapses)
 		s.lost = fmt.Errorf("%w: %w", ownership.ErrLeaseLost, errBlind)
 	}
@@ -229,7 +230,8 @@ func (r *Replica) isStuck() bool {
 }
 
 func (r *Replica) stuckError() error {
-	return fmt.Errorf("%w more than %v ago; make it return when its context ends, and end this process", ErrStuck, r.LeaseDuration)
+	return fmt.Errorf("%w more than %v ago; make it return when its context ends, and end this process",
+		ErrStuck, r.LeaseDuration)
 }
 
 func (r *Replica) end(err error) {
@@ -258,7 +260,11 @@ var errNotJoined = errors.New("the replica has not joined its group and synced i
 // Status may be called after the first Step.
 func (r *Replica) Status() Status {
 	s := r.session
-	status := Status{Owned: s.holdings.Active(), Unowned: r.unowned, WantsMail: s.news.groupWatch.running() || s.news.bulletin.Mail}
+	status := Status{
+		Owned:     s.holdings.Active(),
+		Unowned:   r.unowned,
+		WantsMail: s.news.groupWatch.running() || s.news.bulletin.Mail,
+	}
 	if !r.unownedSince.IsZero() {
 		status.UnownedFor = r.now.Sub(r.unownedSince)
 	}

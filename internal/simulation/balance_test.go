@@ -96,7 +96,9 @@ func even(seed uint64, keys int) *workload {
 }
 
 // eachLoad runs a test on a group of n that has had two minutes to balance, with several seeds.
-func eachLoad(t *testing.T, n int, of func(seed uint64) *workload, test func(scenario), changes ...func(*leases.Balance)) {
+func eachLoad(
+	t *testing.T, n int, of func(seed uint64) *workload, test func(scenario), changes ...func(*leases.Balance),
+) {
 	for seed := range uint64(max(1, 60/(n+7))) {
 		t.Run(fmt.Sprintf("%d replicas, seed %d", n, *firstSeed+seed), func(t *testing.T) {
 			s := newScenario(t, *firstSeed+seed)
@@ -160,7 +162,9 @@ func TestZipfSizes(t *testing.T) {
 }
 
 func TestSimilarNamesUnderFNV1a(t *testing.T) {
-	eachLoad(t, 3, func(uint64) *workload { return newWorkload(keyspace.FNV1a, "ns-", 100, func(int) float64 { return 1 }) }, func(s scenario) {
+	eachLoad(t, 3, func(uint64) *workload {
+		return newWorkload(keyspace.FNV1a, "ns-", 100, func(int) float64 { return 1 })
+	}, func(s scenario) {
 		s.expectBalance(38.0 / (100.0 / 3))
 	})
 }
@@ -225,7 +229,8 @@ func TestDailyWaves(t *testing.T) {
 		}
 		// To stay even, three tenths of the load must cross over four times.
 		if worst > 1.2 || moved > 2 || ranges > 64 {
-			s.Errorf("the largest load reached %.2f times the mean; %.2f of the load moved; a replica has %d ranges", worst, moved, ranges)
+			s.Errorf("the largest load reached %.2f times the mean; %.2f of the load moved; a replica has %d ranges",
+				worst, moved, ranges)
 		}
 	})
 }

@@ -96,7 +96,8 @@ func (p *process) begin(probe int) {
 		p.violate(errToken, "%s has %d after %d", p.Identity, token, o.token)
 	}
 	if o.writer != nil && o.writer != p && p.caughtUp[probe] < o.writtenAt {
-		p.violate(errStaleStart, "%s caught up at %v, and %s wrote at %v", p.Identity, p.caughtUp[probe], o.writer.Identity, o.writtenAt)
+		p.violate(errStaleStart, "%s caught up at %v, and %s wrote at %v",
+			p.Identity, p.caughtUp[probe], o.writer.Identity, o.writtenAt)
 	}
 	o.token, o.owner = token, p.gate
 	w := &work{probe: probe, ctx: ctx, done: done, paused: p.now < p.pausedUntil}
@@ -124,7 +125,8 @@ func (p *process) finish(w *work) {
 	w.done()
 }
 
-// noticeCancellations gives cancelled work up to two seconds to stop. The rest of the Lease's margin is for the clocks' drift.
+// noticeCancellations gives cancelled work up to two seconds to stop. The rest of the Lease's margin is for
+// the clocks' drift.
 func (p *process) noticeCancellations() {
 	for _, w := range p.work {
 		if !w.cancelled && w.ctx.Err() != nil {

@@ -187,7 +187,9 @@ func (w *world) heal() {
 
 // ensureWorker starts a process if all are stopping, or are in a pool.
 func (w *world) ensureWorker() {
-	if !slices.ContainsFunc(w.processes, func(p *process) bool { return !p.stopping && (p.balance == nil || p.balance.Pool == "") }) {
+	if !slices.ContainsFunc(w.processes, func(p *process) bool {
+		return !p.stopping && (p.balance == nil || p.balance.Pool == "")
+	}) {
 		w.start()
 	}
 }
@@ -220,7 +222,8 @@ func episode(w *world) (longest time.Duration, err error) {
 			return w.isCovered() && !slices.ContainsFunc(w.processes, func(p *process) bool { return p.stopping })
 		})
 		if errors.Is(err, errTimedOut) {
-			err = fmt.Errorf("%w for %.3f of the ranges, %v after the last fault", errNoWorker, 1-w.worked().Fraction(), recoveryBound)
+			err = fmt.Errorf("%w for %.3f of the ranges, %v after the last fault",
+				errNoWorker, 1-w.worked().Fraction(), recoveryBound)
 		}
 		if err != nil {
 			return 0, err
@@ -257,7 +260,8 @@ func TestFaults(t *testing.T) {
 	}
 	workers.Wait()
 	slices.Sort(recoveries)
-	t.Logf("%d faults; an episode's longest recovery: median %v, worst %v", episodes*rounds*faultsInRound, recoveries[episodes/2], recoveries[episodes-1])
+	t.Logf("%d faults; an episode's longest recovery: median %v, worst %v",
+		episodes*rounds*faultsInRound, recoveries[episodes/2], recoveries[episodes-1])
 }
 
 func TestASeedReplays(t *testing.T) {

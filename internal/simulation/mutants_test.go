@@ -21,17 +21,27 @@ type mutant struct {
 }
 
 var mutants = []mutant{
-	{"a Create is retried under one name, as in release 0.1.0", "replica/lease.go", "r.host.Random()%tenDigits", "r.session.news.wave%tenDigits", errTwoOwners},
-	{"a missing Lease is overlooked", "membership/census.go", "c.Unknown = c.Unknown || c.Present[name]", "", errTwoOwners},
-	{"other members' claims are overlooked", "membership/census.go", "waiting.Difference(c.contested)", "waiting", errTwoOwners},
+	{"a Create is retried under one name, as in release 0.1.0", "replica/lease.go", "r.host.Random()%tenDigits",
+		"r.session.news.wave%tenDigits", errTwoOwners},
+	{"a missing Lease is overlooked", "membership/census.go",
+		"c.Unknown = c.Unknown || c.Present[name]", "", errTwoOwners},
+	{"other members' claims are overlooked", "membership/census.go", "waiting.Difference(c.contested)",
+		"waiting", errTwoOwners},
 	{"a new plan does not wait", "replica/planner.go", "if c.AsOf.Before(end) {", "if false {", errTwoOwners},
-	{"a silent member is given half its time", "membership/census.go", "p.SeenAt.Add(c.durationOf(p))", "p.SeenAt.Add(c.durationOf(p)/2)", errTwoOwners},
-	{"the deadline counts from the answer", "replica/lease.go", "s.gate.Extend(sent.sentAt.Add(", "s.gate.Extend(r.host.Now().Add(", errTwoOwners},
-	{"a dropped claim stays exclusive", "ownership/holdings.go", "h.exclusive.Intersect(claims), h.catchingUp", "h.exclusive, h.catchingUp", errTwoOwners},
-	{"a range is released with work in flight", "replica/handoff.go", "s.holdings.Release(s.gate.Busy())", "s.holdings.Release(shard.None())", errTwoOwners},
-	{"the token is not the claim's", "replica/handoff.go", "claim.Ranges, claim.Revision", "claim.Ranges, r.session.lease.writes[0].revision", errToken},
-	{"the cache does not catch up", "replica/handoff.go", "r.startCall(&s.catching, CatchUp, ranges)", "r.startCall(&s.catching, WaitForSync, ranges)", errStaleStart},
-	{"nobody stands in for a silent planner", "replica/news.go", "case r.bulletinSilence() >= r.patience():", "case false:", errNoWorker},
+	{"a silent member is given half its time", "membership/census.go", "p.SeenAt.Add(c.durationOf(p))",
+		"p.SeenAt.Add(c.durationOf(p)/2)", errTwoOwners},
+	{"the deadline counts from the answer", "replica/lease.go", "s.gate.Extend(sent.sentAt.Add(",
+		"s.gate.Extend(r.host.Now().Add(", errTwoOwners},
+	{"a dropped claim stays exclusive", "ownership/holdings.go", "h.exclusive.Intersect(claims), h.catchingUp",
+		"h.exclusive, h.catchingUp", errTwoOwners},
+	{"a range is released with work in flight", "replica/handoff.go", "s.holdings.Release(s.gate.Busy())",
+		"s.holdings.Release(shard.None())", errTwoOwners},
+	{"the token is not the claim's", "replica/handoff.go", "claim.Ranges, claim.Revision",
+		"claim.Ranges, r.session.lease.writes[0].revision", errToken},
+	{"the cache does not catch up", "replica/handoff.go", "r.startCall(&s.catching, CatchUp, ranges)",
+		"r.startCall(&s.catching, WaitForSync, ranges)", errStaleStart},
+	{"nobody stands in for a silent planner", "replica/news.go", "case r.bulletinSilence() >= r.patience():",
+		"case false:", errNoWorker},
 }
 
 // scripted names the scenario that finds a bug which random faults are unlikely to reach.
@@ -68,7 +78,9 @@ func (m mutant) overlay(t *testing.T) string {
 	}
 	changed, overlay := filepath.Join(t.TempDir(), "changed.go"), filepath.Join(t.TempDir(), "overlay.json")
 	description, _ := json.Marshal(map[string]map[string]string{"Replace": {original: changed}}) // Strings always encode.
-	for name, content := range map[string][]byte{changed: []byte(strings.Replace(string(source), m.old, m.new, 1)), overlay: description} {
+	for name, content := range map[string][]byte{
+		changed: []byte(strings.Replace(string(source), m.old, m.new, 1)), overlay: description,
+	} {
 		if err := os.WriteFile(name, content, 0o600); err != nil {
 			t.Fatal(err)
 		}

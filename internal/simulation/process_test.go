@@ -70,7 +70,13 @@ type process struct {
 
 func (w *world) start(changes ...func(*process, *replica.Config)) *process {
 	w.started++
-	config := replica.Config{Group: group, Identity: fmt.Sprint("p", w.started), Key: shard.NamespacedName, Hash: shard.XXH64, Timings: defaults}
+	config := replica.Config{
+		Group:    group,
+		Identity: fmt.Sprint("p", w.started),
+		Key:      shard.NamespacedName,
+		Hash:     shard.XXH64,
+		Timings:  defaults,
+	}
 	p := &process{world: w, offset: w.upTo(1000 * time.Hour), rate: 1}
 	for _, change := range changes {
 		change(p, &config)

@@ -106,7 +106,8 @@ func TestCostAtRestIsLinear(t *testing.T) {
 			}
 			renewals, delivered := s.server.renewals-before.renewals, s.server.delivered-before.delivered
 			if renewals > 10*n+3 || delivered > 5*renewals || s.server.planWrites != before.planWrites || busiest > 4+n/8 {
-				s.Errorf("%d renewals, %d within 100 ms; %d events; %d plans", renewals, busiest, delivered, s.server.planWrites-before.planWrites)
+				s.Errorf("%d renewals, %d within 100 ms; %d events; %d plans",
+					renewals, busiest, delivered, s.server.planWrites-before.planWrites)
 			}
 		})
 	}
@@ -225,7 +226,9 @@ func TestSickReplicaGivesItsShareUp(t *testing.T) {
 
 func TestSickNewcomerDisturbsLittle(t *testing.T) {
 	// The limit is on the seconds that the average object has no worker, in a quarter of an hour.
-	for sickness, limit := range map[sickness]float64{failsCheck: 0, neverSyncs: 0, failsCatchUp: 6 * (leaseDuration + period).Seconds() / 4} {
+	for sickness, limit := range map[sickness]float64{
+		failsCheck: 0, neverSyncs: 0, failsCatchUp: 6 * (leaseDuration + period).Seconds() / 4,
+	} {
 		eachSeed(t, 3, func(s scenario) {
 			s.start(sickWith(sickness))
 			var unowned, shown float64
@@ -307,7 +310,8 @@ func TestDutiesChangeByRollingUpdate(t *testing.T) {
 		}
 		refused := s.start(doing("c"))
 		s.within(time.Second, "a refusal", func() bool { return refused.ended })
-		if !errors.Is(refused.exit, replica.ErrIncompatible) || !strings.Contains(refused.exit.Error(), "it does not work on b") {
+		if !errors.Is(refused.exit, replica.ErrIncompatible) ||
+			!strings.Contains(refused.exit.Error(), "it does not work on b") {
 			s.Errorf("it ended with %v", refused.exit)
 		}
 	}, doing("a"))

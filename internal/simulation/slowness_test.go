@@ -18,7 +18,9 @@ func (s scenario) staysCovered(limit time.Duration) {
 
 func TestSlowCachesFinishInTheEnd(t *testing.T) {
 	for _, n := range []int{2, 4} {
-		for call, d := range map[replica.Call]time.Duration{replica.CatchUp: leaseDuration + period, replica.WaitForSync: defaults.SyncTimeout + 10*time.Second} {
+		for call, d := range map[replica.Call]time.Duration{
+			replica.CatchUp: leaseDuration + period, replica.WaitForSync: defaults.SyncTimeout + 10*time.Second,
+		} {
 			eachSeed(t, n, func(s scenario) {
 				s.processes[0].kill()
 				s.start()

@@ -72,7 +72,9 @@ func (s *Source) ChangesSince(ctx context.Context, ranges shard.Set, from string
 }
 
 // collectChanges reports whether a watch has reached a revision.
-func (s *Source) collectChanges(ctx context.Context, stream watch.Interface, goal uint64, reached func() uint64, changes *Changes) bool {
+func (s *Source) collectChanges(
+	ctx context.Context, stream watch.Interface, goal uint64, reached func() uint64, changes *Changes,
+) bool {
 	// On a busy collection the caller's own watch may get there first.
 	poll := time.NewTicker(10 * time.Millisecond)
 	defer poll.Stop()

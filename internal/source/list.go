@@ -57,7 +57,9 @@ func (s *Source) List(ctx context.Context, ranges shard.Set, limit int64, each f
 		case response.continueToken != "":
 			options.Continue = response.continueToken
 		case number == 2 && len(response.items) == 0 && first.inOneNamespace:
-			options = metav1.ListOptions{ResourceVersion: first.resourceVersion, ResourceVersionMatch: metav1.ResourceVersionMatchExact}
+			options = metav1.ListOptions{
+				ResourceVersion: first.resourceVersion, ResourceVersionMatch: metav1.ResourceVersionMatchExact,
+			}
 		default:
 			return nil
 		}
@@ -93,7 +95,11 @@ func firstPageOf(r response) firstPage {
 		names.Insert(item.Name)
 		namespaces.Insert(item.Name.Namespace)
 	}
-	return firstPage{names: names, inOneNamespace: len(namespaces) == 1 && !namespaces.Has(""), resourceVersion: r.resourceVersion}
+	return firstPage{
+		names:           names,
+		inOneNamespace:  len(namespaces) == 1 && !namespaces.Has(""),
+		resourceVersion: r.resourceVersion,
+	}
 }
 
 // A response is all that one request returned, whether or not it was wanted.

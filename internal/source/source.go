@@ -91,7 +91,9 @@ func (s *Source) Locate(obj runtime.Object) (Item, error) {
 		return Item{}, err
 	}
 	point, err := s.Locator.Point(accessor)
-	return Item{obj, cache.MetaObjectToName(accessor), string(accessor.GetUID()), ParseRevision(accessor.GetResourceVersion()), point}, err
+	return Item{
+		obj, cache.MetaObjectToName(accessor), string(accessor.GetUID()), ParseRevision(accessor.GetResourceVersion()), point,
+	}, err
 }
 
 // A request is the selector that is sent for some ranges.
@@ -186,7 +188,8 @@ func (s *Source) ForgetServer() {
 func (s *Source) note(ctx context.Context, mode Mode) error {
 	s.ignoresSelectors.Store(mode == Local)
 	if mode == Local && s.RequireServer {
-		return fmt.Errorf("%w: %s by %s with %s", ErrNotFiltered, s.Resource.GroupResource(), s.Locator.Key(), s.Locator.Hash())
+		return fmt.Errorf("%w: %s by %s with %s", ErrNotFiltered, s.Resource.GroupResource(),
+			s.Locator.Key(), s.Locator.Hash())
 	}
 	if s.OnMode != nil {
 		s.OnMode(ctx, mode)
@@ -195,7 +198,13 @@ func (s *Source) note(ctx context.Context, mode Mode) error {
 }
 
 // send makes a call with the request's selector, and again without it if the server refuses that.
-func send[T any](ctx context.Context, s *Source, r *request, options metav1.ListOptions, call func(context.Context, metav1.ListOptions) (T, error)) (T, error) {
+func send[T any](
+	ctx context.Context,
+	s *Source,
+	r *request,
+	options metav1.ListOptions,
+	call func(context.Context, metav1.ListOptions) (T, error),
+) (T, error) {
 	if s.Tweak != nil {
 		var selectors metav1.ListOptions
 		s.Tweak(&selectors)

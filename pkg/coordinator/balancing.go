@@ -16,13 +16,15 @@ import (
 
 // Balancing makes a group divide its objects by load. The zero value is fine.
 //
-// By default a key's load is its cached objects, the time spent in work on them, and the work that waits. A worker that is
-// always busy counts as 10,000 objects. Objects and waiting work are seen through GuardQueue, or the sharded manager.
+// By default a key's load is its cached objects, the time spent in work on them, and the work that waits. A
+// worker that is always busy counts as 10,000 objects. Objects and waiting work are seen through GuardQueue,
+// or the sharded manager.
 type Balancing struct {
 	// Weight is this replica's capacity beside the others'. The default is 1, and a small one makes a canary.
 	Weight float64
-	// Measure, if set, replaces the default. It is called three times in a Lease duration, and adds the load of each key that
-	// the replica owns, in any unit in which 2 is too little to move. A key is the value that is hashed, such as a namespace.
+	// Measure, if set, replaces the default. It is called three times in a Lease duration, and adds the load of
+	// each key that the replica owns, in any unit in which 2 is too little to move. A key is the value that is
+	// hashed, such as a namespace.
 	Measure func(add func(key string, load float64))
 
 	// Pool, if set, gives this replica the keys that are pinned to that pool, and nothing else.
@@ -36,8 +38,9 @@ type Pin struct {
 	Pool string
 	// Keys are values that are hashed: namespaces under shard.Namespace, or "namespace/name" under shard.NamespacedName.
 	Keys []string
-	// WaitIfEmpty leaves the keys without a worker while no replica of the pool can work. Otherwise they go to the replicas
-	// that are in no pool. Give such a pin to those replicas too, since it ends with the last replica that has it.
+	// WaitIfEmpty leaves the keys without a worker while no replica of the pool can work. Otherwise they go to
+	// the replicas that are in no pool. Give such a pin to those replicas too, since it ends with the last
+	// replica that has it.
 	WaitIfEmpty bool
 }
 
@@ -64,7 +67,8 @@ func (b *Balancing) validate() error {
 	}
 	for _, pool := range pools {
 		if len(validation.IsDNS1123Label(pool)) > 0 {
-			problems = append(problems, fmt.Errorf("the pool %q must have 1 to 63 lower-case letters, digits and inner hyphens", pool))
+			problems = append(problems,
+				fmt.Errorf("the pool %q must have 1 to 63 lower-case letters, digits and inner hyphens", pool))
 		}
 	}
 	if len(poolOf) > maxPinnedKeys {
@@ -91,7 +95,8 @@ func (b *Balancing) record(locator shard.Locator) *leases.Balance {
 			point := pointOfKey(locator, key)
 			points = append(points, shard.Range{First: point, Last: point})
 		}
-		record.Pins = append(record.Pins, leases.Pin{Pool: pin.Pool, Points: leases.Ranges{Set: shard.NewSet(points...)}, Wait: pin.WaitIfEmpty})
+		record.Pins = append(record.Pins,
+			leases.Pin{Pool: pin.Pool, Points: leases.Ranges{Set: shard.NewSet(points...)}, Wait: pin.WaitIfEmpty})
 	}
 	return record
 }

@@ -72,7 +72,12 @@ func New(client coordinationclient.LeasesGetter, options Options) (*Coordinator,
 	if err := options.complete(); err != nil {
 		return nil, fmt.Errorf("invalid coordinator options: %w", err)
 	}
-	c := &Coordinator{options: options, client: client.Leases(options.Namespace), metrics: newMetrics(options.Group), loop: newLoop()}
+	c := &Coordinator{
+		options: options,
+		client:  client.Leases(options.Namespace),
+		metrics: newMetrics(options.Group),
+		loop:    newLoop(),
+	}
 	c.locator, _ = shard.NewLocator(options.Key, options.Hash) // complete has checked them.
 	c.balance.Store(options.Balancing.record(c.locator))
 	c.report.Store(&leases.Report{Version: options.Version})
@@ -100,7 +105,8 @@ func (c *Coordinator) Run(ctx context.Context) error {
 		return nil
 	}
 	if c.options.Balancing == nil && c.options.Key == shard.Namespace && c.options.Hash == shard.FNV1a {
-		logger.Error(nil, "FNV1a gives namespaces with similar names to one replica", "fix", "set Balancing in the options, or use the hash XXH64")
+		logger.Error(nil, "FNV1a gives namespaces with similar names to one replica",
+			"fix", "set Balancing in the options, or use the hash XXH64")
 	}
 	return c.takePart(logger, ctx.Done())
 }
@@ -113,7 +119,9 @@ func (c *Coordinator) Begin(ctx context.Context, point uint64) (work context.Con
 }
 
 // BeginObject is Begin at the point of an object, by the Coordinator's key and hash.
-func (c *Coordinator) BeginObject(ctx context.Context, obj metav1.Object) (work context.Context, done func(), owned bool) {
+func (c *Coordinator) BeginObject(
+	ctx context.Context, obj metav1.Object,
+) (work context.Context, done func(), owned bool) {
 	point, err := c.locator.Point(obj)
 	if err != nil {
 		utilruntime.HandleErrorWithContext(ctx, err, "No replica can work on this object", "object", klog.KObj(obj))

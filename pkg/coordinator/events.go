@@ -33,10 +33,11 @@ type recorder struct {
 }
 
 func newRecorder(options *Options) *recorder {
-	return &recorder{config: options, queue: make(chan *corev1.Event, 2*eventBurst), limits: map[string]flowcontrol.RateLimiter{
-		corev1.EventTypeNormal:  flowcontrol.NewTokenBucketRateLimiter(eventsPerSecond, eventBurst),
-		corev1.EventTypeWarning: flowcontrol.NewTokenBucketRateLimiter(eventsPerSecond, eventBurst),
-	}}
+	return &recorder{config: options, queue: make(chan *corev1.Event, 2*eventBurst),
+		limits: map[string]flowcontrol.RateLimiter{
+			corev1.EventTypeNormal:  flowcontrol.NewTokenBucketRateLimiter(eventsPerSecond, eventBurst),
+			corev1.EventTypeWarning: flowcontrol.NewTokenBucketRateLimiter(eventsPerSecond, eventBurst),
+		}}
 }
 
 // Record implements replica.Host. It never blocks.
@@ -52,10 +53,12 @@ func (r *recorder) Record(event replica.Event) {
 	select {
 	case r.queue <- &corev1.Event{
 		// Events of one second are listed by name, so the name has the exact time.
-		ObjectMeta:     metav1.ObjectMeta{GenerateName: fmt.Sprintf("%.36s.%x.", o.Group, now.UnixNano())},
-		InvolvedObject: corev1.ObjectReference{APIVersion: "coordination.k8s.io/v1", Kind: "Lease", Namespace: o.Namespace, Name: plan},
-		Source:         corev1.EventSource{Component: "kubeshard", Host: o.Identity},
-		Type:           kind, Reason: event.Reason, Message: fmt.Sprintf("%s %.800s", o.Identity, event.Message),
+		ObjectMeta: metav1.ObjectMeta{GenerateName: fmt.Sprintf("%.36s.%x.", o.Group, now.UnixNano())},
+		InvolvedObject: corev1.ObjectReference{
+			APIVersion: "coordination.k8s.io/v1", Kind: "Lease", Namespace: o.Namespace, Name: plan,
+		},
+		Source: corev1.EventSource{Component: "kubeshard", Host: o.Identity},
+		Type:   kind, Reason: event.Reason, Message: fmt.Sprintf("%s %.800s", o.Identity, event.Message),
 		FirstTimestamp: now, LastTimestamp: now, Count: 1,
 	}:
 	default:

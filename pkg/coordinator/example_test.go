@@ -35,12 +35,15 @@ func ExampleGuardQueue() {
 
 	mine := informer.NewShard(client.Discovery(), shard.None(), informer.Options{})
 	pods, err := informer.Register(mine, factory, informer.Config{
-		Resource: corev1.SchemeGroupVersion.WithResource("pods"), Source: informer.From(client.CoreV1().Pods("")), Key: shard.NamespacedName,
+		Resource: corev1.SchemeGroupVersion.WithResource("pods"), Source: informer.From(client.CoreV1().Pods("")),
+		Key: shard.NamespacedName,
 	})
 	must(err)
-	group, err := coordinator.New(client.CoordinationV1(), coordinator.Options{Namespace: "shop", Group: "pods", Cache: mine, Timings: timings})
+	group, err := coordinator.New(client.CoordinationV1(),
+		coordinator.Options{Namespace: "shop", Group: "pods", Cache: mine, Timings: timings})
 	must(err)
-	queue := coordinator.GuardQueue(group, "pods", pods, workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[cache.ObjectName]()))
+	queue := coordinator.GuardQueue(group, "pods", pods,
+		workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[cache.ObjectName]()))
 	defer queue.ShutDown()
 
 	// Informers and workers must outlast Run, which hands the replica's objects over.

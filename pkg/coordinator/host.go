@@ -65,7 +65,9 @@ func (h *host) Send(verb replica.Verb, lease *coordinationv1.Lease, done func(*c
 	})
 }
 
-func (h *host) request(ctx context.Context, verb replica.Verb, lease *coordinationv1.Lease) (*coordinationv1.Lease, error) {
+func (h *host) request(
+	ctx context.Context, verb replica.Verb, lease *coordinationv1.Lease,
+) (*coordinationv1.Lease, error) {
 	switch verb {
 	case replica.Create:
 		return h.client.Create(ctx, lease, metav1.CreateOptions{})

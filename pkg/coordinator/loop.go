@@ -10,7 +10,8 @@ import (
 	"github.com/kubeshard/kubeshard/internal/replica"
 )
 
-// loop is the one goroutine that calls the replica. Requests, watches and calls run beside it, and post their results to it.
+// loop is the one goroutine that calls the replica. Requests, watches and calls run beside it, and post their
+// results to it.
 type loop struct {
 	wakeUp  chan struct{}
 	running sync.WaitGroup
@@ -60,7 +61,8 @@ func (c *Coordinator) takePart(logger klog.Logger, stop <-chan struct{}) error {
 	events := newRecorder(&o)
 	defer events.start(logger)()
 	r := replica.New(replica.Config{
-		Group: o.Group, Identity: o.Identity, Key: o.Key, Hash: o.Hash, Resources: o.Resources, Timings: replica.Timings(o.Timings),
+		Group: o.Group, Identity: o.Identity, Key: o.Key, Hash: o.Hash, Resources: o.Resources,
+		Timings: replica.Timings(o.Timings),
 	}, &host{Coordinator: c, loop: c.loop, recorder: events, ctx: ctx}, logger)
 	c.loop.running.Go(func() { c.measure(ctx) })
 	timer := time.NewTimer(0)

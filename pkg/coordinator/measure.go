@@ -15,7 +15,8 @@ import (
 // They wait behind real changes, so an overloaded replica may never reach them.
 const absorbingLimit = 4
 
-// measure keeps the replica's report up to date, and the summary of its load if it balances. The next renewal publishes them.
+// measure keeps the replica's report up to date, and the summary of its load if it balances. The next renewal
+// publishes them.
 func (c *Coordinator) measure(ctx context.Context) {
 	var meter load.Meter
 	for last := time.Now(); ; {

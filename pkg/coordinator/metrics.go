@@ -21,10 +21,12 @@ func newMetrics(group string) *metrics {
 		owned:   gauge("kubeshard_owned_ratio", "The share of the hash space that this replica works on."),
 		objects: gauge("kubeshard_owned_objects", "The cached objects of sharded types in this replica's share."),
 		waiting: gauge("kubeshard_waiting_requests", "The requests in this replica's share that wait for a worker."),
-		ready:   gauge("kubeshard_replica_ready", "1 if this replica has joined its group and is able to work, and otherwise 0."),
+		ready: gauge("kubeshard_replica_ready",
+			"1 if this replica has joined its group and is able to work, and otherwise 0."),
 		unowned: gauge("kubeshard_unowned_ratio",
 			"The share of the hash space that, as this replica sees it, no healthy replica with a recent renewal works on."),
-		unownedFor: gauge("kubeshard_unowned_seconds", "For how long kubeshard_unowned_ratio has been above zero without a break."),
+		unownedFor: gauge("kubeshard_unowned_seconds",
+			"For how long kubeshard_unowned_ratio has been above zero without a break."),
 		handoff: prometheus.NewHistogram(prometheus.HistogramOpts{
 			Name: "kubeshard_handoff_seconds", ConstLabels: labels, Buckets: prometheus.ExponentialBuckets(0.01, 2, 14),
 			Help: "The time from this replica being ready for a range to its starting work there.",
@@ -38,7 +40,9 @@ func newMetrics(group string) *metrics {
 func (m *metrics) Describe(out chan<- *prometheus.Desc) { prometheus.DescribeByCollect(m, out) }
 
 func (m *metrics) Collect(out chan<- prometheus.Metric) {
-	for _, metric := range []prometheus.Metric{m.owned, m.objects, m.waiting, m.ready, m.unowned, m.unownedFor, m.handoff} {
+	for _, metric := range []prometheus.Metric{
+		m.owned, m.objects, m.waiting, m.ready, m.unowned, m.unownedFor, m.handoff,
+	} {
 		out <- metric
 	}
 }

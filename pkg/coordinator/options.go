@@ -82,7 +82,8 @@ type Options struct {
 	Timings Timings
 	// Metrics defaults to Prometheus' default registry.
 	Metrics prometheus.Registerer
-	// Events, if set, receives an Event for each step in the replica's life, as far as RBAC allows. Pass clientset.CoreV1().
+	// Events, if set, receives an Event for each step in the replica's life, as far as RBAC allows. Pass
+	// clientset.CoreV1().
 	Events corev1client.EventsGetter
 }
 
@@ -90,7 +91,8 @@ func (o *Options) complete() error {
 	var problems []error
 	for what, name := range map[string]string{"Namespace": o.Namespace, "Group": o.Group} {
 		if len(validation.IsDNS1123Label(name)) > 0 {
-			problems = append(problems, fmt.Errorf("%s is %q, and must be 1 to 63 lower-case letters, digits and inner hyphens", what, name))
+			problems = append(problems,
+				fmt.Errorf("%s is %q, and must be 1 to 63 lower-case letters, digits and inner hyphens", what, name))
 		}
 	}
 	if o.Identity == "" {
@@ -129,10 +131,14 @@ func (t *Timings) complete() error {
 		problems = append(problems, errors.New("no timing may be negative"))
 	}
 	if t.RenewDeadline < 3*t.RenewPeriod {
-		problems = append(problems, fmt.Errorf("RenewDeadline (%v) must be at least three times RenewPeriod (%v), to survive one failed renewal", t.RenewDeadline, t.RenewPeriod))
+		problems = append(problems,
+			fmt.Errorf("RenewDeadline (%v) must be at least three times RenewPeriod (%v), to survive one failed renewal",
+				t.RenewDeadline, t.RenewPeriod))
 	}
 	if t.LeaseDuration < t.RenewDeadline+t.RenewDeadline/5 {
-		problems = append(problems, fmt.Errorf("LeaseDuration (%v) must be at least 1.2 times RenewDeadline (%v), for work to stop before another replica starts", t.LeaseDuration, t.RenewDeadline))
+		problems = append(problems,
+			fmt.Errorf("LeaseDuration (%v) must be at least 1.2 times RenewDeadline (%v), "+
+				"for work to stop before another replica starts", t.LeaseDuration, t.RenewDeadline))
 	}
 	return errors.Join(problems...)
 }

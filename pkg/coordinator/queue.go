@@ -30,13 +30,16 @@ type Queue[T comparable] struct {
 // the informer, which must be sharded by the Coordinator's key and hash, or not at all. The name
 // identifies the queue among the replicas: one that lacks it gets no share while another has it.
 // The replica gets none either until a worker has called Get.
-func GuardQueue[T QueueItem](c *Coordinator, name string, objects cache.SharedInformer, queue workqueue.TypedRateLimitingInterface[T]) *Queue[T] {
+func GuardQueue[T QueueItem](
+	c *Coordinator, name string, objects cache.SharedInformer, queue workqueue.TypedRateLimitingInterface[T],
+) *Queue[T] {
 	return GuardQueueWith(c, name, objects, queue, NamedItems[T]())
 }
 
 // QueueOptions describes the items of a queue. NameOf and ItemOf are required.
 type QueueOptions[T comparable] struct {
-	// NameOf says which object an item is about, and so whose it is. ItemOf is its inverse: items travel between replicas by name.
+	// NameOf says which object an item is about, and so whose it is. ItemOf is its inverse: items travel between
+	// replicas by name.
 	NameOf func(T) cache.ObjectName
 	ItemOf func(cache.ObjectName) T
 	// Wanted, if set, says which objects of a gained range are added to the queue. By default all are.
@@ -52,7 +55,13 @@ func NamedItems[T QueueItem]() QueueOptions[T] {
 }
 
 // GuardQueueWith is GuardQueue with options, for items of any type.
-func GuardQueueWith[T comparable](c *Coordinator, name string, objects cache.SharedInformer, queue workqueue.TypedRateLimitingInterface[T], options QueueOptions[T]) *Queue[T] {
+func GuardQueueWith[T comparable](
+	c *Coordinator,
+	name string,
+	objects cache.SharedInformer,
+	queue workqueue.TypedRateLimitingInterface[T],
+	options QueueOptions[T],
+) *Queue[T] {
 	stores := []cache.Store{objects.GetStore()}
 	g := guard.New(c.guards, guard.Config[T]{
 		Name: name, Duty: name, Locator: c.locator, Stores: func() []cache.Store { return stores },

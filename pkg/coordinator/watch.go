@@ -25,16 +25,18 @@ func (h *host) Watch(name string, sink replica.Sink) (stop func()) {
 		selectors = metav1.ListOptions{LabelSelector: leases.GroupLabel + "=" + group}
 		store.selects = func(lease *coordinationv1.Lease) bool { return lease.Labels[leases.GroupLabel] == group }
 	}
-	reflector := cache.NewReflectorWithOptions(leases.ListWatch(h.client, selectors), &coordinationv1.Lease{}, store, cache.ReflectorOptions{
-		Name: "leases of " + group,
-		// No range changes hands while a watch is behind, so the usual 30 seconds are too long.
-		Backoff: &wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 1, Steps: 5, Cap: time.Second},
-	})
+	reflector := cache.NewReflectorWithOptions(leases.ListWatch(h.client, selectors), &coordinationv1.Lease{}, store,
+		cache.ReflectorOptions{
+			Name: "leases of " + group,
+			// No range changes hands while a watch is behind, so the usual 30 seconds are too long.
+			Backoff: &wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 1, Steps: 5, Cap: time.Second},
+		})
 	h.running.Go(func() { reflector.RunWithContext(ctx) })
 	return stop
 }
 
-// watchStore posts a Reflector's changes to the loop. An informer would not do, because a relist must replace everything at once.
+// watchStore posts a Reflector's changes to the loop. An informer would not do, because a relist must replace
+// everything at once.
 type watchStore struct {
 	ctx  context.Context
 	loop *loop

@@ -20,7 +20,9 @@ type DeleteFunc func(ctx context.Context, namespace, name string, options metav1
 // It never sends DELETECOLLECTION: a stock server with the gate off would ignore the selector and
 // delete everything. Each object is deleted by name, on condition that it has not changed since
 // it was listed, so one that was replaced or has moved to another shard is left alone.
-func DeleteCollection(ctx context.Context, s *Shard, config Config, options metav1.DeleteOptions, remove DeleteFunc) (int, error) {
+func DeleteCollection(
+	ctx context.Context, s *Shard, config Config, options metav1.DeleteOptions, remove DeleteFunc,
+) (int, error) {
 	from, err := s.source(config)
 	if err != nil {
 		return 0, err
@@ -37,7 +39,12 @@ func DeleteCollection(ctx context.Context, s *Shard, config Config, options meta
 		if err := from.List(ctx, ranges, source.PageSize, func(page source.Page) error {
 			for _, item := range page.Items {
 				resourceVersion := item.Object.(metav1.Object).GetResourceVersion()
-				targets = append(targets, metav1.ObjectMeta{Namespace: item.Name.Namespace, Name: item.Name.Name, UID: types.UID(item.UID), ResourceVersion: resourceVersion})
+				targets = append(targets, metav1.ObjectMeta{
+					Namespace:       item.Name.Namespace,
+					Name:            item.Name.Name,
+					UID:             types.UID(item.UID),
+					ResourceVersion: resourceVersion,
+				})
 				points = append(points, item.Point)
 			}
 			return nil

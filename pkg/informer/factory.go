@@ -26,12 +26,15 @@ type TypedFactory[NewFunc any] interface {
 //
 // The factory's resync period and transform apply. Its namespace and TweakListOptions are private
 // to it and do not: give them again in the Config.
-func Register[Clientset any, NewFunc ~func(Clientset, time.Duration) cache.SharedIndexInformer](s *Shard, factory TypedFactory[NewFunc], config Config) (*Informer, error) {
+func Register[Clientset any, NewFunc ~func(Clientset, time.Duration) cache.SharedIndexInformer](
+	s *Shard, factory TypedFactory[NewFunc], config Config,
+) (*Informer, error) {
 	if _, err := s.source(config); err != nil {
 		return nil, err
 	}
 	var sharded *Informer
-	err := fmt.Errorf("the factory already has an informer for %T; call Register before anything asks for that type", config.Source.Object)
+	err := fmt.Errorf("the factory already has an informer for %T; call Register before anything asks for that type",
+		config.Source.Object)
 	factory.InformerFor(config.Source.Object, func(_ Clientset, resync time.Duration) cache.SharedIndexInformer {
 		sharded, err = New(s, config, resync, namespaceIndex())
 		return sharded

@@ -43,7 +43,9 @@ func (h removalSorter) OnDelete(obj any) {
 	case relay.Deleted:
 		h.ResourceEventHandler.OnDelete(obj)
 	case relay.Vanished:
-		h.ResourceEventHandler.OnDelete(cache.DeletedFinalStateUnknown{Key: cache.MetaObjectToName(accessor).String(), Obj: obj})
+		h.ResourceEventHandler.OnDelete(cache.DeletedFinalStateUnknown{
+			Key: cache.MetaObjectToName(accessor).String(), Obj: obj,
+		})
 	case relay.Evicted:
 		if handler, ok := h.ResourceEventHandler.(EvictionHandler); ok {
 			handler.OnEvict(obj.(runtime.Object))
@@ -57,11 +59,15 @@ func (i *Informer) AddEventHandler(handler cache.ResourceEventHandler) (cache.Re
 }
 
 // AddEventHandlerWithResyncPeriod implements cache.SharedInformer.
-func (i *Informer) AddEventHandlerWithResyncPeriod(handler cache.ResourceEventHandler, period time.Duration) (cache.ResourceEventHandlerRegistration, error) {
+func (i *Informer) AddEventHandlerWithResyncPeriod(
+	handler cache.ResourceEventHandler, period time.Duration,
+) (cache.ResourceEventHandlerRegistration, error) {
 	return i.AddEventHandlerWithOptions(handler, cache.HandlerOptions{ResyncPeriod: &period})
 }
 
 // AddEventHandlerWithOptions implements cache.SharedInformer.
-func (i *Informer) AddEventHandlerWithOptions(handler cache.ResourceEventHandler, options cache.HandlerOptions) (cache.ResourceEventHandlerRegistration, error) {
+func (i *Informer) AddEventHandlerWithOptions(
+	handler cache.ResourceEventHandler, options cache.HandlerOptions,
+) (cache.ResourceEventHandlerRegistration, error) {
 	return i.SharedIndexInformer.AddEventHandlerWithOptions(removalSorter{handler}, options)
 }

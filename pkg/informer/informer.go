@@ -95,7 +95,8 @@ func (i *Informer) SetTransform(transform cache.TransformFunc) error {
 				metav1.Object
 			})
 			if !ok {
-				return nil, fmt.Errorf("the transform returned a %T, and a sharded informer needs a runtime.Object with metadata", result)
+				return nil, fmt.Errorf("the transform returned a %T, and a sharded informer needs a runtime.Object with metadata",
+					result)
 			}
 			return transformed, nil
 		}

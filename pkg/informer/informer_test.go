@@ -28,7 +28,11 @@ import (
 var halves = shard.All().Split(2)
 
 func podConfig(client *fake.Clientset, key shard.Key) informer.Config {
-	return informer.Config{Resource: corev1.SchemeGroupVersion.WithResource("pods"), Source: informer.From(client.CoreV1().Pods("")), Key: key}
+	return informer.Config{
+		Resource: corev1.SchemeGroupVersion.WithResource("pods"),
+		Source:   informer.From(client.CoreV1().Pods("")),
+		Key:      key,
+	}
 }
 
 // fixture is an informer on a fake clientset. It runs in a synctest bubble, which fails on a leaked goroutine.
@@ -84,8 +88,10 @@ func TestEvictionIsNotADeletion(t *testing.T) {
 		time.Sleep(3 * time.Minute) // Resyncs must not upset anything.
 		held := len(f.GetStore().List())
 		f.set(halves[1])
-		if naiveDeletes.Load() != 1 || deletes.Load() != 1 || int(evictions.Load()) != held || len(f.GetStore().List()) != 38-held {
-			f.t.Errorf("%d and %d deletions, %d evictions of %d, %d left", naiveDeletes.Load(), deletes.Load(), evictions.Load(), held, len(f.GetStore().List()))
+		if naiveDeletes.Load() != 1 || deletes.Load() != 1 || int(evictions.Load()) != held ||
+			len(f.GetStore().List()) != 38-held {
+			f.t.Errorf("%d and %d deletions, %d evictions of %d, %d left",
+				naiveDeletes.Load(), deletes.Load(), evictions.Load(), held, len(f.GetStore().List()))
 		}
 	})
 }
@@ -121,7 +127,9 @@ func TestTransformRunsOnceAndMayDropTheKey(t *testing.T) {
 		var calls, deletes atomic.Int32
 		must(f.SetTransform(func(obj any) (any, error) {
 			calls.Add(1)
-			return &metav1.PartialObjectMetadata{ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: obj.(*corev1.Pod).Name}}, nil
+			return &metav1.PartialObjectMetadata{
+				ObjectMeta: metav1.ObjectMeta{Namespace: "shop", Name: obj.(*corev1.Pod).Name},
+			}, nil
 		}))
 		_, err := f.AddEventHandler(cache.ResourceEventHandlerFuncs{DeleteFunc: func(any) { deletes.Add(1) }})
 		must(err)
@@ -147,7 +155,9 @@ func TestTransformRunsOnceAndMayDropTheKey(t *testing.T) {
 func TestErrorsReachTheHandlerAndAreRetried(t *testing.T) {
 	withFixture(t, shard.NamespacedName, func(f fixture, start func()) {
 		var seen []string
-		must(f.SetWatchErrorHandler(func(r *cache.Reflector, err error) { seen = append(seen, r.TypeDescription()+": "+err.Error()) }))
+		must(f.SetWatchErrorHandler(func(r *cache.Reflector, err error) {
+			seen = append(seen, r.TypeDescription()+": "+err.Error())
+		}))
 		lists, watches := 0, 0
 		f.client.PrependReactor("list", "pods", func(clienttesting.Action) (bool, kruntime.Object, error) {
 			lists++
@@ -161,7 +171,8 @@ func TestErrorsReachTheHandlerAndAreRetried(t *testing.T) {
 		time.Sleep(time.Second)
 		f.set(shard.All())
 		got := strings.Join(seen, "\n")
-		if len(seen) != 3 || !strings.HasSuffix(seen[0], "list 1") || seen[1] != "*v1.Pod: watch 1" || !strings.HasSuffix(seen[2], "list 3") || len(f.GetStore().List()) != 40 {
+		if len(seen) != 3 || !strings.HasSuffix(seen[0], "list 1") || seen[1] != "*v1.Pod: watch 1" ||
+			!strings.HasSuffix(seen[2], "list 3") || len(f.GetStore().List()) != 40 {
 			f.t.Errorf("%d objects after the errors:\n%s", len(f.GetStore().List()), got)
 		}
 	})
@@ -191,8 +202,10 @@ func TestReshardsWithABlockedHandlerLeaveNothingBehind(t *testing.T) {
 		}
 		close(unblock)
 		// The queued pods take 5 MB. What stays is the fake's watchers and the queue's empty slots.
-		if afterGoroutines, afterHeap := usage(); afterGoroutines != goroutines || afterHeap > heap+1<<20 || int(held.Load()) != len(f.GetStore().List()) {
-			f.t.Errorf("goroutines %d → %d, heap %d → %d, the handler holds %d", goroutines, afterGoroutines, heap, afterHeap, held.Load())
+		if afterGoroutines, afterHeap := usage(); afterGoroutines != goroutines || afterHeap > heap+1<<20 ||
+			int(held.Load()) != len(f.GetStore().List()) {
+			f.t.Errorf("goroutines %d → %d, heap %d → %d, the handler holds %d",
+				goroutines, afterGoroutines, heap, afterHeap, held.Load())
 		}
 	})
 }
@@ -208,7 +221,9 @@ func TestBadConfigsAreRefused(t *testing.T) {
 		"unknown key":             func(c *informer.Config) { c.Key = "metadata.uid" },
 		"informer.From":           func(c *informer.Config) { c.Source = informer.Source{} },
 		"resource name":           func(c *informer.Config) { c.Resource.Resource = "" },
-		`has no field "spec"`:     func(c *informer.Config) { c.Key, c.Source.Object = shard.NodeName, &metav1.PartialObjectMetadata{} },
+		`has no field "spec"`: func(c *informer.Config) {
+			c.Key, c.Source.Object = shard.NodeName, &metav1.PartialObjectMetadata{}
+		},
 	} {
 		config := podConfig(client, shard.UID)
 		change(&config)

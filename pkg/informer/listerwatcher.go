@@ -34,10 +34,17 @@ func NewListerWatcher(s *Shard, config Config) (*ListerWatcher, error) {
 	if err != nil {
 		return nil, err
 	}
-	lw := &ListerWatcher{shard: s, locator: from.Locator, mode: &modeTracker{gauge: s.modes, source: from, logged: map[source.Mode]bool{}}}
+	lw := &ListerWatcher{
+		shard:   s,
+		locator: from.Locator,
+		mode:    &modeTracker{gauge: s.modes, source: from, logged: map[source.Mode]bool{}},
+	}
 	from.OnMode = lw.mode.set
-	lw.feed = feed.New(from, feed.Consumer{OnError: func(ctx context.Context, err error) { cache.DefaultWatchErrorHandler(ctx, lw.reflector, err) }})
-	lw.reflector = cache.NewReflectorWithOptions(lw, config.Source.Object, nil, cache.ReflectorOptions{Name: "sharded " + config.Resource.GroupResource().String()})
+	lw.feed = feed.New(from, feed.Consumer{
+		OnError: func(ctx context.Context, err error) { cache.DefaultWatchErrorHandler(ctx, lw.reflector, err) },
+	})
+	lw.reflector = cache.NewReflectorWithOptions(lw, config.Source.Object, nil,
+		cache.ReflectorOptions{Name: "sharded " + config.Resource.GroupResource().String()})
 	s.add(lw.feed)
 	return lw, nil
 }

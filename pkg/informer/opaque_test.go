@@ -23,13 +23,18 @@ func TestCatchUpWithVersionsThatAreNotNumbers(t *testing.T) {
 		lw := &cache.ListWatch{
 			ListWithContextFunc: func(context.Context, metav1.ListOptions) (runtime.Object, error) {
 				pod := corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "web", ResourceVersion: *version.Load()}}
-				return &corev1.PodList{ListMeta: metav1.ListMeta{ResourceVersion: pod.ResourceVersion}, Items: []corev1.Pod{pod}}, nil
+				return &corev1.PodList{
+					ListMeta: metav1.ListMeta{ResourceVersion: pod.ResourceVersion}, Items: []corev1.Pod{pod},
+				}, nil
 			},
-			WatchFuncWithContext: func(context.Context, metav1.ListOptions) (watch.Interface, error) { return watch.NewFake(), nil },
+			WatchFuncWithContext: func(context.Context, metav1.ListOptions) (watch.Interface, error) {
+				return watch.NewFake(), nil
+			},
 		}
 		mine := informer.NewShard(nil, shard.All(), informer.Options{})
 		pods, err := informer.New(mine, informer.Config{
-			Resource: corev1.SchemeGroupVersion.WithResource("pods"), Source: informer.Source{ListWatch: lw, Object: &corev1.Pod{}}, Key: shard.NamespacedName,
+			Resource: corev1.SchemeGroupVersion.WithResource("pods"),
+			Source:   informer.Source{ListWatch: lw, Object: &corev1.Pod{}}, Key: shard.NamespacedName,
 		}, 0, nil)
 		must(err)
 		version.Store(new("first"))

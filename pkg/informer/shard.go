@@ -100,7 +100,9 @@ func (s *Shard) FiltersLocally() bool {
 	return slices.ContainsFunc(slices.Collect(maps.Keys(s.feeds)), (*feed.Feed).FiltersLocally)
 }
 
-func (s *Shard) each(ctx context.Context, ranges shard.Set, wait func(*feed.Feed, context.Context, shard.Set) error) error {
+func (s *Shard) each(
+	ctx context.Context, ranges shard.Set, wait func(*feed.Feed, context.Context, shard.Set) error,
+) error {
 	s.mu.Lock()
 	owned, feeds := s.ranges.Covers(ranges), slices.Collect(maps.Keys(s.feeds))
 	s.mu.Unlock()

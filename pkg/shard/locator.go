@@ -93,7 +93,8 @@ func typedField(value reflect.Value, path []string) (string, error) {
 	switch scalar := value.Kind() == reflect.Bool || value.CanInt() || value.CanUint(); {
 	case value.Kind() != reflect.String && (!optional || !scalar):
 		// The server hashes "" for an absent number and "0" for zero.
-		return "", fmt.Errorf("a %s cannot show whether the field is absent; use a string, a pointer, or unstructured objects", value.Type())
+		return "", fmt.Errorf(
+			"a %s cannot show whether the field is absent; use a string, a pointer, or unstructured objects", value.Type())
 	case absent:
 		return "", nil
 	case value.CanInt():

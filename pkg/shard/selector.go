@@ -24,7 +24,11 @@ func Parse(text string) (Selector, error) {
 	if err != nil {
 		return Selector{}, fmt.Errorf("invalid shard selector: %w", err)
 	}
-	return Selector{Key: Key(parsed.Key.String()), Hash: Hash(parsed.Hash.String()), Ranges: Set{keyspace.NewSet(parsed.Ranges...)}}, nil
+	return Selector{
+		Key:    Key(parsed.Key.String()),
+		Hash:   Hash(parsed.Hash.String()),
+		Ranges: Set{keyspace.NewSet(parsed.Ranges...)},
+	}, nil
 }
 
 // Text returns the selector in the canonical form, which a server echoes as its proof.
@@ -38,7 +42,8 @@ func (s Selector) Text() (string, error) {
 	}
 	text := keyspace.Selector{Axis: axis, Ranges: s.Ranges.ranges}.String()
 	if len(s.Ranges.ranges) > keyspace.MaxRanges || len(text) > keyspace.MaxBytes {
-		return "", fmt.Errorf("a selector holds at most %d ranges and %d bytes, and this one has %d and %d", keyspace.MaxRanges, keyspace.MaxBytes, len(s.Ranges.ranges), len(text))
+		return "", fmt.Errorf("a selector holds at most %d ranges and %d bytes, and this one has %d and %d",
+			keyspace.MaxRanges, keyspace.MaxBytes, len(s.Ranges.ranges), len(text))
 	}
 	return text, nil
 }

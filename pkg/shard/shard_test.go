@@ -41,7 +41,8 @@ func TestSplit(t *testing.T) {
 			}
 		}
 	}
-	scattered := shard.NewSet(shard.Range{First: 0, Last: 2}, shard.Range{First: 9, Last: 3}, shard.Range{First: math.MaxUint64 - 4, Last: math.MaxUint64})
+	scattered := shard.NewSet(shard.Range{First: 0, Last: 2}, shard.Range{First: 9, Last: 3},
+		shard.Range{First: math.MaxUint64 - 4, Last: math.MaxUint64})
 	for n, want := range map[int]string{
 		0:  "[]",
 		2:  "[3 1] [4]",
@@ -66,7 +67,10 @@ func TestSplit(t *testing.T) {
 func TestSelectorText(t *testing.T) {
 	parts := shard.All().Split(600)
 	ranges := parts[1].Union(parts[599])
-	keys := []shard.Key{shard.UID, shard.Namespace, shard.Name, shard.NamespacedName, shard.OwnerUID, shard.OwnerName, shard.OwnerNamespacedName, shard.NodeName, shard.Label("a.io/b"), shard.Field("spec.x")}
+	keys := []shard.Key{
+		shard.UID, shard.Namespace, shard.Name, shard.NamespacedName, shard.OwnerUID, shard.OwnerName,
+		shard.OwnerNamespacedName, shard.NodeName, shard.Label("a.io/b"), shard.Field("spec.x"),
+	}
 	for i, key := range keys {
 		if i < 7 && string(key) != keyspace.MetadataKeys()[i].String() {
 			t.Errorf("%s is not the server's spelling", key)

@@ -76,7 +76,9 @@ func (b *Builder) Owns(object client.Object, options ...builder.OwnsOption) *Bui
 }
 
 // Watches adds a watch. If the type is sharded, it is cached whole, unless the handler is WithinShard.
-func (b *Builder) Watches(object client.Object, eventHandler handler.EventHandler, options ...builder.WatchesOption) *Builder {
+func (b *Builder) Watches(
+	object client.Object, eventHandler handler.EventHandler, options ...builder.WatchesOption,
+) *Builder {
 	if _, declared := eventHandler.(declaredWithinShard); !declared {
 		b.mapped = append(b.mapped, watchOf(object, options))
 	}
@@ -85,7 +87,9 @@ func (b *Builder) Watches(object client.Object, eventHandler handler.EventHandle
 }
 
 // WatchesMetadata is Watches with a metadata-only cache.
-func (b *Builder) WatchesMetadata(object client.Object, eventHandler handler.EventHandler, options ...builder.WatchesOption) *Builder {
+func (b *Builder) WatchesMetadata(
+	object client.Object, eventHandler handler.EventHandler, options ...builder.WatchesOption,
+) *Builder {
 	return b.Watches(object, eventHandler, append(slices.Clip(options), builder.OnlyMetadata)...)
 }
 
@@ -140,7 +144,8 @@ func (b *Builder) Build(r reconcile.Reconciler) (controller.Controller, error) {
 		return b.inner.WithOptions(options).Build(r)
 	}
 	if b.reconciled.object == nil {
-		return nil, errors.New("a sharded controller needs a For type; without one, use sharded.Guard to say what its requests name")
+		return nil,
+			errors.New("a sharded controller needs a For type; without one, use sharded.Guard to say what its requests name")
 	}
 	object, err := b.project(b.reconciled)
 	if err != nil {
@@ -150,7 +155,9 @@ func (b *Builder) Build(r reconcile.Reconciler) (controller.Controller, error) {
 	if err != nil {
 		return nil, err
 	}
-	r, err = Guard(b.manager, r, &options, GuardOptions[reconcile.Request]{For: object, Predicates: slices.Concat(b.filters, predicates), OnRelease: b.onRelease})
+	r, err = Guard(b.manager, r, &options, GuardOptions[reconcile.Request]{
+		For: object, Predicates: slices.Concat(b.filters, predicates), OnRelease: b.onRelease,
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -201,6 +208,8 @@ func (m vouchingManager) GetCache() cache.Cache { return vouchingCache{m.Manager
 
 type vouchingCache struct{ cache.Cache }
 
-func (c vouchingCache) GetInformer(ctx context.Context, obj client.Object, options ...cache.InformerGetOption) (cache.Informer, error) {
+func (c vouchingCache) GetInformer(
+	ctx context.Context, obj client.Object, options ...cache.InformerGetOption,
+) (cache.Informer, error) {
 	return c.Cache.GetInformer(context.WithValue(ctx, vouchedKey{}, true), obj, options...)
 }

@@ -29,7 +29,9 @@ func (c consistentClient) sharded(obj runtime.Object) *store {
 	return nil
 }
 
-func (c consistentClient) Get(ctx context.Context, key client.ObjectKey, obj client.Object, options ...client.GetOption) error {
+func (c consistentClient) Get(
+	ctx context.Context, key client.ObjectKey, obj client.Object, options ...client.GetOption,
+) error {
 	if s := c.sharded(obj); s != nil && !new(client.GetOptions).ApplyOptions(options).DisableReadYourWritesConsistency {
 		if err := s.awaitWrites(ctx, toolscache.NamespacedNameAsObjectName(key)); err != nil {
 			return err
@@ -50,7 +52,9 @@ func (c consistentClient) List(ctx context.Context, list client.ObjectList, opti
 }
 
 // tracked makes a write, and notes what it returned, unless the type is not sharded or the caller has opted out.
-func tracked[Option any](s *store, optedOut bool, options []Option, own Option, send func(...Option) error, note func(*store) error) error {
+func tracked[Option any](
+	s *store, optedOut bool, options []Option, own Option, send func(...Option) error, note func(*store) error,
+) error {
 	if s == nil || optedOut {
 		return send(options...)
 	}
@@ -79,7 +83,9 @@ func (c consistentClient) Update(ctx context.Context, obj client.Object, options
 	return tracked[client.UpdateOption](c.sharded(obj), optedOut, options, takenOver, send, returned(obj))
 }
 
-func (c consistentClient) Patch(ctx context.Context, obj client.Object, patch client.Patch, options ...client.PatchOption) error {
+func (c consistentClient) Patch(
+	ctx context.Context, obj client.Object, patch client.Patch, options ...client.PatchOption,
+) error {
 	optedOut := new(client.PatchOptions).ApplyOptions(options).DisableReadYourWritesConsistency
 	send := func(options ...client.PatchOption) error { return c.Client.Patch(ctx, obj, patch, options...) }
 	return tracked[client.PatchOption](c.sharded(obj), optedOut, options, takenOver, send, returned(obj))
@@ -88,16 +94,20 @@ func (c consistentClient) Patch(ctx context.Context, obj client.Object, patch cl
 func (c consistentClient) Delete(ctx context.Context, obj client.Object, options ...client.DeleteOption) error {
 	applied := new(client.DeleteOptions).ApplyOptions(options)
 	send := func(options ...client.DeleteOption) error { return c.Client.Delete(ctx, obj, options...) }
-	return tracked[client.DeleteOption](c.sharded(obj), applied.DisableReadYourWritesConsistency, options, takenOver, send, func(s *store) error {
-		s.noteWrite(obj, !c.dryRun && len(applied.DryRun) == 0)
-		return nil
-	})
+	return tracked[client.DeleteOption](c.sharded(obj), applied.DisableReadYourWritesConsistency, options, takenOver, send,
+		func(s *store) error {
+			s.noteWrite(obj, !c.dryRun && len(applied.DryRun) == 0)
+			return nil
+		})
 }
 
-func (c consistentClient) Apply(ctx context.Context, configuration runtime.ApplyConfiguration, options ...client.ApplyOption) error {
+func (c consistentClient) Apply(
+	ctx context.Context, configuration runtime.ApplyConfiguration, options ...client.ApplyOption,
+) error {
 	optedOut := new(client.ApplyOptions).ApplyOptions(options).DisableReadYourWritesConsistency
 	send := func(options ...client.ApplyOption) error { return c.Client.Apply(ctx, configuration, options...) }
-	return tracked[client.ApplyOption](c.shardedTarget(configuration), optedOut, options, takenOver, send, applied(configuration))
+	return tracked[client.ApplyOption](c.shardedTarget(configuration), optedOut, options, takenOver, send,
+		applied(configuration))
 }
 
 // shardedTarget is sharded for the type that an apply configuration writes.
@@ -153,26 +163,35 @@ func (takenOverSubResource) ApplyToSubResourceApply(o *client.SubResourceApplyOp
 	takenOver.ApplyToApply(&o.ApplyOptions)
 }
 
-func (c consistentSubResource) Update(ctx context.Context, obj client.Object, options ...client.SubResourceUpdateOption) error {
+func (c consistentSubResource) Update(
+	ctx context.Context, obj client.Object, options ...client.SubResourceUpdateOption,
+) error {
 	optedOut := new(client.SubResourceUpdateOptions).ApplyOptions(options).DisableReadYourWritesConsistency
 	send := func(options ...client.SubResourceUpdateOption) error {
 		return c.SubResourceClient.Update(ctx, obj, options...)
 	}
-	return tracked[client.SubResourceUpdateOption](c.parent.sharded(obj), optedOut, options, takenOverSubResource{}, send, returned(obj))
+	return tracked[client.SubResourceUpdateOption](c.parent.sharded(obj), optedOut, options, takenOverSubResource{},
+		send, returned(obj))
 }
 
-func (c consistentSubResource) Patch(ctx context.Context, obj client.Object, patch client.Patch, options ...client.SubResourcePatchOption) error {
+func (c consistentSubResource) Patch(
+	ctx context.Context, obj client.Object, patch client.Patch, options ...client.SubResourcePatchOption,
+) error {
 	optedOut := new(client.SubResourcePatchOptions).ApplyOptions(options).DisableReadYourWritesConsistency
 	send := func(options ...client.SubResourcePatchOption) error {
 		return c.SubResourceClient.Patch(ctx, obj, patch, options...)
 	}
-	return tracked[client.SubResourcePatchOption](c.parent.sharded(obj), optedOut, options, takenOverSubResource{}, send, returned(obj))
+	return tracked[client.SubResourcePatchOption](c.parent.sharded(obj), optedOut, options, takenOverSubResource{},
+		send, returned(obj))
 }
 
-func (c consistentSubResource) Apply(ctx context.Context, configuration runtime.ApplyConfiguration, options ...client.SubResourceApplyOption) error {
+func (c consistentSubResource) Apply(
+	ctx context.Context, configuration runtime.ApplyConfiguration, options ...client.SubResourceApplyOption,
+) error {
 	optedOut := new(client.SubResourceApplyOptions).ApplyOpts(options).DisableReadYourWritesConsistency
 	send := func(options ...client.SubResourceApplyOption) error {
 		return c.SubResourceClient.Apply(ctx, configuration, options...)
 	}
-	return tracked[client.SubResourceApplyOption](c.parent.shardedTarget(configuration), optedOut, options, takenOverSubResource{}, send, applied(configuration))
+	return tracked[client.SubResourceApplyOption](c.parent.shardedTarget(configuration), optedOut, options,
+		takenOverSubResource{}, send, applied(configuration))
 }

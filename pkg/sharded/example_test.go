@@ -29,7 +29,8 @@ func Example() {
 		log.Fatal(err)
 	}
 	count := reconcile.AsReconciler(mgr.GetClient(), podCounter{mgr.GetClient()})
-	if err := sharded.NewControllerManagedBy(mgr).For(&appsv1.ReplicaSet{}).Owns(&corev1.Pod{}).Complete(count); err != nil {
+	if err := sharded.NewControllerManagedBy(mgr).For(&appsv1.ReplicaSet{}).Owns(&corev1.Pod{}).
+		Complete(count); err != nil {
 		log.Fatal(err)
 	}
 	if err := mgr.Start(ctrl.SetupSignalHandler()); err != nil {
@@ -42,7 +43,8 @@ type podCounter struct{ client.Client }
 func (c podCounter) Reconcile(ctx context.Context, set *appsv1.ReplicaSet) (ctrl.Result, error) {
 	// A label does not show whose a pod is. Without OwnChildren the answer is the same, but every pod is cached.
 	var pods corev1.PodList
-	if err := c.List(sharded.OwnChildren(ctx), &pods, client.InNamespace(set.Namespace), client.MatchingLabels(set.Spec.Template.Labels)); err != nil {
+	if err := c.List(sharded.OwnChildren(ctx), &pods, client.InNamespace(set.Namespace),
+		client.MatchingLabels(set.Spec.Template.Labels)); err != nil {
 		return ctrl.Result{}, err
 	}
 	log.Printf("%s has %d pods", set.Name, len(pods.Items))

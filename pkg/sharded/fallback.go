@@ -37,16 +37,23 @@ type cause struct{ label, what, fix string }
 
 var (
 	getElsewhere = cause{"get", "a Get that this shard cannot answer",
-		"if it is of the reconciled object's own child, pass it sharded.OwnChildren(ctx); to spend memory in place of requests, add the type to sharded.Options.Whole"}
-	getTooCostly = cause{"get", "a Get that this shard cannot answer, from a cache with a field selector or with many namespaces",
-		"if it is of the reconciled object's own child, pass it sharded.OwnChildren(ctx); otherwise read through mgr.GetAPIReader()"}
+		"if it is of the reconciled object's own child, pass it sharded.OwnChildren(ctx); " +
+			"to spend memory in place of requests, add the type to sharded.Options.Whole"}
+	getTooCostly = cause{"get",
+		"a Get that this shard cannot answer, from a cache with a field selector or with many namespaces",
+		"if it is of the reconciled object's own child, pass it sharded.OwnChildren(ctx); " +
+			"otherwise read through mgr.GetAPIReader()"}
 	listInReconcile = cause{"list", "a List that may include objects of other shards",
-		"if it is of the reconciled object's own children, pass it sharded.OwnChildren(ctx); otherwise add the type to sharded.Options.Whole"}
+		"if it is of the reconciled object's own children, pass it sharded.OwnChildren(ctx); " +
+			"otherwise add the type to sharded.Options.Whole"}
 	listOutsideReconcile = cause{"list", "a List with a context that is not Reconcile's",
-		"pass Reconcile's context on; in a map function that finds objects to reconcile, list through mgr.GetCache(); otherwise add the type to sharded.Options.Whole"}
+		"pass Reconcile's context on; in a map function that finds objects to reconcile, list through mgr.GetCache(); " +
+			"otherwise add the type to sharded.Options.Whole"}
 	mappedWatch = cause{"watch", "a watch whose events may concern objects of other shards",
-		"if each event concerns only the object itself, its controller, or under the Namespace key its namespace, wrap the handler in sharded.WithinShard; " +
-			"if the controller is not sharded, build it with sharded.NewControllerManagedBy; otherwise add the type to sharded.Options.Whole"}
+		"if each event concerns only the object itself, its controller, or under the Namespace key its namespace, " +
+			"wrap the handler in sharded.WithinShard; " +
+			"if the controller is not sharded, build it with sharded.NewControllerManagedBy; " +
+			"otherwise add the type to sharded.Options.Whole"}
 	childElsewhere = cause{"owns", "Owns of a type that does not lie with its owners",
 		"shard by the Namespace key, or drop MatchEveryOwner; otherwise add the type to sharded.Options.Whole"}
 	leaderRead = cause{"leader", "a runnable on the leader, which must see every object",
@@ -74,7 +81,8 @@ type loggedFallback struct {
 func newFallbacks(options Options, registerer prometheus.Registerer) (*fallbacks, error) {
 	count := prometheus.NewCounterVec(prometheus.CounterOpts{
 		Name: "kubeshard_fallbacks_total", ConstLabels: prometheus.Labels{"shard_group": options.Group},
-		Help: "Reads that went to the API server (live), and caches that were widened to every object (whole), because the shard was not enough.",
+		Help: "Reads that went to the API server (live), and caches that were widened to every object (whole), " +
+			"because the shard was not enough.",
 	}, []string{"group", "resource", "to", "cause"})
 	var registered prometheus.AlreadyRegisteredError
 	if err := registerer.Register(count); errors.As(err, &registered) {
@@ -101,7 +109,9 @@ func (f *fallbacks) record(of form, k *kind, to remedy, why cause) {
 	defer f.mu.Unlock()
 	if key := (loggedFallback{of, to, why}); !f.logged[key] {
 		f.logged[key] = true
-		message := map[remedy]string{toLive: "Reading from the API server", toWhole: "Caching every object of a sharded type"}[to]
+		message := map[remedy]string{
+			toLive: "Reading from the API server", toWhole: "Caching every object of a sharded type",
+		}[to]
 		f.logger.Info(message, "type", of.String(), "cause", why.what, "fix", why.fix)
 	}
 }

@@ -37,14 +37,18 @@ type GuardOptions[request comparable] struct {
 //
 // The manager may be wrapped. If it is not from NewManager, Guard changes nothing.
 func Guard[request comparable](
-	mgr manager.Manager, r reconcile.TypedReconciler[request], controllerOptions *controller.TypedOptions[request], options GuardOptions[request],
+	mgr manager.Manager,
+	r reconcile.TypedReconciler[request],
+	controllerOptions *controller.TypedOptions[request],
+	options GuardOptions[request],
 ) (reconcile.TypedReconciler[request], error) {
 	m := unwrap(mgr)
 	if m == nil {
 		return r, nil
 	}
 	if r == nil || options.For == nil || controllerOptions == nil {
-		return nil, errors.New("a sharded controller needs a Reconciler, options, and a For type: the type of the objects that its requests name")
+		return nil, errors.New(
+			"a sharded controller needs a Reconciler, options, and a For type: the type of the objects that its requests name")
 	}
 	if err := options.completeConversions(); err != nil {
 		return nil, err
@@ -54,13 +58,16 @@ func Guard[request comparable](
 		return nil, err
 	}
 	if s.kind == nil || !s.kind.reconciled {
-		return nil, fmt.Errorf("%T is not in sharded.Options.For; add it there, or build this controller with ctrl.NewControllerManagedBy to run it on the leader", options.For)
+		return nil, fmt.Errorf("%T is not in sharded.Options.For; add it there, "+
+			"or build this controller with ctrl.NewControllerManagedBy to run it on the leader", options.For)
 	}
 	g := &guarded[request]{manager: m, store: s, options: options, inner: r, ready: make(chan struct{})}
 	defaults := *controllerOptions
 	defaults.DefaultFromConfig(mgr.GetControllerOptions())
 	controllerOptions.NeedLeaderElection = new(false)
-	controllerOptions.NewQueue = func(name string, limiter workqueue.TypedRateLimiter[request]) workqueue.TypedRateLimitingInterface[request] {
+	controllerOptions.NewQueue = func(
+		name string, limiter workqueue.TypedRateLimiter[request],
+	) workqueue.TypedRateLimitingInterface[request] {
 		return g.guardQueue(name, newQueue(defaults, name, limiter))
 	}
 	m.noteGuarded(s.kind)
@@ -70,7 +77,9 @@ func Guard[request comparable](
 
 func (o *GuardOptions[request]) completeConversions() error {
 	if o.NameOf == nil && o.RequestFor == nil {
-		o.NameOf, _ = any(func(r reconcile.Request) types.NamespacedName { return r.NamespacedName }).(func(request) types.NamespacedName)
+		o.NameOf, _ = any(func(r reconcile.Request) types.NamespacedName {
+			return r.NamespacedName
+		}).(func(request) types.NamespacedName)
 		o.RequestFor, _ = any(func(name types.NamespacedName) reconcile.Request {
 			return reconcile.Request{NamespacedName: name}
 		}).(func(types.NamespacedName) request)
@@ -81,16 +90,19 @@ func (o *GuardOptions[request]) completeConversions() error {
 	return nil
 }
 
-// Reconcile gives the Reconciler a context that lasts while the replica owns the object, and tells its reads whose they are.
+// Reconcile gives the Reconciler a context that lasts while the replica owns the object, and tells its reads
+// whose they are.
 func (g *guarded[request]) Reconcile(ctx context.Context, req request) (reconcile.Result, error) {
 	select {
 	case <-g.ready:
 	default:
-		return reconcile.Result{}, errors.New("the Reconciler from sharded.Guard was called without its queue; give the controller the options that Guard changed")
+		return reconcile.Result{}, errors.New(
+			"the Reconciler from sharded.Guard was called without its queue; give the controller the options that Guard changed")
 	}
 	work, point, admitted := g.guard.Context(ctx, req)
 	if !admitted {
-		return reconcile.Result{}, fmt.Errorf("the request %v did not come from the sharded controller's queue, so it may be another replica's", req)
+		return reconcile.Result{}, fmt.Errorf(
+			"the request %v did not come from the sharded controller's queue, so it may be another replica's", req)
 	}
 	if err := context.Cause(work); err != nil {
 		return reconcile.Result{}, err

@@ -20,7 +20,8 @@ func describeHandler(h toolscache.ResourceEventHandler) (isSource, withinShard b
 		return false, false
 	}
 	inner := value.FieldByName("handler")
-	return true, inner.Kind() == reflect.Interface && !inner.IsNil() && inner.Elem().Type().Implements(reflect.TypeFor[declaredWithinShard]())
+	return true, inner.Kind() == reflect.Interface && !inner.IsNil() &&
+		inner.Elem().Type().Implements(reflect.TypeFor[declaredWithinShard]())
 }
 
 // predicatesOf returns the predicates that the options of a builder's For set.
@@ -31,7 +32,8 @@ func predicatesOf(options []builder.ForOption) ([]predicate.Predicate, error) {
 	}
 	field := reflect.ValueOf(&input).Elem().FieldByName("predicates")
 	if !field.IsValid() || field.Type() != reflect.TypeFor[[]predicate.Predicate]() {
-		return nil, errors.New("this release of controller-runtime is not supported: its builder keeps predicates in another way")
+		return nil,
+			errors.New("this release of controller-runtime is not supported: its builder keeps predicates in another way")
 	}
 	return *(*[]predicate.Predicate)(field.Addr().UnsafePointer()), nil
 }

@@ -20,7 +20,9 @@ type recordingInformer struct {
 	handler toolscache.ResourceEventHandler
 }
 
-func (i *recordingInformer) AddEventHandlerWithOptions(h toolscache.ResourceEventHandler, _ toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
+func (i *recordingInformer) AddEventHandlerWithOptions(
+	h toolscache.ResourceEventHandler, _ toolscache.HandlerOptions,
+) (toolscache.ResourceEventHandlerRegistration, error) {
 	i.handler = h
 	return nil, nil
 }

@@ -46,7 +46,8 @@ func (k *kind) childKey() shard.Key {
 // follows reports whether an object of this kind lies with its controller of the parent kind.
 func (k *kind) follows(parent *kind) bool {
 	key := k.locator.Key()
-	return key == parent.childKey() || key == shard.OwnerNamespacedName && !k.namespaced && parent.childKey() == shard.OwnerName
+	return key == parent.childKey() || key == shard.OwnerNamespacedName && !k.namespaced &&
+		parent.childKey() == shard.OwnerName
 }
 
 // kindResolver turns the types in Options into kinds.
@@ -127,7 +128,12 @@ func (r kindResolver) describe(obj client.Object) (*kind, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot shard %s; is its CRD installed? %w", gvk.Kind, err)
 	}
-	return &kind{object: obj, gvk: gvk, resource: mapping.Resource, namespaced: mapping.Scope.Name() == meta.RESTScopeNameNamespace}, nil
+	return &kind{
+		object:     obj,
+		gvk:        gvk,
+		resource:   mapping.Resource,
+		namespaced: mapping.Scope.Name() == meta.RESTScopeNameNamespace,
+	}, nil
 }
 
 func (r kindResolver) add(k *kind, key shard.Key) (err error) {
@@ -141,7 +147,8 @@ func (r kindResolver) add(k *kind, key shard.Key) (err error) {
 	case r.kinds[k.gvk.GroupKind()] != nil:
 		return fmt.Errorf("%s is listed twice in For, Owns and Keys, and a type has one key", k.gvk.Kind)
 	case key == shard.Namespace && !k.namespaced:
-		return fmt.Errorf("%s is cluster-scoped, and cannot be sharded by namespace; take it out of sharded.Options.Keys", k.gvk.Kind)
+		return fmt.Errorf("%s is cluster-scoped, and cannot be sharded by namespace; take it out of sharded.Options.Keys",
+			k.gvk.Kind)
 	}
 	r.kinds[k.gvk.GroupKind()] = k
 	return nil

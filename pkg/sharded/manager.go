@@ -91,7 +91,8 @@ func NewManager(config *rest.Config, managerOptions manager.Options, options Opt
 	coordinatorOptions := coordinator.Options{
 		Namespace: options.Namespace, Group: options.Group, Identity: options.Identity, Key: options.Key, Hash: options.Hash,
 		Resources: map[string]shard.Key{}, Cache: m.stores, Check: m.startup.check,
-		Balancing: options.Balancing, Timings: options.Timings, Metrics: metrics.Registry, Events: core, Version: options.Version,
+		Balancing: options.Balancing, Timings: options.Timings, Metrics: metrics.Registry, Events: core,
+		Version: options.Version,
 	}
 	for _, k := range m.stores.kinds {
 		coordinatorOptions.Resources[k.resource.GroupResource().String()] = k.locator.Key()
@@ -142,7 +143,9 @@ func (m *shardedManager) wrapNewCache(newCache cache.NewCacheFunc) cache.NewCach
 	}
 }
 
-func (m *shardedManager) wrapNewClient(newClient client.NewClientFunc, given *client.CacheOptions) client.NewClientFunc {
+func (m *shardedManager) wrapNewClient(
+	newClient client.NewClientFunc, given *client.CacheOptions,
+) client.NewClientFunc {
 	if newClient == nil {
 		newClient = client.New
 	}
@@ -193,11 +196,14 @@ func (m *shardedManager) prepare(ctx context.Context) error {
 			return fmt.Errorf("making the informer for %s: %w", k.resource.GroupResource(), err)
 		}
 		if s, err := m.stores.of(k.object); err != nil || len(s.currentParts()) == 0 {
-			return fmt.Errorf("the cache does not shard %s: make manager.Options.NewCache pass the NewInformer of its options on to cache.New", k.gvk.Kind)
+			return fmt.Errorf("the cache does not shard %s: "+
+				"make manager.Options.NewCache pass the NewInformer of its options on to cache.New", k.gvk.Kind)
 		}
 		if k.reconciled && !m.guarded[k] {
-			m.stores.fallbacks.logger.Error(nil, "No sharded controller reconciles this type in sharded.Options.For, unless one is added later",
-				"type", k.gvk.GroupKind().String(), "fix", "build its controller with sharded.NewControllerManagedBy or sharded.Guard, or take it out of For")
+			m.stores.fallbacks.logger.Error(nil,
+				"No sharded controller reconciles this type in sharded.Options.For, unless one is added later",
+				"type", k.gvk.GroupKind().String(),
+				"fix", "build its controller with sharded.NewControllerManagedBy or sharded.Guard, or take it out of For")
 		}
 	}
 	return nil

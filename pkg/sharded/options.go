@@ -32,7 +32,8 @@ type Options struct {
 	Owns []client.Object
 	// Keys shards further types, each by the key given.
 	Keys map[client.Object]shard.Key
-	// Whole lists types in For, Owns or Keys that are cached whole from the start. A For type is still reconciled in shards.
+	// Whole lists types in For, Owns or Keys that are cached whole from the start. A For type is still
+	// reconciled in shards.
 	Whole []client.Object
 	// Fallback says whether to read from the API server, or cache a type whole, when the shard is not enough.
 	Fallback Fallback
@@ -63,11 +64,13 @@ func (o *Options) complete(managerOptions manager.Options) error {
 		return errors.New("sharded.Options.For must list the type that is reconciled")
 	}
 	if o.Fallback < FallbackAny || o.Fallback > FallbackNone {
-		return fmt.Errorf("sharded.Options.Fallback is %d, and must be FallbackAny, FallbackLiveOnly or FallbackNone", o.Fallback)
+		return fmt.Errorf("sharded.Options.Fallback is %d, and must be FallbackAny, FallbackLiveOnly or FallbackNone",
+			o.Fallback)
 	}
 	o.Key = cmp.Or(o.Key, shard.NamespacedName)
 	if !slices.Contains([]shard.Key{shard.NamespacedName, shard.Namespace, shard.UID}, o.Key) {
-		return fmt.Errorf("sharded.Options.Key is %q, and must be NamespacedName, Namespace or UID: with another, an object could change owners without a handoff", o.Key)
+		return fmt.Errorf("sharded.Options.Key is %q, and must be NamespacedName, Namespace or UID: with another, "+
+			"an object could change owners without a handoff", o.Key)
 	}
 	locator, err := shard.NewLocator(o.Key, o.Hash)
 	if err != nil {

@@ -43,7 +43,9 @@ type owner struct {
 
 // examine finds out what an index is by calling its function on probe objects. It
 // returns the function to index with, and one to call once the cache has accepted that.
-func (x *ownerIndexes) examine(s *store, example client.Object, field string, extract client.IndexerFunc) (client.IndexerFunc, func()) {
+func (x *ownerIndexes) examine(
+	s *store, example client.Object, field string, extract client.IndexerFunc,
+) (client.IndexerFunc, func()) {
 	index := &ownerIndex{example: blankLike(example), extract: extract, names: map[*kind]naming{}}
 	index.refutation = fmt.Sprintf("the index %q of %s has values that name no controller", field, s.form)
 	index.announce = s.stores.guards.Announce
@@ -74,9 +76,15 @@ func (x *ownerIndex) namesOnly(parent *kind) (naming, bool) {
 	probe := owner{parent, types.NamespacedName{Namespace: "probe-namespace", Name: "probe-parent"}, "probe-uid"}
 	values := x.valuesOf(x.childOf(probe))
 	allContain := func(part string) bool {
-		return len(values) > 0 && !slices.ContainsFunc(values, func(value string) bool { return !strings.Contains(value, part) })
+		return len(values) > 0 && !slices.ContainsFunc(values, func(value string) bool {
+			return !strings.Contains(value, part)
+		})
 	}
-	names := naming{uid: allContain(string(probe.uid)), name: allContain(probe.name.Name), namespace: allContain(probe.name.Namespace)}
+	names := naming{
+		uid:       allContain(string(probe.uid)),
+		name:      allContain(probe.name.Name),
+		namespace: allContain(probe.name.Namespace),
+	}
 
 	coOwned := x.childOf(probe)
 	references := coOwned.GetOwnerReferences()
@@ -91,7 +99,8 @@ func (x *ownerIndex) childOf(o owner) client.Object {
 	child.SetNamespace(o.name.Namespace)
 	child.SetName("probe-child")
 	child.SetOwnerReferences([]metav1.OwnerReference{{
-		APIVersion: o.kind.gvk.GroupVersion().String(), Kind: o.kind.gvk.Kind, Name: o.name.Name, UID: o.uid, Controller: new(true),
+		APIVersion: o.kind.gvk.GroupVersion().String(), Kind: o.kind.gvk.Kind, Name: o.name.Name, UID: o.uid,
+		Controller: new(true),
 	}})
 	return child
 }
@@ -121,7 +130,8 @@ func (x *ownerIndex) valuesOf(probe client.Object) []string {
 func (x *ownerIndex) extractAndCheck(obj client.Object) []string {
 	values, controller := x.extract(obj), metav1.GetControllerOfNoCopy(obj)
 	for _, value := range values {
-		named := controller != nil && (strings.Contains(value, controller.Name) || strings.Contains(value, string(controller.UID)))
+		named := controller != nil &&
+			(strings.Contains(value, controller.Name) || strings.Contains(value, string(controller.UID)))
 		if value != "" && !named {
 			x.announce(x.refutation)
 		}

@@ -26,11 +26,16 @@ func TestOnlyIndexesOfTheControllerAreTakenForOne(t *testing.T) {
 		want    naming // zero if it is no owner index
 	}{
 		"by name": {byControllerName, naming{name: true}},
-		"by UID":  {byController(func(_ client.Object, o *metav1.OwnerReference) string { return string(o.UID) }), naming{uid: true}},
+		"by UID": {byController(func(_ client.Object, o *metav1.OwnerReference) string { return string(o.UID) }),
+			naming{uid: true}},
 		"by namespace and name": {
-			byController(func(obj client.Object, o *metav1.OwnerReference) string { return obj.GetNamespace() + "/" + o.Name }), naming{name: true, namespace: true},
+			byController(func(obj client.Object, o *metav1.OwnerReference) string {
+				return obj.GetNamespace() + "/" + o.Name
+			}), naming{name: true, namespace: true},
 		},
-		"by the controller's kind": {byController(func(_ client.Object, o *metav1.OwnerReference) string { return o.Kind }), naming{}},
+		"by the controller's kind": {byController(func(_ client.Object, o *metav1.OwnerReference) string {
+			return o.Kind
+		}), naming{}},
 		"by every owner": {func(obj client.Object) (names []string) {
 			for _, owner := range obj.GetOwnerReferences() {
 				names = append(names, owner.Name)
@@ -40,7 +45,9 @@ func TestOnlyIndexesOfTheControllerAreTakenForOne(t *testing.T) {
 		"by controller or a field": {func(obj client.Object) []string {
 			return append(byControllerName(obj), obj.(*corev1.Pod).Spec.NodeName)
 		}, naming{}},
-		"by a field that may be nil": {func(obj client.Object) []string { return []string{*obj.(*corev1.Pod).Spec.RuntimeClassName} }, naming{}},
+		"by a field that may be nil": {func(obj client.Object) []string {
+			return []string{*obj.(*corev1.Pod).Spec.RuntimeClassName}
+		}, naming{}},
 	} {
 		got, ok := (&ownerIndex{example: &corev1.Pod{}, extract: tc.extract}).namesOnly(parent)
 		if ok != (tc.want != naming{}) || ok && got != tc.want {

@@ -37,7 +37,9 @@ type guarded[request comparable] struct {
 }
 
 // newQueue makes the queue that the controller would have had.
-func newQueue[request comparable](options controller.TypedOptions[request], name string, limiter workqueue.TypedRateLimiter[request]) workqueue.TypedRateLimitingInterface[request] {
+func newQueue[request comparable](
+	options controller.TypedOptions[request], name string, limiter workqueue.TypedRateLimiter[request],
+) workqueue.TypedRateLimitingInterface[request] {
 	switch {
 	case options.NewQueue != nil:
 		return options.NewQueue(name, limiter)
@@ -46,11 +48,14 @@ func newQueue[request comparable](options controller.TypedOptions[request], name
 			o.RateLimiter, o.Log = limiter, options.Logger.WithValues("controller", name)
 		})
 	default:
-		return workqueue.NewTypedRateLimitingQueueWithConfig(limiter, workqueue.TypedRateLimitingQueueConfig[request]{Name: name})
+		return workqueue.NewTypedRateLimitingQueueWithConfig(limiter,
+			workqueue.TypedRateLimitingQueueConfig[request]{Name: name})
 	}
 }
 
-func (g *guarded[request]) guardQueue(name string, inner workqueue.TypedRateLimitingInterface[request]) workqueue.TypedRateLimitingInterface[request] {
+func (g *guarded[request]) guardQueue(
+	name string, inner workqueue.TypedRateLimitingInterface[request],
+) workqueue.TypedRateLimitingInterface[request] {
 	select {
 	case <-g.ready:
 		panic("the options from one call of sharded.Guard were given to two controllers")
@@ -62,7 +67,9 @@ func (g *guarded[request]) guardQueue(name string, inner workqueue.TypedRateLimi
 	resource := g.store.kind.resource.GroupResource().String()
 	config := guard.Config[request]{
 		Name: resource + "/" + name, Duty: resource, Locator: g.store.kind.locator, Stores: g.store.contents,
-		NameOf: g.nameOf, ItemOf: func(name toolscache.ObjectName) request { return g.options.RequestFor(name.AsNamespacedName()) },
+		NameOf: g.nameOf, ItemOf: func(name toolscache.ObjectName) request {
+			return g.options.RequestFor(name.AsNamespacedName())
+		},
 		Add: inner.Add, AddGained: inner.Add, Wanted: g.wanted,
 		Find: g.find, Retry: func(req request) { inner.AddAfter(req, time.Second) },
 	}
@@ -106,7 +113,9 @@ func (g *guarded[request]) wanted(stored metav1.Object) bool {
 	older := obj.DeepCopyObject().(client.Object)
 	older.SetGeneration(obj.GetGeneration() - 1)
 	older.SetResourceVersion("1")
-	return g.passes(func(p predicate.Predicate) bool { return p.Update(event.UpdateEvent{ObjectOld: older, ObjectNew: obj}) })
+	return g.passes(func(p predicate.Predicate) bool {
+		return p.Update(event.UpdateEvent{ObjectOld: older, ObjectNew: obj})
+	})
 }
 
 func (g *guarded[request]) passes(test func(predicate.Predicate) bool) bool {
@@ -148,7 +157,8 @@ func (g *guarded[request]) addHandler(obj client.Object, h toolscache.ResourceEv
 	}
 	registration, err := informer.AddEventHandlerWithResyncPeriod(h, 0)
 	if err == nil {
-		g.guard.OnClose(func() { _ = informer.RemoveEventHandler(registration) }) // It fails only for another informer's registration.
+		// It fails only for another informer's registration.
+		g.guard.OnClose(func() { _ = informer.RemoveEventHandler(registration) })
 	}
 	return err
 }
@@ -160,7 +170,8 @@ func (g *guarded[request]) noteChild(k *kind, stored any) {
 	}
 	child, parent := stored.(client.Object), g.store.kind
 	reference := metav1.GetControllerOfNoCopy(child)
-	if reference == nil || schema.FromAPIVersionAndKind(reference.APIVersion, reference.Kind).GroupKind() != parent.gvk.GroupKind() {
+	if reference == nil || schema.FromAPIVersionAndKind(reference.APIVersion, reference.Kind).
+		GroupKind() != parent.gvk.GroupKind() {
 		return
 	}
 	name := toolscache.NewObjectName(child.GetNamespace(), reference.Name)

@@ -29,7 +29,8 @@ func (m *shardedManager) Add(r manager.Runnable) error {
 		return m.Manager.Add(onLeader{r})
 	}
 	if c, isController := r.(interface{ GetLogger() logr.Logger }); isController {
-		c.GetLogger().Error(nil, "This controller is not sharded and leader election is off, so every replica will reconcile every object",
+		c.GetLogger().Error(nil,
+			"This controller is not sharded and leader election is off, so every replica will reconcile every object",
 			"fix", "build it with sharded.NewControllerManagedBy, or turn leader election on")
 	}
 	return m.Manager.Add(r)
@@ -64,7 +65,8 @@ func (m *shardedManager) ready(request *http.Request) error {
 	}
 	for _, s := range m.stores.all() {
 		// The webhook may be in this pod all the same, outside the manager.
-		if failure := s.listError.Load(); failure != nil && *failure != nil && strings.Contains((*failure).Error(), "conversion webhook") {
+		if failure := s.listError.Load(); failure != nil && *failure != nil &&
+			strings.Contains((*failure).Error(), "conversion webhook") {
 			return nil
 		}
 	}

@@ -165,7 +165,8 @@ func (s *store) widen(why cause) error {
 	return nil
 }
 
-// catchUp returns once the ranges show every earlier write, and records that they are fresh as of an epoch that has begun.
+// catchUp returns once the ranges show every earlier write, and records that they are fresh as of an epoch
+// that has begun.
 func (s *store) catchUp(ctx context.Context, ranges shard.Set, asOf epoch) error {
 	followed := ranges
 	s.mu.Lock()

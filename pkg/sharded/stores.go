@@ -20,7 +20,9 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-type newInformerFunc = func(toolscache.ListerWatcher, runtime.Object, time.Duration, toolscache.Indexers) toolscache.SharedIndexInformer
+type newInformerFunc = func(
+	toolscache.ListerWatcher, runtime.Object, time.Duration, toolscache.Indexers,
+) toolscache.SharedIndexInformer
 
 // stores keeps track of everything in the manager's cache. It is the coordinator's Cache.
 type stores struct {
@@ -96,7 +98,9 @@ func (ss *stores) newStoreLocked(f form) *store {
 }
 
 // newInformer is the cache's NewInformer.
-func (ss *stores) newInformer(lw toolscache.ListerWatcher, obj runtime.Object, resync time.Duration, indexers toolscache.Indexers) toolscache.SharedIndexInformer {
+func (ss *stores) newInformer(
+	lw toolscache.ListerWatcher, obj runtime.Object, resync time.Duration, indexers toolscache.Indexers,
+) toolscache.SharedIndexInformer {
 	s, err := ss.of(obj)
 	if err != nil {
 		return ss.newStockInformer(lw, obj, resync, indexers) // A custom cache has a scheme of its own.
@@ -118,8 +122,9 @@ func (ss *stores) newInformer(lw toolscache.ListerWatcher, obj runtime.Object, r
 	defer s.addPart(p)
 	if s.kind != nil {
 		config := informer.Config{
-			Resource: s.gvk.GroupVersion().WithResource(s.kind.resource.Resource), Source: informer.Source{ListWatch: observed, Object: obj},
-			Key: s.kind.locator.Key(), Hash: s.kind.locator.Hash(),
+			Resource: s.gvk.GroupVersion().WithResource(s.kind.resource.Resource),
+			Source:   informer.Source{ListWatch: observed, Object: obj},
+			Key:      s.kind.locator.Key(), Hash: s.kind.locator.Hash(),
 		}
 		p.SharedIndexInformer, err = informer.New(s.shard, config, resync, indexers)
 		if err == nil {
@@ -172,7 +177,9 @@ func (ss *stores) WaitForSync(ctx context.Context, ranges shard.Set) error {
 // object's reconcile reads is caught up by that read, so a handoff does not wait for types that nobody reads.
 func (ss *stores) CatchUp(ctx context.Context, ranges shard.Set) error {
 	asOf := epoch(ss.handoffs.Add(1))
-	if err := ss.eachSharded(ctx, func(ctx context.Context, s *store) error { return s.catchUp(ctx, ranges, asOf) }); err != nil {
+	if err := ss.eachSharded(ctx, func(ctx context.Context, s *store) error {
+		return s.catchUp(ctx, ranges, asOf)
+	}); err != nil {
 		return err
 	}
 	ss.mu.Lock()

@@ -86,7 +86,9 @@ func (v *view) List(ctx context.Context, list client.ObjectList, options ...clie
 }
 
 // GetInformer implements cache.Informers.
-func (v *view) GetInformer(ctx context.Context, obj client.Object, options ...cache.InformerGetOption) (cache.Informer, error) {
+func (v *view) GetInformer(
+	ctx context.Context, obj client.Object, options ...cache.InformerGetOption,
+) (cache.Informer, error) {
 	s, err := v.stores.of(obj)
 	if err != nil || s.kind == nil || ctx.Value(vouchedKey{}) != nil {
 		return v.Cache.GetInformer(ctx, obj, options...)
@@ -100,7 +102,9 @@ func (v *view) GetInformer(ctx context.Context, obj client.Object, options ...ca
 }
 
 // GetInformerForKind implements cache.Informers.
-func (v *view) GetInformerForKind(ctx context.Context, gvk schema.GroupVersionKind, options ...cache.InformerGetOption) (cache.Informer, error) {
+func (v *view) GetInformerForKind(
+	ctx context.Context, gvk schema.GroupVersionKind, options ...cache.InformerGetOption,
+) (cache.Informer, error) {
 	obj, err := v.stores.scheme.New(gvk)
 	if typed, ok := obj.(client.Object); err == nil && ok && v.stores.kinds[gvk.GroupKind()] != nil {
 		return v.GetInformer(ctx, typed, options...)

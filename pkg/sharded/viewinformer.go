@@ -38,15 +38,21 @@ func newViewInformer(inner cache.Informer, s *store, onLeader bool) cache.Inform
 	return v
 }
 
-func (v viewInformer) AddEventHandler(h toolscache.ResourceEventHandler) (toolscache.ResourceEventHandlerRegistration, error) {
+func (v viewInformer) AddEventHandler(
+	h toolscache.ResourceEventHandler,
+) (toolscache.ResourceEventHandlerRegistration, error) {
 	return v.AddEventHandlerWithOptions(h, toolscache.HandlerOptions{})
 }
 
-func (v viewInformer) AddEventHandlerWithResyncPeriod(h toolscache.ResourceEventHandler, period time.Duration) (toolscache.ResourceEventHandlerRegistration, error) {
+func (v viewInformer) AddEventHandlerWithResyncPeriod(
+	h toolscache.ResourceEventHandler, period time.Duration,
+) (toolscache.ResourceEventHandlerRegistration, error) {
 	return v.AddEventHandlerWithOptions(h, toolscache.HandlerOptions{ResyncPeriod: &period})
 }
 
-func (v viewInformer) AddEventHandlerWithOptions(h toolscache.ResourceEventHandler, options toolscache.HandlerOptions) (toolscache.ResourceEventHandlerRegistration, error) {
+func (v viewInformer) AddEventHandlerWithOptions(
+	h toolscache.ResourceEventHandler, options toolscache.HandlerOptions,
+) (toolscache.ResourceEventHandlerRegistration, error) {
 	isSource, withinShard := describeHandler(h)
 	switch {
 	case withinShard:
@@ -69,7 +75,9 @@ func (v viewInformer) AddEventHandlerWithOptions(h toolscache.ResourceEventHandl
 }
 
 // addToWhole waits for the other objects first, so that they are in the handler's initial list.
-func (v viewInformer) addToWhole(h toolscache.ResourceEventHandler, options toolscache.HandlerOptions, why cause) (toolscache.ResourceEventHandlerRegistration, error) {
+func (v viewInformer) addToWhole(
+	h toolscache.ResourceEventHandler, options toolscache.HandlerOptions, why cause,
+) (toolscache.ResourceEventHandlerRegistration, error) {
 	if err := v.store.widen(why); err != nil {
 		return nil, err
 	}

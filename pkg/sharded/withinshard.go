@@ -12,11 +12,14 @@ import (
 
 // WithinShard declares that the replica which owns the objects that a handler enqueues also gets the event.
 // That is so if the handler enqueues the event's own object, or the controller of an object in Options.Owns,
-// or under the Namespace key anything in the same namespace. It is also so for a channel that every replica fills alike.
+// or under the Namespace key anything in the same namespace. It is also so for a channel that every replica
+// fills alike.
 //
 // The watched type then stays sharded, and requests for other replicas' objects are dropped.
 // Without it, a watch of a sharded type caches that type whole, and a channel's requests are forwarded.
-func WithinShard[object any, request comparable](h handler.TypedEventHandler[object, request]) handler.TypedEventHandler[object, request] {
+func WithinShard[object any, request comparable](
+	h handler.TypedEventHandler[object, request],
+) handler.TypedEventHandler[object, request] {
 	return withinShard[object, request]{h}
 }
 
@@ -29,6 +32,8 @@ type withinShard[object any, request comparable] struct {
 func (withinShard[object, request]) isWithinShard() {}
 
 // Generic is the only kind of event that does not come from an informer.
-func (h withinShard[object, request]) Generic(ctx context.Context, e event.TypedGenericEvent[object], queue workqueue.TypedRateLimitingInterface[request]) {
+func (h withinShard[object, request]) Generic(
+	ctx context.Context, e event.TypedGenericEvent[object], queue workqueue.TypedRateLimitingInterface[request],
+) {
 	guard.InEveryReplica(func() { h.TypedEventHandler.Generic(ctx, e, queue) })
 }

@@ -55,7 +55,8 @@ func (g *tenantGroup) crowded() (most []string) {
 	return slices.MaxFunc(slices.Collect(maps.Values(byOwner)), func(a, b []string) int { return len(a) - len(b) })
 }
 
-// movingHotSpot makes eight namespaces of one replica busy, three times over. It returns the worst imbalance a minute later.
+// movingHotSpot makes eight namespaces of one replica busy, three times over. It returns the worst imbalance
+// a minute later.
 func movingHotSpot(ctx context.Context, g *tenantGroup) (worst float64, err error) {
 	var busy atomic.Pointer[map[string]float64]
 	busy.Store(&map[string]float64{})
@@ -69,7 +70,9 @@ func movingHotSpot(ctx context.Context, g *tenantGroup) (worst float64, err erro
 		if err := sleep(ctx, time.Minute); err != nil {
 			return 0, err
 		}
-		largest, best := g.largest(func(namespace string) float64 { return g.objects(namespace) + load.BusyWorker*spot[namespace] })
+		largest, best := g.largest(func(namespace string) float64 {
+			return g.objects(namespace) + load.BusyWorker*spot[namespace]
+		})
 		worst = max(worst, largest/best)
 	}
 	return worst, nil
@@ -155,13 +158,20 @@ func balanceSuite(ctx context.Context, c config) (*report, error) {
 		return nil, err
 	}
 	rows := []*balanceRow{
-		{"200 namespaces of Zipf sizes on 8 replicas: the largest load, over the best", "%.2f", zipf, 8, shard.XXH64, largestOverBest, atMost(1.15)},
-		{"`ns-0` to `ns-99` by FNV1a on 3 replicas and a stock server: the most on one", "%.0f", similar, 3, shard.FNV1a, largestCount, atMost(38)},
-		{"a hot spot that moves: the largest load over the best, 60 s later", "%.2f", zipf, 8, shard.XXH64, movingHotSpot, atMost(1.15)},
-		{"load moved in ten minutes with 20% noise", "%.2f%%", zipf, 8, shard.XXH64, noisyLoad, func(_, byLoad float64) string { return verdict("under 1%", byLoad < 1) }},
-		{"working off a skewed burst", "%.0f s", equal, 8, shard.XXH64, skewedBurst, func(byHash, byLoad float64) string { return verdict("at most half", byLoad <= byHash/2) }},
+		{"200 namespaces of Zipf sizes on 8 replicas: the largest load, over the best", "%.2f",
+			zipf, 8, shard.XXH64, largestOverBest, atMost(1.15)},
+		{"`ns-0` to `ns-99` by FNV1a on 3 replicas and a stock server: the most on one", "%.0f",
+			similar, 3, shard.FNV1a, largestCount, atMost(38)},
+		{"a hot spot that moves: the largest load over the best, 60 s later", "%.2f",
+			zipf, 8, shard.XXH64, movingHotSpot, atMost(1.15)},
+		{"load moved in ten minutes with 20% noise", "%.2f%%",
+			zipf, 8, shard.XXH64, noisyLoad, func(_, byLoad float64) string { return verdict("under 1%", byLoad < 1) }},
+		{"working off a skewed burst", "%.0f s", equal, 8, shard.XXH64, skewedBurst, func(byHash, byLoad float64) string {
+			return verdict("at most half", byLoad <= byHash/2)
+		}},
 		// A minute holds one write more or less of each replica, and of the bulletin.
-		{"requests for Leases in a minute at rest", "%.0f", zipf, 8, shard.XXH64, requestsAtRest, func(byHash, byLoad float64) string { return verdict("no more", byLoad <= byHash+9) }},
+		{"requests for Leases in a minute at rest", "%.0f", zipf, 8, shard.XXH64, requestsAtRest,
+			func(byHash, byLoad float64) string { return verdict("no more", byLoad <= byHash+9) }},
 	}
 	running, ctx := errgroup.WithContext(ctx)
 	results := make([][2]float64, len(rows))

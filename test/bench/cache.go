@@ -31,12 +31,14 @@ func cacheSuite(ctx context.Context, c config) (*report, error) {
 	runs := map[string][]float64{}
 	for range c.runs {
 		for _, tree := range []string{"stock", "kubernetes"} {
-			cmd := exec.CommandContext(ctx, "go", "test", "-vet=off", "-run=^$", "-bench=Shard", "-benchtime=2s", "./"+cachePackage)
+			cmd := exec.CommandContext(ctx, "go", "test", "-vet=off", "-run=^$", "-bench=Shard", "-benchtime=2s",
+				"./"+cachePackage)
 			cmd.Dir, cmd.Stderr = filepath.Join(output, tree), os.Stderr
 			out, err := cmd.Output()
 			matches := line.FindAllStringSubmatch(string(out), -1)
 			if err != nil || len(matches) != 6 {
-				return nil, fmt.Errorf("the benchmarks in _output/%s gave %d of 6 results (%s):\n%s", tree, len(matches), cmd.ProcessState, out)
+				return nil, fmt.Errorf("the benchmarks in _output/%s gave %d of 6 results (%s):\n%s",
+					tree, len(matches), cmd.ProcessState, out)
 			}
 			for _, match := range matches {
 				ns, err := strconv.ParseFloat(match[2], 64)
@@ -52,14 +54,16 @@ func cacheSuite(ctx context.Context, c config) (*report, error) {
 	mine := func(name string) float64 { return median(runs["kubernetes "+name]) }
 	result := newReport("CPU for", "stock", "ours", "stock ÷ ours", "target")
 	add := func(label, name, target string) {
-		result.add(label, fmt.Sprintf("%.1f µs", theirs(name)), fmt.Sprintf("%.1f µs", mine(name)), fmt.Sprintf("%.1f×", theirs(name)/mine(name)), target)
+		result.add(label, fmt.Sprintf("%.1f µs", theirs(name)), fmt.Sprintf("%.1f µs", mine(name)),
+			fmt.Sprintf("%.1f×", theirs(name)/mine(name)), target)
 	}
 	growth := func(small, large string, limit float64) string {
 		ratio := mine(large) / mine(small)
 		return verdict(fmt.Sprintf("%.2f× the row above, at most %v×", ratio, limit), ratio <= limit)
 	}
 	add("an event, 1 watcher", "Dispatch/1", "")
-	add("an event, 1,024 watchers", "Dispatch/1024", verdict("50×", theirs("Dispatch/1024") >= 50*mine("Dispatch/1024"))+"; "+growth("Dispatch/1", "Dispatch/1024", 2))
+	add("an event, 1,024 watchers", "Dispatch/1024",
+		verdict("50×", theirs("Dispatch/1024") >= 50*mine("Dispatch/1024"))+"; "+growth("Dispatch/1", "Dispatch/1024", 2))
 	for _, which := range [][2]string{{"same", "one shard"}, {"each", "each shard in turn"}} {
 		small, large := "List/50000/"+which[0], "List/500000/"+which[0]
 		add(which[1]+", 500 of 50,000", small, "")

@@ -67,7 +67,8 @@ func measureHandoff(ctx context.Context, s *server, key shard.Key, hash shard.Ha
 	err = mine.WaitForSync(ctx, eighths[1])
 	cost.gained, cost.syncing = float64(len(pods.GetStore().ListKeys())-before), float64(received.Swap(0))
 	// A handoff's claim is such a write. It moves the revision, and brings no event for pods.
-	_, writeErr := s.client.CoreV1().ConfigMaps(workload.Namespace).Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "claim-"}}, metav1.CreateOptions{})
+	_, writeErr := s.client.CoreV1().ConfigMaps(workload.Namespace).Create(ctx,
+		&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "claim-"}}, metav1.CreateOptions{})
 	start := time.Now()
 	err = errors.Join(err, writeErr, mine.CatchUp(ctx, eighths[1]))
 	cost.pausing, cost.pauseSeconds = float64(received.Load()), time.Since(start).Seconds()
@@ -80,7 +81,8 @@ func catchUpSuite(ctx context.Context, c config) (*report, error) {
 		return nil, err
 	}
 	defer base.close()
-	result := newReport("server and key", "received for each object gained", "objects received in the pause", "the pause's catch-up", "target")
+	result := newReport("server and key", "received for each object gained", "objects received in the pause",
+		"the pause's catch-up", "target")
 	for _, row := range []struct {
 		name, binary string
 		key          shard.Key
@@ -101,14 +103,16 @@ func catchUpSuite(ctx context.Context, c config) (*report, error) {
 			if err != nil {
 				return nil, err
 			}
-			ratios, pausing, seconds = append(ratios, (cost.syncing+cost.pausing)/cost.gained), append(pausing, cost.pausing), append(seconds, cost.pauseSeconds)
+			ratios, pausing, seconds = append(ratios, (cost.syncing+cost.pausing)/cost.gained), append(pausing,
+				cost.pausing), append(seconds, cost.pauseSeconds)
 		}
 		s.Kill()
 		target := verdict("at most 1.1", median(ratios) <= 1.1)
 		if row.local {
 			target = verdict("no full list in the pause", median(pausing) < float64(c.pods/5))
 		}
-		result.add(row.name, fmt.Sprintf("%.3f", median(ratios)), fmt.Sprintf("%.0f", median(pausing)), fmt.Sprintf("%.2f s", median(seconds)), target)
+		result.add(row.name, fmt.Sprintf("%.3f", median(ratios)), fmt.Sprintf("%.0f", median(pausing)),
+			fmt.Sprintf("%.2f s", median(seconds)), target)
 	}
 	return result, nil
 }

@@ -45,7 +45,9 @@ func (c countedConn) Read(data []byte) (int, error) {
 }
 
 func podConfig(source informer.Source) informer.Config {
-	return informer.Config{Resource: corev1.SchemeGroupVersion.WithResource("pods"), Source: source, Key: shard.NamespacedName}
+	return informer.Config{
+		Resource: corev1.SchemeGroupVersion.WithResource("pods"), Source: source, Key: shard.NamespacedName,
+	}
 }
 
 func runClient(kind, kubeconfig string) {
@@ -72,7 +74,8 @@ func runClient(kind, kubeconfig string) {
 		if kind == shardedClient {
 			discovery = client.Discovery()
 		}
-		_, err := informer.Register(informer.NewShard(discovery, shard.All().Split(16)[0], informer.Options{}), factory, podConfig(informer.From(client.CoreV1().Pods(""))))
+		_, err := informer.Register(informer.NewShard(discovery, shard.All().Split(16)[0], informer.Options{}), factory,
+			podConfig(informer.From(client.CoreV1().Pods(""))))
 		must(err)
 	}
 	if kind != idleClient {
@@ -91,7 +94,8 @@ func runClient(kind, kubeconfig string) {
 		runtime.GC()
 		runtime.ReadMemStats(&memory)
 		must(errors.Join(err, json.NewEncoder(os.Stdout).Encode(clientUsage{
-			Bytes: float64(read.Load()), CPU: float64(cpu.Utime.Nano()+cpu.Stime.Nano()) / 1e9, Heap: float64(memory.HeapAlloc), Pods: len(store.ListKeys()),
+			Bytes: float64(read.Load()), CPU: float64(cpu.Utime.Nano()+cpu.Stime.Nano()) / 1e9, Heap: float64(memory.HeapAlloc),
+			Pods: len(store.ListKeys()),
 		})))
 	}
 }

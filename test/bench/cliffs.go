@@ -29,7 +29,8 @@ func openWatches(ctx context.Context, s *server, from string, events int) (float
 	shards := split{shard.NamespacedName, 1024}
 	return s.cpuDuring(func() error {
 		err := workload.Parallel(ctx, 4, shards.shards, func(_ context.Context, i int) error {
-			stream, err := s.client.CoreV1().Pods("").Watch(ctx, metav1.ListOptions{ShardSelector: shards.selector(i), ResourceVersion: from})
+			stream, err := s.client.CoreV1().Pods("").Watch(ctx,
+				metav1.ListOptions{ShardSelector: shards.selector(i), ResourceVersion: from})
 			if err != nil {
 				return err
 			}
@@ -83,7 +84,8 @@ func measureResume(ctx context.Context, c config, s *server, result *report) err
 		}
 		fresh, resumed = append(fresh, a), append(resumed, b)
 	}
-	addRatio(result, fmt.Sprintf("1,024 watches that resume %d events back, and receive them", events), "new watches", resumed, fresh, 1.3)
+	addRatio(result, fmt.Sprintf("1,024 watches that resume %d events back, and receive them", events), "new watches",
+		resumed, fresh, 1.3)
 	return nil
 }
 
@@ -98,9 +100,11 @@ func addRatio(result *report, name, baseline string, values, base []float64, lim
 // restartCost returns the CPU seconds and the wall time from a server's start until all its informers watch again.
 func restartCost(ctx context.Context, s *server, informers int) (cpu, wall float64, err error) {
 	// Any cluster has had some write since a shard's last event, so the new cache cannot resume from that.
-	_, err = s.client.CoreV1().ConfigMaps(workload.Namespace).Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "write-"}}, metav1.CreateOptions{})
+	_, err = s.client.CoreV1().ConfigMaps(workload.Namespace).Create(ctx,
+		&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "write-"}}, metav1.CreateOptions{})
 	began := time.Now()
-	if err := errors.Join(err, s.Restart(ctx, serverFlags(s.prefix)...), s.awaitPods(ctx), awaitWatches(ctx, s, float64(informers))); err != nil {
+	if err := errors.Join(err, s.Restart(ctx, serverFlags(s.prefix)...), s.awaitPods(ctx),
+		awaitWatches(ctx, s, float64(informers))); err != nil {
 		return 0, 0, err
 	}
 	used, err := s.CPU()
@@ -114,7 +118,11 @@ func measureRestarts(ctx context.Context, c config, s *server, informers int) (c
 	defer stop()
 	for _, ranges := range shard.All().Split(informers) {
 		mine := informer.NewShard(s.client.Discovery(), ranges, informer.Options{})
-		config := informer.Config{Resource: corev1.SchemeGroupVersion.WithResource("pods"), Source: informer.From(s.client.CoreV1().Pods("")), Key: shard.UID}
+		config := informer.Config{
+			Resource: corev1.SchemeGroupVersion.WithResource("pods"),
+			Source:   informer.From(s.client.CoreV1().Pods("")),
+			Key:      shard.UID,
+		}
 		pods, err := informer.New(mine, config, 0, nil)
 		if err != nil {
 			return nil, nil, err

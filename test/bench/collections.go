@@ -55,7 +55,8 @@ var errEarlyEnd = errors.New("the watch ended before its initial events did")
 
 func watchListPods(ctx context.Context, s *server, selector string) (pods int, err error) {
 	stream, err := s.client.CoreV1().Pods("").Watch(ctx, metav1.ListOptions{
-		ShardSelector: selector, SendInitialEvents: new(true), AllowWatchBookmarks: true, ResourceVersionMatch: metav1.ResourceVersionMatchNotOlderThan,
+		ShardSelector: selector, SendInitialEvents: new(true), AllowWatchBookmarks: true,
+		ResourceVersionMatch: metav1.ResourceVersionMatchNotOlderThan,
 	})
 	if err != nil {
 		return 0, err
@@ -72,7 +73,8 @@ func watchListPods(ctx context.Context, s *server, selector string) (pods int, e
 
 // Custom resources are counted and not decoded, which would take most of the machine from the server.
 func (s *server) records(selector string) *rest.Request {
-	request := s.client.Discovery().RESTClient().Get().AbsPath("/apis", workload.RecordVersion, "records").SetHeader("Accept", "application/json")
+	request := s.client.Discovery().RESTClient().Get().AbsPath("/apis", workload.RecordVersion,
+		"records").SetHeader("Accept", "application/json")
 	if selector != "" {
 		request.Param("shardSelector", selector)
 	}
@@ -88,7 +90,8 @@ func listRecords(ctx context.Context, s *server, selector string) (records int, 
 		records += bytes.Count(body, []byte(`"kind":"`+workload.RecordKind+`"`))
 		// The list's own metadata comes last.
 		var list struct{ Metadata metav1.ListMeta }
-		if err := json.Unmarshal(append([]byte("{"), body[bytes.LastIndex(body, []byte(`"metadata":`)):]...), &list); err != nil {
+		if err := json.Unmarshal(append([]byte("{"), body[bytes.LastIndex(body, []byte(`"metadata":`)):]...),
+			&list); err != nil {
 			return 0, err
 		}
 		token = list.Metadata.Continue
@@ -126,7 +129,9 @@ func (s split) selector(i int) string {
 	if s.shards == 0 {
 		return ""
 	}
-	text, err := shard.Selector{Key: s.key, Ranges: shard.NewSet(shard.Range(keyspace.Shard(uint64(i), uint64(s.shards))))}.Text()
+	text, err := shard.Selector{
+		Key: s.key, Ranges: shard.NewSet(shard.Range(keyspace.Shard(uint64(i), uint64(s.shards)))),
+	}.Text()
 	if err != nil {
 		panic(err) // The keys are constants.
 	}

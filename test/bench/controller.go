@@ -76,11 +76,14 @@ func (l *controllerLab) write(ctx context.Context, i, message int) error {
 func (l *controllerLab) cost(ctx context.Context, n, changes int) (cpu, heap []float64, err error) {
 	l.fleet.Kill()
 	leases := l.client.CoordinationV1().Leases(bundles.LeaseNamespace)
-	if err := errors.Join(leases.DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}), l.forget(), l.fleet.Grow(n), l.quiet(ctx)); err != nil {
+	if err := errors.Join(leases.DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}), l.forget(),
+		l.fleet.Grow(n), l.quiet(ctx)); err != nil {
 		return nil, nil, err
 	}
 	l.message++
-	if err := errors.Join(workload.Parallel(ctx, 4, changes, func(ctx context.Context, i int) error { return l.write(ctx, i, l.message) }), l.quiet(ctx)); err != nil {
+	if err := errors.Join(workload.Parallel(ctx, 4, changes, func(ctx context.Context, i int) error {
+		return l.write(ctx, i, l.message)
+	}), l.quiet(ctx)); err != nil {
 		return nil, nil, err
 	}
 	for _, replica := range l.fleet.Running {
@@ -112,7 +115,12 @@ func newControllerLab(ctx context.Context, base *lab, binary string) (l *control
 	if err != nil {
 		return nil, err
 	}
-	l.fleet = &bundles.Fleet{Binary: base.binary("../tools/replica"), Args: []string{"--history", l.file}, Dir: base.dir, Server: l.Server}
+	l.fleet = &bundles.Fleet{
+		Binary: base.binary("../tools/replica"),
+		Args:   []string{"--history", l.file},
+		Dir:    base.dir,
+		Server: l.Server,
+	}
 	l.objects, err = bundles.Client(l.Config())
 	return l, errors.Join(err, bundles.Install(ctx, l.Config()))
 }
@@ -151,7 +159,9 @@ func controllerSuite(ctx context.Context, c config) (*report, error) {
 	}
 	share := func(name, unit string, of map[int][]float64) {
 		eighths := 8 * median(of[8]) / median(of[1])
-		result.add(name+" of one of 8 replicas, above an idle one", fmt.Sprintf("%.2f %s, against %.2f %[2]s alone: %.2[4]f/8", median(of[8]), unit, median(of[1]), eighths), verdict("at most 1.25/8", eighths <= 1.25))
+		result.add(name+" of one of 8 replicas, above an idle one",
+			fmt.Sprintf("%.2f %s, against %.2f %[2]s alone: %.2[4]f/8",
+				median(of[8]), unit, median(of[1]), eighths), verdict("at most 1.25/8", eighths <= 1.25))
 	}
 	share("CPU", "s", cpu)
 	share("live heap", "MB", heap)

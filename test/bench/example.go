@@ -62,7 +62,8 @@ func (l *exampleLab) counts(ctx context.Context, addresses []string) (reads, rec
 		reconciles += value
 	}
 	for _, resource := range []string{"resource=bundles", "resource=configmaps"} {
-		reads += metrics.Sum("apiserver_request_total", resource, "verb=GET") + metrics.Sum("apiserver_request_total", resource, "verb=LIST")
+		reads += metrics.Sum("apiserver_request_total", resource,
+			"verb=GET") + metrics.Sum("apiserver_request_total", resource, "verb=LIST")
 	}
 	return reads, reconciles, errors.Join(err, scrapeErr)
 }
@@ -70,14 +71,17 @@ func (l *exampleLab) counts(ctx context.Context, addresses []string) (reads, rec
 // start replaces the group with one of n replicas, and returns the addresses of their metrics and profiles.
 func (l *exampleLab) start(ctx context.Context, n, parents int) (metrics, profiles []string, err error) {
 	l.fleet.Kill()
-	if err := l.client.CoordinationV1().Leases(bundles.LeaseNamespace).DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}); err != nil {
+	if err := l.client.CoordinationV1().Leases(bundles.LeaseNamespace).
+		DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}); err != nil {
 		return nil, nil, err
 	}
 	for i := range n {
 		metricsAddress, metricsErr := freeAddress(ctx)
 		profileAddress, profileErr := freeAddress(ctx)
 		metrics, profiles = append(metrics, metricsAddress), append(profiles, profileAddress)
-		l.fleet.Args = []string{"--requeue-interval", exampleRequeue.String(), "--metrics-address", metrics[i], "--pprof-address", profiles[i]}
+		l.fleet.Args = []string{
+			"--requeue-interval", exampleRequeue.String(), "--metrics-address", metrics[i], "--pprof-address", profiles[i],
+		}
 		if err := errors.Join(metricsErr, profileErr, l.fleet.Grow(1)); err != nil {
 			return nil, nil, err
 		}
@@ -152,7 +156,9 @@ func exampleSuite(ctx context.Context, c config) (*report, error) {
 	}
 	result, eighths := newReport("measure", "result", "target"), 8*median(heaps[8])/median(heaps[1])
 	result.add("live heap of one of 8 replicas, above an idle one",
-		fmt.Sprintf("%.1f MB, against %.1f MB alone: %.2f/8", median(heaps[8]), median(heaps[1]), eighths), verdict("at most 1.25/8", eighths <= 1.25))
-	result.add("GETs and LISTs by 8 replicas at rest", fmt.Sprintf("%.0f, in %.0f reconciles", reads, reconciles), verdict("none", reads == 0 && reconciles > 0))
+		fmt.Sprintf("%.1f MB, against %.1f MB alone: %.2f/8",
+			median(heaps[8]), median(heaps[1]), eighths), verdict("at most 1.25/8", eighths <= 1.25))
+	result.add("GETs and LISTs by 8 replicas at rest", fmt.Sprintf("%.0f, in %.0f reconciles", reads, reconciles),
+		verdict("none", reads == 0 && reconciles > 0))
 	return result, nil
 }

@@ -50,7 +50,8 @@ func (l *groupLab) eventsAtRest(ctx context.Context, s *swarm) (traffic, error) 
 	t, err := s.trafficDuring(ctx, func() error { return sleep(ctx, restSample) })
 	n := len(s.current())
 	each := t.events / (float64(n) * float64(restSample/renewPeriod))
-	l.add(fmt.Sprintf("events for each renewal, %d replicas at rest", n), fmt.Sprintf("%.1f; %.0f kB/s in all", each, t.bytes/restSample.Seconds()/1e3), verdict("at most 8", each <= 8))
+	l.add(fmt.Sprintf("events for each renewal, %d replicas at rest", n),
+		fmt.Sprintf("%.1f; %.0f kB/s in all", each, t.bytes/restSample.Seconds()/1e3), verdict("at most 8", each <= 8))
 	return t, err
 }
 
@@ -80,7 +81,8 @@ func (l *groupLab) joinAndLeave(ctx context.Context, s *swarm, rest traffic) err
 	}
 	n := len(s.current())
 	l.add(fmt.Sprintf("a join, and a leave, among %d", n),
-		fmt.Sprintf("%.2f s and %.2f s; %.1f kB for each replica", median(joins), median(leaves), median(bytes)/float64(n)/1e3),
+		fmt.Sprintf("%.2f s and %.2f s; %.1f kB for each replica",
+			median(joins), median(leaves), median(bytes)/float64(n)/1e3),
 		verdict("under 1 s", max(median(joins), median(leaves)) < 1))
 	return nil
 }
@@ -112,7 +114,8 @@ func (l *groupLab) cpuAtRest(ctx context.Context, s *swarm) error {
 	for i := range list.Items {
 		if lease := &list.Items[i]; lease.Name != leases.PlanName(s.group) {
 			renewers.Go(func() (err error) {
-				for next := time.Now().Add(rand.N(renewPeriod)); err == nil && sleep(renewing, time.Until(next)) == nil; next = next.Add(renewPeriod) {
+				for next := time.Now().Add(rand.N(renewPeriod)); err == nil &&
+					sleep(renewing, time.Until(next)) == nil; next = next.Add(renewPeriod) {
 					lease.Spec.RenewTime = new(metav1.NowMicro())
 					lease, err = client.Update(ctx, lease, metav1.UpdateOptions{})
 				}
@@ -123,7 +126,8 @@ func (l *groupLab) cpuAtRest(ctx context.Context, s *swarm) error {
 	time.Sleep(renewPeriod)
 	alone, err := l.coresDuring(ctx)
 	stop()
-	l.add(fmt.Sprintf("server CPU, %d replicas at rest", n), fmt.Sprintf("%.3f cores, against %.3f with no watcher: %.2f×", watched, alone, watched/alone), verdict("at most 1.3×", watched <= 1.3*alone))
+	l.add(fmt.Sprintf("server CPU, %d replicas at rest", n), fmt.Sprintf("%.3f cores, against %.3f with no watcher: %.2f×",
+		watched, alone, watched/alone), verdict("at most 1.3×", watched <= 1.3*alone))
 	return errors.Join(err, renewers.Wait())
 }
 
@@ -147,7 +151,8 @@ func (l *groupLab) takeovers(ctx context.Context, s *swarm) error {
 			}
 			seconds = append(seconds, took)
 		}
-		l.add(fmt.Sprintf("takeover after the crash of %s, among about %d", who, n), fmt.Sprintf("median %.1f s, worst %.1f s", median(seconds), slices.Max(seconds)),
+		l.add(fmt.Sprintf("takeover after the crash of %s, among about %d", who, n),
+			fmt.Sprintf("median %.1f s, worst %.1f s", median(seconds), slices.Max(seconds)),
 			verdict("the Lease's 15 s + 2 s", slices.Max(seconds) <= 17))
 	}
 	return nil
@@ -169,7 +174,8 @@ func (l *groupLab) rollingUpdate(ctx context.Context, s *swarm) error {
 	}
 	_, err := s.settle(ctx, time.Now())
 	moves := s.gained - before
-	l.add(fmt.Sprintf("moves for each object in a rolling update of %d", len(old)), fmt.Sprintf("%.2f", moves), verdict("at most 1.25", moves <= 1.25))
+	l.add(fmt.Sprintf("moves for each object in a rolling update of %d", len(old)), fmt.Sprintf("%.2f", moves),
+		verdict("at most 1.25", moves <= 1.25))
 	return err
 }
 

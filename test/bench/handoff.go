@@ -119,7 +119,9 @@ func (l *controllerLab) handoffs(ctx context.Context, runs int, result *report) 
 		}
 	}
 	for range runs {
-		if err := errors.Join(l.during(ctx, func() error { return l.fleet.Grow(1) }, &few), l.during(ctx, stop, &few)); err != nil {
+		if err := errors.Join(l.during(ctx, func() error {
+			return l.fleet.Grow(1)
+		}, &few), l.during(ctx, stop, &few)); err != nil {
 			return err
 		}
 	}
@@ -130,9 +132,11 @@ func (l *controllerLab) handoffs(ctx context.Context, runs int, result *report) 
 	}
 	result.add("write to reconcile, with no handoff", latency(calm), "")
 	result.add("the same during handoffs, for objects that stay", latency(many), "")
-	result.add("extra reconciles of objects that stay", fmt.Sprint(many.needless+few.needless), verdict("none", many.needless+few.needless == 0))
+	result.add("extra reconciles of objects that stay", fmt.Sprint(many.needless+few.needless),
+		verdict("none", many.needless+few.needless == 0))
 	worst := slices.Max(takeovers)
-	result.add("SIGKILL of one of 8 to the last takeover reconcile", fmt.Sprintf("median %.1f s, worst %.1f s", median(takeovers), worst),
+	result.add("SIGKILL of one of 8 to the last takeover reconcile",
+		fmt.Sprintf("median %.1f s, worst %.1f s", median(takeovers), worst),
 		verdict(fmt.Sprintf("the Lease's %v + 2 s, sync included", leaseDuration), worst <= leaseDuration.Seconds()+2))
 	return nil
 }
@@ -146,7 +150,8 @@ func (l *controllerLab) stopNewest() error {
 func (s *handoffSamples) reportPauses(result *report, between string) {
 	p99 := quantile(s.pauses, 0.99)
 	result.add("pause for a moving object, between "+between+" replicas",
-		fmt.Sprintf("median %.2f s, p99 %.2f s, of %d", median(s.pauses), p99, len(s.pauses)), verdict("p99 under 1 s", p99 < 1))
+		fmt.Sprintf("median %.2f s, p99 %.2f s, of %d",
+			median(s.pauses), p99, len(s.pauses)), verdict("p99 under 1 s", p99 < 1))
 }
 
 // stockHandoffSuite measures the pause where the default key is filtered in the client.
@@ -166,7 +171,9 @@ func stockHandoffSuite(ctx context.Context, c config) (*report, error) {
 	}
 	var samples handoffSamples
 	for range c.runs {
-		if err := errors.Join(l.during(ctx, func() error { return l.fleet.Grow(1) }, &samples), l.during(ctx, l.stopNewest, &samples)); err != nil {
+		if err := errors.Join(l.during(ctx, func() error {
+			return l.fleet.Grow(1)
+		}, &samples), l.during(ctx, l.stopNewest, &samples)); err != nil {
 			return nil, err
 		}
 	}

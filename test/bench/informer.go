@@ -22,7 +22,8 @@ import (
 
 // until polls for up to five minutes.
 func until(ctx context.Context, done func() (bool, error)) error {
-	return wait.PollUntilContextTimeout(ctx, 50*time.Millisecond, 5*time.Minute, true, func(context.Context) (bool, error) { return done() })
+	return wait.PollUntilContextTimeout(ctx, 50*time.Millisecond, 5*time.Minute, true,
+		func(context.Context) (bool, error) { return done() })
 }
 
 // nthUsage waits for a client's n-th report.
@@ -54,7 +55,8 @@ func measureClients(ctx context.Context, l *lab, w *writer, into map[string][]cl
 	}
 	clients := map[string]*process.Process{}
 	for _, kind := range []string{idleClient, wholeClient, localClient, shardedClient} {
-		if clients[kind], err = process.Start(self, []string{clientCommand, kind, kubeconfig}, filepath.Join(l.dir, kind)); err != nil {
+		if clients[kind], err = process.Start(self, []string{clientCommand, kind, kubeconfig},
+			filepath.Join(l.dir, kind)); err != nil {
 			return err
 		}
 		defer clients[kind].Kill()
@@ -79,7 +81,8 @@ func measureClients(ctx context.Context, l *lab, w *writer, into map[string][]cl
 	return nil
 }
 
-// measureReshard returns the objects received for each one gained, when a shard of 1/16 doubles under churn and catches up.
+// measureReshard returns the objects received for each one gained, when a shard of 1/16 doubles under churn
+// and catches up.
 func measureReshard(ctx context.Context, w *writer) (ratio float64, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	var running sync.WaitGroup
@@ -124,7 +127,8 @@ func informerSuite(ctx context.Context, c config) (*report, error) {
 		}
 	}
 	logf("%+v", usages)
-	if whole, local, sharded := usages[wholeClient][0].Pods, usages[localClient][0].Pods, usages[shardedClient][0].Pods; whole != c.pods || local != sharded {
+	if whole, local, sharded := usages[wholeClient][0].Pods, usages[localClient][0].Pods,
+		usages[shardedClient][0].Pods; whole != c.pods || local != sharded {
 		return nil, fmt.Errorf("the clients hold %d, %d and %d pods", whole, local, sharded)
 	}
 	var reshards []float64
@@ -136,7 +140,8 @@ func informerSuite(ctx context.Context, c config) (*report, error) {
 		reshards, w.written = append(reshards, ratio), w.written+writesPerRound
 	}
 
-	result := newReport("above an idle process", "unsharded informer", "1/16, filtered in the client", "1/16, filtered by the server", "target")
+	result := newReport("above an idle process", "unsharded informer", "1/16, filtered in the client",
+		"1/16, filtered by the server", "target")
 	for _, measure := range []struct {
 		name, format string
 		of           func(clientUsage) float64
@@ -158,8 +163,10 @@ func informerSuite(ctx context.Context, c config) (*report, error) {
 		if saving := above(localClient) / above(shardedClient); measure.name == "CPU" {
 			target += "; " + verdict(fmt.Sprintf("%.1f× less than in the client, at least 10×", saving), saving >= 10)
 		}
-		result.add(measure.name, fmt.Sprintf(measure.format, above(wholeClient)), fmt.Sprintf(measure.format, above(localClient)), fmt.Sprintf(measure.format, above(shardedClient)), target)
+		result.add(measure.name, fmt.Sprintf(measure.format, above(wholeClient)),
+			fmt.Sprintf(measure.format, above(localClient)), fmt.Sprintf(measure.format, above(shardedClient)), target)
 	}
-	result.add("objects received in a handoff, for each gained", "", "", fmt.Sprintf("%.3f", median(reshards)), verdict("at most 1.1", median(reshards) <= 1.1))
+	result.add("objects received in a handoff, for each gained", "", "", fmt.Sprintf("%.3f", median(reshards)),
+		verdict("at most 1.1", median(reshards) <= 1.1))
 	return result, nil
 }

@@ -73,14 +73,17 @@ type server struct {
 
 // serverFlags turn off the periodic work that would land in random samples.
 func serverFlags(prefix string) []string {
-	return []string{"--etcd-prefix=" + prefix, "--etcd-compaction-interval=0", "--feature-gates=DetectCacheInconsistency=false"}
+	return []string{
+		"--etcd-prefix=" + prefix, "--etcd-compaction-interval=0", "--feature-gates=DetectCacheInconsistency=false",
+	}
 }
 
 // start runs a server on that many pods.
 func (l *lab) start(ctx context.Context, binary string, pods int, flags ...string) (s *server, err error) {
 	l.servers++
 	s = &server{prefix: fmt.Sprintf("/server-%d", l.servers)}
-	encoder := scheme.Codecs.EncoderForVersion(protobuf.NewSerializer(scheme.Scheme, scheme.Scheme), corev1.SchemeGroupVersion)
+	encoder := scheme.Codecs.EncoderForVersion(protobuf.NewSerializer(scheme.Scheme, scheme.Scheme),
+		corev1.SchemeGroupVersion)
 	if err := l.seed(ctx, pods, func(i int) (string, []byte, error) {
 		pod := l.template.DeepCopy()
 		workload.Vary(pod, i)
@@ -89,7 +92,8 @@ func (l *lab) start(ctx context.Context, binary string, pods int, flags ...strin
 	}); err != nil {
 		return nil, err
 	}
-	s.Server, err = l.cluster.StartServer(ctx, controlplane.ServerOptions{Binary: l.binary(binary), Flags: append(serverFlags(s.prefix), flags...)})
+	s.Server, err = l.cluster.StartServer(ctx,
+		controlplane.ServerOptions{Binary: l.binary(binary), Flags: append(serverFlags(s.prefix), flags...)})
 	if err != nil {
 		return nil, err
 	}
@@ -102,13 +106,15 @@ func (l *lab) start(ctx context.Context, binary string, pods int, flags ...strin
 
 // awaitPods returns once the watch cache is ready, as client-go repeats the request until then.
 func (s *server) awaitPods(ctx context.Context) error {
-	return s.client.CoreV1().RESTClient().Get().Resource("pods").Param("labelSelector", "none").MaxRetries(120).Do(ctx).Error()
+	return s.client.CoreV1().RESTClient().Get().Resource("pods").Param("labelSelector", "none").
+		MaxRetries(120).Do(ctx).Error()
 }
 
 const recordCRD = `{"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
 	"metadata": {"name": "records.bench.kubeshard.io"},
-	"spec": {"group": "bench.kubeshard.io", "scope": "Namespaced", "names": {"plural": "records", "kind": "Record"}, "versions": [
-		{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}}]}}`
+	"spec": {"group": "bench.kubeshard.io", "scope": "Namespaced", "names": {"plural": "records", "kind": "Record"},
+"versions": [		{"name": "v1", "served": true, "storage": true,
+"schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}}]}}`
 
 // addRecords gives a server as many custom resources as the lab has pods.
 func (l *lab) addRecords(ctx context.Context, s *server) error {
@@ -119,7 +125,8 @@ func (l *lab) addRecords(ctx context.Context, s *server) error {
 	}); err != nil {
 		return err
 	}
-	if _, err := s.client.Discovery().RESTClient().Post().AbsPath("/apis/apiextensions.k8s.io/v1/customresourcedefinitions").
+	if _, err := s.client.Discovery().RESTClient().Post().
+		AbsPath("/apis/apiextensions.k8s.io/v1/customresourcedefinitions").
 		SetHeader("Content-Type", "application/json").Body([]byte(recordCRD)).DoRaw(ctx); err != nil {
 		return err
 	}

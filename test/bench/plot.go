@@ -27,7 +27,9 @@ func plot(title string, shards []int, panels []panel) string {
 	text := func(x, y float64, attributes, content string) {
 		fmt.Fprintf(&svg, "<text x=\"%.0f\" y=\"%.0f\" %s>%s</text>\n", x, y, attributes, content)
 	}
-	fmt.Fprintf(&svg, "<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 %.0f %.0f\" font-family=\"sans-serif\" font-size=\"12\">\n", left+(width+gap)*float64(len(panels)), top+height+50)
+	fmt.Fprintf(&svg,
+		"<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 %.0f %.0f\" font-family=\"sans-serif\" font-size=\"12\">\n",
+		left+(width+gap)*float64(len(panels)), top+height+50)
 	svg.WriteString("<rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n")
 	text(left, 26, `font-size="16" font-weight="bold"`, title)
 	for i, p := range panels {
@@ -54,9 +56,11 @@ func plot(title string, shards []int, panels []panel) string {
 				points = append(points, fmt.Sprintf("%.1f,%.1f", x(n), y(seconds)))
 				fmt.Fprintf(&svg, "<circle cx=\"%.1f\" cy=\"%.1f\" r=\"3\" fill=\"%s\"/>\n", x(n), y(seconds), series.colour)
 			}
-			fmt.Fprintf(&svg, "<polyline points=\"%s\" fill=\"none\" stroke=\"%s\" stroke-width=\"2\"/>\n", strings.Join(points, " "), series.colour)
+			fmt.Fprintf(&svg, "<polyline points=\"%s\" fill=\"none\" stroke=\"%s\" stroke-width=\"2\"/>\n",
+				strings.Join(points, " "), series.colour)
 			last := series.values[len(shards)-1]
-			text(origin+width, y(last)-10, `text-anchor="end" fill="`+series.colour+`"`, fmt.Sprintf("%s %.1f s", series.name, last))
+			text(origin+width, y(last)-10, `text-anchor="end" fill="`+series.colour+`"`,
+				fmt.Sprintf("%s %.1f s", series.name, last))
 		}
 	}
 	return svg.String() + "</svg>\n"

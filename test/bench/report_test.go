@@ -12,7 +12,8 @@ func TestMedian(t *testing.T) {
 
 func TestReplaceSectionLeavesTheRest(t *testing.T) {
 	const page = "<!-- a -->\nold\n<!-- end -->\ntext\n<!-- b -->\nkept\n<!-- end -->\n"
-	if got, err := replaceSection(page, "a", "new\n"); err != nil || got != "<!-- a -->\nnew\n<!-- end -->\ntext\n<!-- b -->\nkept\n<!-- end -->\n" {
+	if got, err := replaceSection(page, "a", "new\n"); err != nil ||
+		got != "<!-- a -->\nnew\n<!-- end -->\ntext\n<!-- b -->\nkept\n<!-- end -->\n" {
 		t.Errorf("got %q, %v", got, err)
 	}
 	if _, err := replaceSection(page, "c", ""); err == nil {

@@ -25,9 +25,12 @@ func thousandManifests() ([]manifest.Object, error) {
 		case i < 9:
 			documents = append(documents, fmt.Sprintf("{apiVersion: v1, kind: Namespace, metadata: {name: n%d}}", i))
 		case i%2 == 0:
-			documents = append(documents, fmt.Sprintf("{apiVersion: v1, kind: ConfigMap, metadata: {name: o%d, namespace: n%d}, data: {a: b}}", i, i%9))
+			documents = append(documents,
+				fmt.Sprintf("{apiVersion: v1, kind: ConfigMap, metadata: {name: o%d, namespace: n%d}, data: {a: b}}", i, i%9))
 		default:
-			documents = append(documents, fmt.Sprintf("{apiVersion: example.kubeshard.io/v1, kind: Bundle, metadata: {name: o%d, namespace: n%d}, spec: {}}", i, i%9))
+			documents = append(documents,
+				fmt.Sprintf("{apiVersion: example.kubeshard.io/v1, kind: Bundle, metadata: {name: o%d, namespace: n%d}, spec: {}}",
+					i, i%9))
 		}
 	}
 	return manifest.Parse("manifests.yaml", []byte(strings.Join(documents, "\n---\n")))
@@ -71,6 +74,7 @@ func startSuite(ctx context.Context, c config) (*report, error) {
 	serial, parallel := median(applies[1]), median(applies[manifest.Workers])
 	result := newReport("measure", "result", "target")
 	result.add("start to ready", fmt.Sprintf("%.1f s", median(starts)), verdict("under 5 s", median(starts) < 5))
-	result.add("1,000 manifests", fmt.Sprintf("%.2f s, against %.2f s one at a time: %.1f×", parallel, serial, serial/parallel), "")
+	result.add("1,000 manifests", fmt.Sprintf("%.2f s, against %.2f s one at a time: %.1f×",
+		parallel, serial, serial/parallel), "")
 	return result, nil
 }

@@ -139,7 +139,8 @@ func stateMetricsSuite(ctx context.Context, c config) (*report, error) {
 		{"traffic to start", "MB"}, {"CPU to start", "s"}, {"traffic for 3,000 writes", "MB"}, {"CPU for 3,000 writes", "s"},
 	} {
 		before, after := median(theirs[i]), median(own[i])
-		result.add(row.name, fmt.Sprintf("%.2f %s", before, row.unit), fmt.Sprintf("%.2f %s", after, row.unit), fmt.Sprintf("%.2f×", after/before))
+		result.add(row.name, fmt.Sprintf("%.2f %s", before, row.unit), fmt.Sprintf("%.2f %s", after, row.unit),
+			fmt.Sprintf("%.2f×", after/before))
 	}
 	return result, nil
 }

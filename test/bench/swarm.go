@@ -46,7 +46,11 @@ type swarmMember struct {
 }
 
 func newSwarm(s *server, group string, timings coordinator.Timings) *swarm {
-	return &swarm{server: s, group: group, options: coordinator.Options{Namespace: workload.Namespace, Group: group, Timings: timings}}
+	return &swarm{
+		server:  s,
+		group:   group,
+		options: coordinator.Options{Namespace: workload.Namespace, Group: group, Timings: timings},
+	}
 }
 
 type roundTripper func(*http.Request) (*http.Response, error)
@@ -149,7 +153,8 @@ func (s *swarm) end() {
 }
 
 func (s *swarm) planner(ctx context.Context) (*swarmMember, error) {
-	bulletin, err := s.client.CoordinationV1().Leases(workload.Namespace).Get(ctx, leases.BulletinName(s.group), metav1.GetOptions{})
+	bulletin, err := s.client.CoordinationV1().Leases(workload.Namespace).Get(ctx, leases.BulletinName(s.group),
+		metav1.GetOptions{})
 	if err != nil {
 		return nil, err
 	}

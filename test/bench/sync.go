@@ -83,14 +83,17 @@ func (c config) profile(ctx context.Context, s sweep) error {
 			return err
 		}
 	}
-	dir, name := filepath.Join(c.root, "_output", "bench"), strings.ReplaceAll(fmt.Sprintf("%s-%s-%d.pprof", s.kind, s.name, s.shards), " ", "-")
+	dir, name := filepath.Join(c.root, "_output", "bench"),
+		strings.ReplaceAll(fmt.Sprintf("%s-%s-%d.pprof", s.kind, s.name, s.shards), " ", "-")
 	return errors.Join(<-done, os.MkdirAll(dir, 0o755), os.WriteFile(filepath.Join(dir, name), profile, 0o644))
 }
 
 func seconds(values []float64) string { return fmt.Sprintf("%.2f s", median(values)) }
 
 // withPair runs a suite on stock and ours, which have the same pods, and custom resources too if asked.
-func withPair(ctx context.Context, c config, withRecords bool, measure func(theirs, mine *server) error, flags ...string) error {
+func withPair(
+	ctx context.Context, c config, withRecords bool, measure func(theirs, mine *server) error, flags ...string,
+) error {
 	l, err := newLab(ctx, c)
 	if err != nil {
 		return err
@@ -151,7 +154,8 @@ func syncSuite(ctx context.Context, c config) (*report, error) {
 			}
 		}
 		heap, err := mine.LiveHeap(ctx)
-		result.add("both", "our live heap, before and after", "", fmt.Sprintf("%.0f MB", heapBefore/1e6), fmt.Sprintf("%.0f MB", heap/1e6),
+		result.add("both", "our live heap, before and after", "", fmt.Sprintf("%.0f MB", heapBefore/1e6),
+			fmt.Sprintf("%.0f MB", heap/1e6),
 			fmt.Sprintf("%+.1f%%", 100*(heap/heapBefore-1)), verdict("+5%", heap <= 1.05*heapBefore))
 		return err
 	})
@@ -160,7 +164,9 @@ func syncSuite(ctx context.Context, c config) (*report, error) {
 var versusHeader = []string{"stock CPU", "our CPU", "stock ÷ ours", "stock latency", "our latency"}
 
 // versus runs one sweep on both servers. Stock shards by UID alone.
-func (c config) versus(ctx context.Context, theirs, mine *server, m method, shards int, under conditions) (a, b *sweep, cells []string, err error) {
+func (c config) versus(
+	ctx context.Context, theirs, mine *server, m method, shards int, under conditions,
+) (a, b *sweep, cells []string, err error) {
 	a = &sweep{server: theirs, method: m, split: split{shard.UID, shards}, conditions: under}
 	b = &sweep{server: mine, method: m, split: a.split, conditions: under}
 	runs := c.runs
@@ -170,7 +176,9 @@ func (c config) versus(ctx context.Context, theirs, mine *server, m method, shar
 	if err := c.inTurn(ctx, runs, a, b); err != nil {
 		return nil, nil, nil, err
 	}
-	return a, b, []string{seconds(a.cpu), seconds(b.cpu), fmt.Sprintf("%.1f×", median(a.cpu)/median(b.cpu)), seconds(a.wall), seconds(b.wall)}, nil
+	return a, b, []string{
+		seconds(a.cpu), seconds(b.cpu), fmt.Sprintf("%.1f×", median(a.cpu)/median(b.cpu)), seconds(a.wall), seconds(b.wall),
+	}, nil
 }
 
 func shardsSuite(ctx context.Context, c config) (*report, error) {

@@ -26,16 +26,20 @@ type tenants struct {
 	sizes map[string]int
 }
 
-func newTenants(ctx context.Context, s *server, label string, namespaces int, sizeOf func(i int) int) (*tenants, error) {
+func newTenants(
+	ctx context.Context, s *server, label string, namespaces int, sizeOf func(i int) int,
+) (*tenants, error) {
 	t := &tenants{server: s, label: label, sizes: map[string]int{}}
 	for i := range namespaces {
 		t.sizes[t.namespace(i)] = sizeOf(i)
 	}
 	return t, workload.Parallel(ctx, 4, namespaces, func(ctx context.Context, i int) error {
-		_, err := s.client.CoreV1().Namespaces().Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: t.namespace(i)}}, metav1.CreateOptions{})
+		_, err := s.client.CoreV1().Namespaces().Create(ctx,
+			&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: t.namespace(i)}}, metav1.CreateOptions{})
 		for j := 0; j < sizeOf(i) && err == nil; j++ {
 			object := metav1.ObjectMeta{Name: fmt.Sprint("c", j), Labels: map[string]string{"tenants": label}}
-			_, err = s.client.CoreV1().ConfigMaps(t.namespace(i)).Create(ctx, &corev1.ConfigMap{ObjectMeta: object}, metav1.CreateOptions{})
+			_, err = s.client.CoreV1().ConfigMaps(t.namespace(i)).Create(ctx, &corev1.ConfigMap{ObjectMeta: object},
+				metav1.CreateOptions{})
 		}
 		return err
 	})
@@ -56,8 +60,14 @@ type tenantGroup struct {
 	unfinished atomic.Int64
 }
 
-func (t *tenants) startGroup(ctx context.Context, name string, replicas int, hash shard.Hash, balancing *coordinator.Balancing) (*tenantGroup, error) {
-	g := &tenantGroup{swarm: newSwarm(t.server, name, coordinator.Timings{SkipFirstWait: true}), tenants: t, queues: map[*swarmMember]*coordinator.Queue[cache.ObjectName]{}}
+func (t *tenants) startGroup(
+	ctx context.Context, name string, replicas int, hash shard.Hash, balancing *coordinator.Balancing,
+) (*tenantGroup, error) {
+	g := &tenantGroup{
+		swarm:   newSwarm(t.server, name, coordinator.Timings{SkipFirstWait: true}),
+		tenants: t,
+		queues:  map[*swarmMember]*coordinator.Queue[cache.ObjectName]{},
+	}
 	g.options.Key, g.options.Hash, g.options.Balancing = shard.Namespace, hash, balancing
 	var err error
 	g.locator, err = shard.NewLocator(shard.Namespace, hash)
@@ -72,7 +82,9 @@ func (g *tenantGroup) addReplica(ctx context.Context) error {
 	mine := informer.NewShard(client.Discovery(), shard.None(), informer.Options{RequireServerFiltering: true})
 	objects, err := informer.New(mine, informer.Config{
 		Resource: corev1.SchemeGroupVersion.WithResource("configmaps"), Source: informer.From(client.CoreV1().ConfigMaps("")),
-		Key: shard.Namespace, Hash: g.locator.Hash(), TweakListOptions: func(o *metav1.ListOptions) { o.LabelSelector = "tenants=" + g.label },
+		Key: shard.Namespace, Hash: g.locator.Hash(), TweakListOptions: func(o *metav1.ListOptions) {
+			o.LabelSelector = "tenants=" + g.label
+		},
 	}, 0, nil)
 	if err != nil {
 		return err
@@ -81,7 +93,8 @@ func (g *tenantGroup) addReplica(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	queue := coordinator.GuardQueue(m.Coordinator, "tenants", objects, workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[cache.ObjectName]()))
+	queue := coordinator.GuardQueue(m.Coordinator, "tenants", objects,
+		workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[cache.ObjectName]()))
 	context.AfterFunc(ctx, queue.ShutDown)
 	g.queuesMu.Lock()
 	defer g.queuesMu.Unlock()
@@ -117,7 +130,8 @@ func (g *tenantGroup) ownerOf(namespace string) *swarmMember {
 	return nil
 }
 
-// request stands for a change to an object that takes some time to reconcile. In a handoff, the next owner's gain enqueues it.
+// request stands for a change to an object that takes some time to reconcile. In a handoff, the next owner's
+// gain enqueues it.
 func (g *tenantGroup) request(namespace string, object int, takes time.Duration) {
 	name := cache.NewObjectName(namespace, fmt.Sprint("c", object))
 	if _, replaced := g.owed.Swap(name, takes); !replaced {

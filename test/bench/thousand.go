@@ -12,9 +12,12 @@ import (
 
 const thousand, holdTime, changePeriod = 1000, 10 * time.Minute, 10 * time.Second
 
-var thousandTimings = coordinator.Timings{RenewPeriod: 10 * time.Second, RenewDeadline: 30 * time.Second, LeaseDuration: 40 * time.Second}
+var thousandTimings = coordinator.Timings{
+	RenewPeriod: 10 * time.Second, RenewDeadline: 30 * time.Second, LeaseDuration: 40 * time.Second,
+}
 
-// change makes the nth change to the group: a join, a leave, a join, a death, and so on. Every fifth death is the planner's.
+// change makes the nth change to the group: a join, a leave, a join, a death, and so on. Every fifth death is
+// the planner's.
 func (s *swarm) change(ctx context.Context, n int) (err error) {
 	members := s.current()
 	victim := members[rand.N(len(members))]
@@ -74,10 +77,13 @@ func thousandSuite(ctx context.Context, c config) (*report, error) {
 	lost := int(s.creates.Load()-creates) - (s.started - started)
 
 	result := newReport("1,000 replicas", "result", "target")
-	result.add("from the end of the first wait until settled", fmt.Sprintf("%.1f s", first), verdict("within 60 s", first <= 60))
-	result.add("events for each renewal, at rest", fmt.Sprintf("%.1f", rest.events/thousand), verdict("at most 8", rest.events <= 8*thousand))
+	result.add("from the end of the first wait until settled", fmt.Sprintf("%.1f s", first),
+		verdict("within 60 s", first <= 60))
+	result.add("events for each renewal, at rest", fmt.Sprintf("%.1f", rest.events/thousand),
+		verdict("at most 8", rest.events <= 8*thousand))
 	result.add(fmt.Sprintf("%v with %d joins, %d leaves and %[3]d deaths", holdTime, changes/2, changes/4),
-		fmt.Sprintf("%d overlaps; %d Leases lost by live replicas; at least %.2f%% had a worker; settled %.0f s after the end", s.overlaps, lost, 100*least, last),
+		fmt.Sprintf("%d overlaps; %d Leases lost by live replicas; at least %.2f%% had a worker; "+
+			"settled %.0f s after the end", s.overlaps, lost, 100*least, last),
 		verdict("holds", s.overlaps == 0 && lost == 0 && least > 0.99))
 	return result, err
 }

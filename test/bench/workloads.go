@@ -28,7 +28,9 @@ const (
 type rolloutCost struct{ managerCPU, serverCPU, elapsed float64 }
 
 // await returns once a Deployment that was just written has been observed, and is as wanted.
-func await(ctx context.Context, events watch.Interface, generation int64, wanted func(appsv1.DeploymentStatus) bool) error {
+func await(
+	ctx context.Context, events watch.Interface, generation int64, wanted func(appsv1.DeploymentStatus) bool,
+) error {
 	for {
 		select {
 		case <-ctx.Done():
@@ -46,8 +48,15 @@ func await(ctx context.Context, events watch.Interface, generation int64, wanted
 }
 
 // change patches a Deployment, and waits for its controller.
-func change(ctx context.Context, t workloads.Tenant, events watch.Interface, name, spec string, wanted func(appsv1.DeploymentStatus) bool) error {
-	d, err := t.Client.AppsV1().Deployments(t.Namespace).Patch(ctx, name, types.StrategicMergePatchType, []byte(`{"spec":`+spec+`}`), metav1.PatchOptions{})
+func change(
+	ctx context.Context,
+	t workloads.Tenant,
+	events watch.Interface,
+	name, spec string,
+	wanted func(appsv1.DeploymentStatus) bool,
+) error {
+	d, err := t.Client.AppsV1().Deployments(t.Namespace).Patch(ctx, name, types.StrategicMergePatchType,
+		[]byte(`{"spec":`+spec+`}`), metav1.PatchOptions{})
 	if err != nil {
 		return err
 	}
@@ -103,7 +112,9 @@ func (l *managerLab) pauses(ctx context.Context, run int, restart func() error) 
 				case <-time.After(probePeriod):
 				}
 				spec := fmt.Sprintf(`{"revisionHistoryLimit":%d}`, 20+time.Now().UnixMilli()%1000000)
-				if err := change(ctx, t, events, deploymentName(0), spec, func(appsv1.DeploymentStatus) bool { return true }); err != nil {
+				if err := change(ctx, t, events, deploymentName(0), spec, func(appsv1.DeploymentStatus) bool {
+					return true
+				}); err != nil {
 					return err
 				}
 				longest[i], answered = max(longest[i], time.Since(answered).Seconds()), time.Now()
@@ -147,7 +158,8 @@ func (l *managerLab) measure(ctx context.Context, program string, run int, into 
 		return nil
 	})
 	logf("%s: %.1f MB, %+v, the longest pause %.2f s", program, heap, cost, slices.Max(pauses))
-	into.heap, into.cpu, into.serverCPU = append(into.heap, heap-into.idleHeap), append(into.cpu, cost.managerCPU), append(into.serverCPU, cost.serverCPU)
+	into.heap, into.cpu, into.serverCPU = append(into.heap, heap-into.idleHeap), append(into.cpu,
+		cost.managerCPU), append(into.serverCPU, cost.serverCPU)
 	into.elapsed, into.pause = append(into.elapsed, cost.elapsed), append(into.pause, pauses...)
 	return err
 }
@@ -206,15 +218,18 @@ func workloadsReport(theirs, own *managerFigures) *report {
 	}
 	addShare := func(name, format string, stock, sharded []float64, most float64) {
 		quarters := managerReplicas * median(sharded) / median(stock)
-		add(name, format, median(stock), median(sharded), verdict(fmt.Sprintf("%.2f/4, at most %v/4", quarters, most), quarters <= most))
+		add(name, format, median(stock), median(sharded),
+			verdict(fmt.Sprintf("%.2f/4, at most %v/4", quarters, most), quarters <= most))
 	}
 	addShare("live heap of a process, above an idle one", "%.1f MB", theirs.heap, own.heap, 1.25)
 	addShare("CPU of a process for the rollouts", "%.2f s", theirs.cpu, own.cpu, 1.4)
 	ratio, pause := median(own.serverCPU)/median(theirs.serverCPU), quantile(own.pause, 0.99)
-	add("the API server's CPU for them", "%.1f s", median(theirs.serverCPU), median(own.serverCPU), verdict(fmt.Sprintf("%.2f×, at most 1.1×", ratio), ratio <= 1.1))
+	add("the API server's CPU for them", "%.1f s", median(theirs.serverCPU), median(own.serverCPU),
+		verdict(fmt.Sprintf("%.2f×, at most 1.1×", ratio), ratio <= 1.1))
 	add("a namespace's longest pause in a rolling restart, median", "%.2f s", median(theirs.pause), median(own.pause), "")
 	add("the same, p99", "%.2f s", quantile(theirs.pause, 0.99), pause, verdict("under 1 s", pause < 1))
-	add("pods replaced in a second, with no rate limit", "%.0f", rollouts*podsEach/median(theirs.elapsed), rollouts*podsEach/median(own.elapsed), "")
+	add("pods replaced in a second, with no rate limit", "%.0f",
+		rollouts*podsEach/median(theirs.elapsed), rollouts*podsEach/median(own.elapsed), "")
 	add("the same, at the default 20 requests a second", "%.1f", theirs.limited, own.limited, "")
 	return result
 }

@@ -53,7 +53,8 @@ func deploymentName(i int) string { return fmt.Sprint("web-", i) }
 
 func (s *server) deleteLeases(ctx context.Context) error {
 	notTheServers := metav1.ListOptions{LabelSelector: "!apiserver.kubernetes.io/identity"}
-	return s.client.CoordinationV1().Leases(metav1.NamespaceSystem).DeleteCollection(ctx, metav1.DeleteOptions{}, notTheServers)
+	return s.client.CoordinationV1().Leases(metav1.NamespaceSystem).DeleteCollection(ctx,
+		metav1.DeleteOptions{}, notTheServers)
 }
 
 func newManagerLab(ctx context.Context, base *lab) (l *managerLab, err error) {
@@ -65,7 +66,9 @@ func newManagerLab(ctx context.Context, base *lab) (l *managerLab, err error) {
 	for i := range max(1, base.pods*3/5/deploymentsEach/podsEach) {
 		l.tenants = append(l.tenants, workloads.NewTenant(l.server.client, i))
 	}
-	l.fleet = &bundles.Fleet{As: workloads.Account, Binary: l.binary(workloads.Sharded), Dir: l.dir, Server: l.server.Server}
+	l.fleet = &bundles.Fleet{
+		As: workloads.Account, Binary: l.binary(workloads.Sharded), Dir: l.dir, Server: l.server.Server,
+	}
 	l.fleet.As.User = "" // As kube-controller-manager is here, it is an administrator.
 	l.kubeconfig, err = l.server.WriteKubeconfig()
 	return l, err
@@ -79,7 +82,8 @@ func (l *managerLab) add(ctx context.Context, program string, flags ...string) e
 	}
 	m, ready := manager{Endpoint: endpoint}, "/healthz"
 	if program == workloads.Stock {
-		m.Process, err = workloads.StartStock(l.binary(program), l.kubeconfig, workloads.TheFive, slices.Concat(serving, flags)...)
+		m.Process, err = workloads.StartStock(l.binary(program), l.kubeconfig, workloads.TheFive,
+			slices.Concat(serving, flags)...)
 	} else {
 		var replica *bundles.Replica
 		l.fleet.Args, ready = slices.Concat(serving, flags, []string{"--skip-first-wait"}), "/readyz"
@@ -155,11 +159,15 @@ func (l *managerLab) heap(ctx context.Context) (mean float64, err error) {
 
 // fill has the running controllers make the first namespace's objects, and copies those into the others in etcd.
 func (l *managerLab) fill(ctx context.Context) error {
-	err := workload.Parallel(ctx, 4, len(l.tenants), func(ctx context.Context, i int) error { return l.tenants[i].Create(ctx) })
+	err := workload.Parallel(ctx, 4, len(l.tenants), func(ctx context.Context, i int) error {
+		return l.tenants[i].Create(ctx)
+	})
 	first := l.tenants[0]
 	for i := 0; err == nil && i < deploymentsEach; i++ {
 		err = workloads.Persist(ctx,
-			func() error { return first.Deploy(ctx, deploymentName(i), podsEach, 0) }, func() error { return first.Deployed(ctx, deploymentName(i)) })
+			func() error {
+				return first.Deploy(ctx, deploymentName(i), podsEach, 0)
+			}, func() error { return first.Deployed(ctx, deploymentName(i)) })
 	}
 	l.killAll()
 	pods, podsErr := l.server.client.CoreV1().Pods(first.Namespace).List(ctx, metav1.ListOptions{})
@@ -168,7 +176,8 @@ func (l *managerLab) fill(ctx context.Context) error {
 	if err := errors.Join(err, podsErr, setsErr, deploymentsErr); err != nil {
 		return err
 	}
-	return errors.Join(l.copyToAll(ctx, "pods", pods), l.copyToAll(ctx, "replicasets", sets), l.copyToAll(ctx, "deployments", deployments))
+	return errors.Join(l.copyToAll(ctx, "pods", pods), l.copyToAll(ctx, "replicasets", sets),
+		l.copyToAll(ctx, "deployments", deployments))
 }
 
 func (l *managerLab) copyToAll(ctx context.Context, resource string, list runtime.Object) error {

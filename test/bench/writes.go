@@ -49,11 +49,14 @@ func (w *writer) round(ctx context.Context) error {
 	var wall time.Duration
 	cpu, err := w.cpuDuring(func() error {
 		began := time.Now()
-		err := workload.Parallel(ctx, workers, writesPerRound, func(ctx context.Context, i int) error { return w.write(ctx, w.written+i) })
+		err := workload.Parallel(ctx, workers, writesPerRound, func(ctx context.Context, i int) error {
+			return w.write(ctx, w.written+i)
+		})
 		wall = time.Since(began)
-		return errors.Join(err, wait.PollUntilContextTimeout(ctx, time.Millisecond, time.Minute, true, func(context.Context) (bool, error) {
-			return w.undelivered.Load() == 0, nil
-		}))
+		return errors.Join(err, wait.PollUntilContextTimeout(ctx, time.Millisecond, time.Minute, true,
+			func(context.Context) (bool, error) {
+				return w.undelivered.Load() == 0, nil
+			}))
 	})
 	w.written += writesPerRound
 	w.cpu, w.latency = append(w.cpu, cpu/requests), append(w.latency, wall.Seconds()*workers/requests)
@@ -72,7 +75,8 @@ func (w *writer) watch(ctx context.Context, shards int, under conditions) error 
 		if err != nil {
 			return err
 		}
-		stream, err := watcher.client.CoreV1().Pods("").Watch(ctx, metav1.ListOptions{ShardSelector: split{shard.UID, shards}.selector(i), ResourceVersion: now.ResourceVersion})
+		stream, err := watcher.client.CoreV1().Pods("").Watch(ctx,
+			metav1.ListOptions{ShardSelector: split{shard.UID, shards}.selector(i), ResourceVersion: now.ResourceVersion})
 		if err != nil {
 			return err
 		}
@@ -143,7 +147,8 @@ func writesSuite(ctx context.Context, c config) (*report, error) {
 	}
 	sharing, stopSharing := context.WithCancel(ctx)
 	defer stopSharing()
-	if err := errors.Join(theirs.watch(ctx, 1024, conditions{}), plain.watch(ctx, 0, conditions{}), sharded.watch(sharing, 1024, conditions{})); err != nil {
+	if err := errors.Join(theirs.watch(ctx, 1024, conditions{}), plain.watch(ctx, 0, conditions{}),
+		sharded.watch(sharing, 1024, conditions{})); err != nil {
 		return nil, err
 	}
 	watched, err := churn(ctx, rounds/2, writers...)
@@ -152,7 +157,8 @@ func writesSuite(ctx context.Context, c config) (*report, error) {
 	}
 
 	stopSharing()
-	if err := errors.Join(awaitWatches(ctx, sharded.server, 0), sharded.watch(ctx, 1024, conditions{uncompressed: true, ownConnection: true})); err != nil {
+	if err := errors.Join(awaitWatches(ctx, sharded.server, 0),
+		sharded.watch(ctx, 1024, conditions{uncompressed: true, ownConnection: true})); err != nil {
 		return nil, err
 	}
 	connected, err := churn(ctx, rounds/2, plain, sharded)
@@ -166,7 +172,8 @@ func writesSuite(ctx context.Context, c config) (*report, error) {
 		if limit > 0 {
 			target = verdict(fmt.Sprintf("+%v%%", limit), change <= limit)
 		}
-		result.add(name, baseline, measure, fmt.Sprintf(format, base*scale), fmt.Sprintf(format, value*scale), fmt.Sprintf("%+.1f%%", change), target)
+		result.add(name, baseline, measure, fmt.Sprintf(format, base*scale), fmt.Sprintf(format, value*scale),
+			fmt.Sprintf("%+.1f%%", change), target)
 	}
 	for _, row := range []struct {
 		name, baseline      string

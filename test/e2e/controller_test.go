@@ -69,7 +69,9 @@ func TestControllerScales(t *testing.T) {
 
 // deployController applies the example's own manifests, with the image replaced.
 func deployController(t *testing.T) {
-	reserve(t, schema.GroupVersionResource{Group: "apiextensions.k8s.io", Version: "v1", Resource: "customresourcedefinitions"}, bundles.Resource.GroupResource().String())
+	reserve(t, schema.GroupVersionResource{
+		Group: "apiextensions.k8s.io", Version: "v1", Resource: "customresourcedefinitions",
+	}, bundles.Resource.GroupResource().String())
 	reserve(t, rbacv1.SchemeGroupVersion.WithResource("clusterroles"), controllerName)
 	reserve(t, rbacv1.SchemeGroupVersion.WithResource("clusterrolebindings"), controllerName)
 	reserve(t, namespaces, bundles.LeaseNamespace)
@@ -116,12 +118,14 @@ func statusShows(t *testing.T, pods []string) error {
 	out := status(t, "-o", "json")
 	Check(t, json.Unmarshal([]byte(out), &report))
 	groups := report.Groups
-	if len(groups) != 1 || len(groups[0].Replicas) != len(pods) || len(groups[0].Handoffs)+len(groups[0].Problems) > 0 || groups[0].Gaps.Share > 0 {
+	if len(groups) != 1 || len(groups[0].Replicas) != len(pods) || len(groups[0].Handoffs)+len(groups[0].Problems) > 0 ||
+		groups[0].Gaps.Share > 0 {
 		return fmt.Errorf("want a settled group of %v, got %s", pods, out)
 	}
 	text := status(t)
 	for _, replica := range groups[0].Replicas {
-		if replica.State != groupstatus.Active || !slices.Contains(pods, replica.Identity) || !strings.Contains(text, replica.Identity) {
+		if replica.State != groupstatus.Active || !slices.Contains(pods, replica.Identity) ||
+			!strings.Contains(text, replica.Identity) {
 			return fmt.Errorf("want %v active, got %s\n%s", pods, out, text)
 		}
 	}

@@ -29,8 +29,9 @@ import (
 
 var (
 	kubeconfig      = flag.String("kubeconfig", "", "the cluster to test; there is no default")
-	controllerImage = flag.String("controller-image", "kubeshard/example-controller:dev", "the image of examples/controller")
-	pauseImage      = flag.String("pause-image", "kubeshard/pause:dev", "any image that runs until it is stopped")
+	controllerImage = flag.String("controller-image", "kubeshard/example-controller:dev",
+		"the image of examples/controller")
+	pauseImage = flag.String("pause-image", "kubeshard/pause:dev", "any image that runs until it is stopped")
 )
 
 var (
@@ -98,9 +99,10 @@ func reserve(t *testing.T, resource schema.GroupVersionResource, name string) {
 		t.Fatalf("the cluster already has %s %q, which this test would change and delete", resource.Resource, name)
 	}
 	t.Cleanup(func() {
-		if err := wait.PollUntilContextTimeout(context.Background(), time.Second, 3*time.Minute, true, func(ctx context.Context) (bool, error) {
-			return apierrors.IsNotFound(objects.Delete(ctx, name, metav1.DeleteOptions{})), nil
-		}); err != nil {
+		if err := wait.PollUntilContextTimeout(context.Background(), time.Second, 3*time.Minute, true,
+			func(ctx context.Context) (bool, error) {
+				return apierrors.IsNotFound(objects.Delete(ctx, name, metav1.DeleteOptions{})), nil
+			}); err != nil {
 			t.Errorf("%s %q is left over: %v", resource.Resource, name, err)
 		}
 	})
@@ -109,12 +111,14 @@ func reserve(t *testing.T, resource schema.GroupVersionResource, name string) {
 func newNamespace(t *testing.T, name string) string {
 	t.Helper()
 	reserve(t, namespaces, name)
-	return Must(client.CoreV1().Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{}))(t).Name
+	return Must(client.CoreV1().Namespaces().Create(t.Context(),
+		&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{}))(t).Name
 }
 
 func scale(t *testing.T, namespace, deployment string, replicas int) {
 	t.Helper()
-	Must(client.AppsV1().Deployments(namespace).Patch(t.Context(), deployment, types.MergePatchType, fmt.Appendf(nil, `{"spec":{"replicas":%d}}`, replicas), metav1.PatchOptions{}))(t)
+	Must(client.AppsV1().Deployments(namespace).Patch(t.Context(), deployment, types.MergePatchType,
+		fmt.Appendf(nil, `{"spec":{"replicas":%d}}`, replicas), metav1.PatchOptions{}))(t)
 }
 
 // readyPods waits until the namespace has exactly n pods, all ready, and returns them. A restart fails the test.

@@ -51,7 +51,8 @@ func follow(t *testing.T, namespace string, locator shard.Locator, set shard.Set
 	for _, pod := range list.Items {
 		f.versions[pod.Name] = pod.ResourceVersion
 	}
-	f.watcher = Must(client.CoreV1().Pods(namespace).Watch(t.Context(), metav1.ListOptions{ShardSelector: f.selector, ResourceVersion: list.ResourceVersion}))(t)
+	f.watcher = Must(client.CoreV1().Pods(namespace).Watch(t.Context(),
+		metav1.ListOptions{ShardSelector: f.selector, ResourceVersion: list.ResourceVersion}))(t)
 	t.Cleanup(f.watcher.Stop)
 	return f
 }
@@ -103,10 +104,11 @@ func (f *follower) matches(t *testing.T, pods []corev1.Pod) error {
 func TestShardsOfADeploymentsPods(t *testing.T) {
 	const name, first, most, last = "idle", 4, 12, 6
 	namespace, labels := newNamespace(t, "kubeshard-e2e-pods"), map[string]string{"app": name}
-	Must(client.AppsV1().Deployments(namespace).Apply(t.Context(), appsapply.Deployment(name, namespace).WithSpec(appsapply.DeploymentSpec().
-		WithReplicas(first).WithSelector(metaapply.LabelSelector().WithMatchLabels(labels)).
-		WithTemplate(coreapply.PodTemplateSpec().WithLabels(labels).WithSpec(coreapply.PodSpec().WithContainers(
-			coreapply.Container().WithName(name).WithImage(*pauseImage).WithImagePullPolicy(pullPolicy(*pauseImage)))))),
+	Must(client.AppsV1().Deployments(namespace).Apply(t.Context(),
+		appsapply.Deployment(name, namespace).WithSpec(appsapply.DeploymentSpec().
+			WithReplicas(first).WithSelector(metaapply.LabelSelector().WithMatchLabels(labels)).
+			WithTemplate(coreapply.PodTemplateSpec().WithLabels(labels).WithSpec(coreapply.PodSpec().WithContainers(
+				coreapply.Container().WithName(name).WithImage(*pauseImage).WithImagePullPolicy(pullPolicy(*pauseImage)))))),
 		metav1.ApplyOptions{FieldManager: "e2e"}))(t)
 	readyPods(t, namespace, first)
 
@@ -120,7 +122,8 @@ func TestShardsOfADeploymentsPods(t *testing.T) {
 	byNode := Must(shard.NewLocator(shard.NodeName, shard.XXH64))(t)
 	point := Must(byNode.Point(&corev1.Pod{}))(t)
 	noNode := shard.NewSet(shard.Range{First: point, Last: point})
-	pending, scheduled := follow(t, namespace, byNode, noNode), follow(t, namespace, byNode, shard.All().Difference(noNode))
+	pending, scheduled := follow(t, namespace, byNode, noNode), follow(t, namespace, byNode,
+		shard.All().Difference(noNode))
 	followers = append(followers, pending, scheduled)
 
 	for _, replicas := range []int{first, most, last} {
@@ -137,7 +140,8 @@ func TestShardsOfADeploymentsPods(t *testing.T) {
 		t.Errorf("of %d new pods, %d appeared without a node and %d with one", most-first, pending.added, scheduled.added)
 	}
 	metrics := Must(client.RESTClient().Get().AbsPath("/metrics").DoRaw(t.Context()))(t)
-	if Must(controlplane.ParseMetrics(metrics))(t).Sum("apiserver_shard_reads_total", "resource=pods", "source=index") == 0 {
+	if Must(controlplane.ParseMetrics(metrics))(t).Sum("apiserver_shard_reads_total", "resource=pods",
+		"source=index") == 0 {
 		t.Error("no list of pods was served from an index")
 	}
 }

@@ -17,13 +17,15 @@ import (
 	"github.com/kubeshard/kubeshard/test/internal/workloads"
 )
 
-var withControllers = flag.Bool("controllers", false, "install the sharded workload controllers, on a cluster that has them switched off")
+var withControllers = flag.Bool("controllers", false,
+	"install the sharded workload controllers, on a cluster that has them switched off")
 
 // threeManagers waits until three replicas share the namespaces, and returns the name of one that the Deployment made.
 func threeManagers(t *testing.T) (scaled string) {
 	eventually(t, func() error {
 		var names []string
-		list := Must(client.CoreV1().Pods(metav1.NamespaceSystem).List(t.Context(), metav1.ListOptions{LabelSelector: "app=" + workloads.Sharded}))(t)
+		list := Must(client.CoreV1().Pods(metav1.NamespaceSystem).List(t.Context(),
+			metav1.ListOptions{LabelSelector: "app=" + workloads.Sharded}))(t)
 		for _, pod := range list.Items {
 			names = append(names, pod.Name)
 			if pod.Labels["part"] == "scaled" {
@@ -44,7 +46,9 @@ func podTemplate(restart corev1.RestartPolicy, args ...string) corev1.PodTemplat
 		ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{"restart": string(restart)}},
 		Spec: corev1.PodSpec{
 			RestartPolicy: restart,
-			Containers:    []corev1.Container{{Name: "app", Image: *pauseImage, ImagePullPolicy: pullPolicy(*pauseImage), Args: args}},
+			Containers: []corev1.Container{
+				{Name: "app", Image: *pauseImage, ImagePullPolicy: pullPolicy(*pauseImage), Args: args},
+			},
 		},
 	}
 }
@@ -64,11 +68,15 @@ func TestWorkloadsRunWhileAReplicaIsDeleted(t *testing.T) {
 		tenants = append(tenants, workloads.Tenant{Client: client, Namespace: namespace})
 		Must(client.AppsV1().Deployments(namespace).Create(t.Context(), &appsv1.Deployment{
 			ObjectMeta: metav1.ObjectMeta{Name: "web"},
-			Spec:       appsv1.DeploymentSpec{Replicas: new(int32(2)), Selector: &metav1.LabelSelector{MatchLabels: web.Labels}, Template: web},
+			Spec: appsv1.DeploymentSpec{
+				Replicas: new(int32(2)), Selector: &metav1.LabelSelector{MatchLabels: web.Labels}, Template: web,
+			},
 		}, metav1.CreateOptions{}))(t)
 		Must(client.BatchV1().Jobs(namespace).Create(t.Context(), &batchv1.Job{
 			ObjectMeta: metav1.ObjectMeta{Name: "batch"},
-			Spec:       batchv1.JobSpec{Completions: new(int32(completions)), Template: podTemplate(corev1.RestartPolicyNever, "-for=1s")},
+			Spec: batchv1.JobSpec{
+				Completions: new(int32(completions)), Template: podTemplate(corev1.RestartPolicyNever, "-for=1s"),
+			},
 		}, metav1.CreateOptions{}))(t)
 	}
 	// The image has no files, so its time zones must be built in.
@@ -77,19 +85,23 @@ func TestWorkloadsRunWhileAReplicaIsDeleted(t *testing.T) {
 		ObjectMeta: metav1.ObjectMeta{Name: "report"},
 		Spec: batchv1.CronJobSpec{
 			Schedule: "* * * * *", TimeZone: new("Europe/Berlin"),
-			JobTemplate: batchv1.JobTemplateSpec{Spec: batchv1.JobSpec{Template: podTemplate(corev1.RestartPolicyNever, "-for=1s")}},
+			JobTemplate: batchv1.JobTemplateSpec{
+				Spec: batchv1.JobSpec{Template: podTemplate(corev1.RestartPolicyNever, "-for=1s")},
+			},
 		},
 	}, metav1.CreateOptions{}))(t)
 	Check(t, client.CoreV1().Pods(metav1.NamespaceSystem).Delete(t.Context(), victim, metav1.DeleteOptions{}))
 	for _, tenant := range tenants {
 		eventually(t, func() error { return tenant.Deployed(t.Context(), "web") })
 		eventually(t, func() error { return tenant.Completed(t.Context(), "batch") })
-		if pods := Must(client.CoreV1().Pods(tenant.Namespace).List(t.Context(), metav1.ListOptions{}))(t).Items; len(pods) != 2+completions {
+		if pods := Must(client.CoreV1().Pods(tenant.Namespace).List(t.Context(), metav1.ListOptions{}))(t).
+			Items; len(pods) != 2+completions {
 			t.Errorf("%s has %d pods, want %d", tenant.Namespace, len(pods), 2+completions)
 		}
 	}
 	eventually(t, func() error {
-		if status := Must(cronJobs.Get(t.Context(), "report", metav1.GetOptions{}))(t).Status; status.LastSuccessfulTime == nil {
+		if status := Must(cronJobs.Get(t.Context(), "report", metav1.GetOptions{}))(t).
+			Status; status.LastSuccessfulTime == nil {
 			return fmt.Errorf("the CronJob has not run: %v", &status)
 		}
 		return nil

@@ -39,7 +39,8 @@ spec:
   group: metrics.k8s.io
   scope: Namespaced
   names: {plural: pods, kind: PodMetrics}
-  versions: [{name: v1beta1, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}]`
+  versions: [{name: v1beta1, served: true, storage: true,
+    schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}]`
 )
 
 // node runs a real replica for each pod of the example's Deployment, and reports the CPU that it uses.
@@ -59,7 +60,8 @@ type podProcess struct {
 
 func (n *node) step() {
 	listed := map[string]bool{}
-	for _, pod := range Must(n.client.CoreV1().Pods(bundles.LeaseNamespace).List(n.t.Context(), metav1.ListOptions{}))(n.t).Items {
+	for _, pod := range Must(n.client.CoreV1().Pods(bundles.LeaseNamespace).
+		List(n.t.Context(), metav1.ListOptions{}))(n.t).Items {
 		listed[pod.Name] = true
 		if p := n.pods[pod.Name]; p != nil {
 			n.report(pod.Name, p)
@@ -112,7 +114,8 @@ func writeAt(t *testing.T, client dynamic.ResourceInterface, perSecond float32) 
 	for first := range writers {
 		running.Go(func() {
 			for i := first; limiter.Wait(ctx) == nil; i += writers {
-				if _, err := bundles.SetMessage(ctx, client, i%scaledBundles, int(time.Now().UnixMicro())); err != nil && !wait.Interrupted(err) {
+				if _, err := bundles.SetMessage(ctx, client, i%scaledBundles, int(time.Now().UnixMicro())); err != nil &&
+					!wait.Interrupted(err) {
 					t.Error(err)
 				}
 			}
@@ -131,7 +134,8 @@ func TestAutoscalerFollowsTheLoad(t *testing.T) {
 	ctx, server := t.Context(), Server(t, Cluster(t))
 	client, objects := Must(workload.Client(server.Config()))(t), Must(bundles.Client(server.Config()))(t)
 	production := Must(manifest.Kustomize(Root() + "/examples/controller/production"))(t)
-	Check(t, manifest.Apply(ctx, server.Config(), append(production, Must(manifest.Parse("metrics", []byte(metricsAPI)))(t)...), manifest.Workers))
+	Check(t, manifest.Apply(ctx, server.Config(),
+		append(production, Must(manifest.Parse("metrics", []byte(metricsAPI)))(t)...), manifest.Workers))
 	Check(t, bundles.Create(ctx, objects, metav1.NamespaceDefault, scaledBundles, 2))
 	autoscalers := client.AutoscalingV2().HorizontalPodAutoscalers(bundles.LeaseNamespace)
 	autoscaler := Must(autoscalers.Get(ctx, "bundle-controller", metav1.GetOptions{}))(t)
@@ -139,7 +143,8 @@ func TestAutoscalerFollowsTheLoad(t *testing.T) {
 	hasten(autoscaler.Spec.Behavior.ScaleDown)
 	Must(autoscalers.Update(ctx, autoscaler, metav1.UpdateOptions{}))(t)
 
-	t.Cleanup(Must(workloads.StartStock(Binary(workloads.Stock), Must(server.WriteKubeconfig())(t), "horizontalpodautoscaling,deployment,replicaset",
+	t.Cleanup(Must(workloads.StartStock(Binary(workloads.Stock), Must(server.WriteKubeconfig())(t),
+		"horizontalpodautoscaling,deployment,replicaset",
 		"--horizontal-pod-autoscaler-sync-period", (15 * time.Second / speedUp).String()))(t).Kill)
 	var kubelet sync.WaitGroup
 	kubelet.Go(func() { workloads.RunKubelet(ctx, client) })
@@ -148,7 +153,12 @@ func TestAutoscalerFollowsTheLoad(t *testing.T) {
 	n := &node{
 		t: t, client: client, pods: map[string]*podProcess{},
 		metrics: Must(dynamic.NewForConfig(server.Config()))(t).Resource(podMetrics).Namespace(bundles.LeaseNamespace),
-		fleet:   &bundles.Fleet{Binary: Binary("example-controller"), Args: []string{"--skip-first-wait"}, Dir: t.TempDir(), Server: server},
+		fleet: &bundles.Fleet{
+			Binary: Binary("example-controller"),
+			Args:   []string{"--skip-first-wait"},
+			Dir:    t.TempDir(),
+			Server: server,
+		},
 	}
 	t.Cleanup(n.fleet.Kill)
 

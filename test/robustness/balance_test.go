@@ -17,9 +17,13 @@ import (
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
-// balancingArgs gives each replica a weight of its own, so that every join splits and merges ranges. One in four is in a pool.
+// balancingArgs gives each replica a weight of its own, so that every join splits and merges ranges. One in
+// four is in a pool.
 func (r *rig) balancingArgs() []string {
-	args := []string{"--balance", "--weight", fmt.Sprint(0.3 + r.rng.Float64()), "--pin", "default/" + bundles.Name(1) + ",default/" + bundles.Name(unchanged)}
+	args := []string{
+		"--balance", "--weight", fmt.Sprint(0.3 + r.rng.Float64()),
+		"--pin", "default/" + bundles.Name(1) + ",default/" + bundles.Name(unchanged),
+	}
 	if r.rng.IntN(4) == 0 {
 		args = append(args, "--in-pool")
 	}
@@ -29,7 +33,8 @@ func (r *rig) balancingArgs() []string {
 // plugin runs `kubectl shard` on the group.
 func (r *rig) plugin(args ...string) error {
 	kubeconfig := Must(r.servers[0].WriteKubeconfig())(r.t)
-	output, err := exec.CommandContext(r.t.Context(), Binary("kubectl-shard"), append(args, "--kubeconfig", kubeconfig, "-n", r.fleet.Account().LeaseNamespace)...).CombinedOutput()
+	output, err := exec.CommandContext(r.t.Context(), Binary("kubectl-shard"),
+		append(args, "--kubeconfig", kubeconfig, "-n", r.fleet.Account().LeaseNamespace)...).CombinedOutput()
 	if err != nil {
 		return fmt.Errorf("%v: %w: %s", args, err, output)
 	}
@@ -92,7 +97,8 @@ func TestBalancingComesAndGoesBesideTheLastRelease(t *testing.T) {
 	r.fleet.Remove(late)
 	<-late.Done()
 	log := Must(os.ReadFile(filepath.Join(r.fleet.Dir, late.Identity+".log")))(t)
-	if late.Err() == nil || !strings.Contains(string(log), "has format 2") || slices.ContainsFunc(r.members(), func(m leases.Member) bool { return m.Identity == late.Identity }) {
+	if late.Err() == nil || !strings.Contains(string(log), "has format 2") ||
+		slices.ContainsFunc(r.members(), func(m leases.Member) bool { return m.Identity == late.Identity }) {
 		t.Errorf("a released replica that came late ended with %v, and says: %s", late.Err(), log)
 	}
 

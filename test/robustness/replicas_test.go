@@ -37,7 +37,9 @@ type recordingRig struct {
 
 func newRig(t *testing.T, servers int, extraArgs ...string) *recordingRig {
 	r := &recordingRig{rig: startRig(t, servers), moreArgs: func() []string { return nil }}
-	args := append([]string{"--history", filepath.Join(r.fleet.Dir, "history"), "--lease-duration", leaseDuration.String(), "--work=60ms"}, extraArgs...)
+	args := append([]string{
+		"--history", filepath.Join(r.fleet.Dir, "history"), "--lease-duration", leaseDuration.String(), "--work=60ms",
+	}, extraArgs...)
 	r.command = func() (string, []string) {
 		current := slices.Concat(args, []string{"--depend-on", bundles.Name(0)}, r.moreArgs())
 		if r.rng.Float64() < r.released {
@@ -78,7 +80,8 @@ func TestReplicasUnderFaults(t *testing.T) {
 	r.check()
 }
 
-// The group starts on the last release, is upgraded, and is rolled back. Faults strike while either release plans for the other.
+// The group starts on the last release, is upgraded, and is rolled back. Faults strike while either release
+// plans for the other.
 func TestReleasesShareAGroupUnderFaults(t *testing.T) {
 	r := newRig(t, 2)
 	r.released = 1

@@ -51,7 +51,12 @@ type rig struct {
 func startRig(t *testing.T, servers int) *rig {
 	t.Logf("seed %d", *Seed)
 	dir := t.ArtifactDir()
-	r := &rig{t: t, rng: rand.New(rand.NewPCG(*Seed, 0)), cluster: Cluster(t), proxies: map[*bundles.Replica]*tcpproxy.Proxy{}}
+	r := &rig{
+		t:       t,
+		rng:     rand.New(rand.NewPCG(*Seed, 0)),
+		cluster: Cluster(t),
+		proxies: map[*bundles.Replica]*tcpproxy.Proxy{},
+	}
 	for range servers {
 		r.servers = append(r.servers, Server(t, r.cluster))
 	}
@@ -109,7 +114,9 @@ func (r *rig) members() (members []leases.Member) {
 	if err != nil {
 		return nil
 	}
-	slices.SortStableFunc(list.Items, func(a, b coordinationv1.Lease) int { return a.CreationTimestamp.Compare(b.CreationTimestamp.Time) })
+	slices.SortStableFunc(list.Items, func(a, b coordinationv1.Lease) int {
+		return a.CreationTimestamp.Compare(b.CreationTimestamp.Time)
+	})
 	for i := range list.Items {
 		if member, err := leases.Read[leases.Member](&list.Items[i]); err == nil && member.Identity != "" {
 			members = append(members, member)
@@ -225,7 +232,8 @@ var failures = []fault{
 	}},
 	{"Leases deleted", func(r *rig) {
 		Eventually(r.t, func() error {
-			return r.leases().DeleteCollection(r.t.Context(), metav1.DeleteOptions{}, metav1.ListOptions{LabelSelector: "!apiserver.kubernetes.io/identity"})
+			return r.leases().DeleteCollection(r.t.Context(), metav1.DeleteOptions{},
+				metav1.ListOptions{LabelSelector: "!apiserver.kubernetes.io/identity"})
 		})
 	}},
 	{"API server restart", func(r *rig) { Check(r.t, r.servers[r.rng.IntN(len(r.servers))].Restart(r.t.Context())) }},

@@ -16,7 +16,8 @@ func TestStateMetricsOfAllReplicasAreThoseOfOne(t *testing.T) {
 	r := newWorkloadRig(t, 1, "*", "")
 	args, whole, err := workloads.StockExporterArgs(t.Context(), Must(r.servers[0].WriteKubeconfig())(t), 0, 1)
 	Check(t, err)
-	t.Cleanup(Must(process.Start(Binary(workloads.StockExporter), args, filepath.Join(r.fleet.Dir, "unsharded.log")))(t).Kill)
+	t.Cleanup(Must(process.Start(Binary(workloads.StockExporter), args, filepath.Join(r.fleet.Dir, "unsharded.log")))(t).
+		Kill)
 
 	var replicas []workloads.Scrape
 	r.fleet.As = workloads.ExporterAccount
@@ -36,7 +37,8 @@ func TestStateMetricsOfAllReplicasAreThoseOfOne(t *testing.T) {
 		Poll(t, time.Second, time.Minute, func() error {
 			want, got := Must(workloads.Samples(t.Context(), whole))(t), Must(workloads.Samples(t.Context(), replicas...))(t)
 			if !slices.Equal(got, want) || len(want) < 10*tenants {
-				return fmt.Errorf("%d replicas serve %d samples, which differ from the %d of one unsharded instance", n, len(got), len(want))
+				return fmt.Errorf("%d replicas serve %d samples, which differ from the %d of one unsharded instance",
+					n, len(got), len(want))
 			}
 			own := Must(workloads.Samples(t.Context(), replicas[0]))(t)
 			if len(own)*n > len(want)*3/2 {

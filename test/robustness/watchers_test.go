@@ -50,14 +50,18 @@ func revisionOf(obj metav1.Common) uint64 {
 	return revision
 }
 
-func (w *watcher) run(ctx context.Context, objects corev1client.ConfigMapInterface, rng *rand.Rand, unstall <-chan struct{}) {
+func (w *watcher) run(
+	ctx context.Context, objects corev1client.ConfigMapInterface, rng *rand.Rand, unstall <-chan struct{},
+) {
 	for ctx.Err() == nil {
 		patience := time.Duration(1+rng.IntN(20)) * time.Second
 		if w.stalled {
 			patience = time.Hour
 		}
 		watchCtx, cancel := context.WithTimeout(ctx, patience)
-		stream, err := objects.Watch(watchCtx, metav1.ListOptions{ShardSelector: w.selector, ResourceVersion: strconv.FormatUint(w.last, 10), AllowWatchBookmarks: true})
+		stream, err := objects.Watch(watchCtx, metav1.ListOptions{
+			ShardSelector: w.selector, ResourceVersion: strconv.FormatUint(w.last, 10), AllowWatchBookmarks: true,
+		})
 		if err == nil {
 			if w.stalled {
 				<-unstall
@@ -118,7 +122,9 @@ func (w *watcher) check(writes []write) error {
 	for _, write := range writes {
 		if w.ranges.Contains(write.point) {
 			final[write.name] = write.revision
-			if !slices.ContainsFunc(w.gaps, func(gap [2]uint64) bool { return gap[0] < write.revision && write.revision <= gap[1] }) {
+			if !slices.ContainsFunc(w.gaps, func(gap [2]uint64) bool {
+				return gap[0] < write.revision && write.revision <= gap[1]
+			}) {
 				want = append(want, write.revision)
 			}
 		}
@@ -147,7 +153,9 @@ func TestWatchersUnderLoad(t *testing.T) {
 	locator := Must(shard.NewLocator(shard.UID, ""))(t)
 	var writes []write
 	store := func(i, n int) {
-		obj := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("o", i)}, Data: map[string]string{"n": fmt.Sprint(n)}}
+		obj := &corev1.ConfigMap{
+			ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("o", i)}, Data: map[string]string{"n": fmt.Sprint(n)},
+		}
 		if n == 0 {
 			obj = Must(writer.Create(t.Context(), obj, metav1.CreateOptions{}))(t)
 		} else {
@@ -169,7 +177,11 @@ func TestWatchersUnderLoad(t *testing.T) {
 	defer stop()
 	reader := Must(workload.Client(watched.Config()))(t).CoreV1().ConfigMaps("default")
 	for i, ranges := range shard.All().Split(watcherCount) {
-		w := &watcher{ranges: ranges, selector: Must(shard.Selector{Key: shard.UID, Ranges: ranges}.Text())(t), stalled: i%10 == 0}
+		w := &watcher{
+			ranges:   ranges,
+			selector: Must(shard.Selector{Key: shard.UID, Ranges: ranges}.Text())(t),
+			stalled:  i%10 == 0,
+		}
 		Check(t, w.relist(ctx, reader))
 		watchers[i] = w
 		running.Go(func() { w.run(ctx, reader, rand.New(rand.NewPCG(*Seed, uint64(i))), unstall) })
@@ -198,21 +210,25 @@ func TestWatchersUnderLoad(t *testing.T) {
 		events, gaps = events+len(w.seen), gaps+len(w.gaps)-1
 	}
 	transport := Must(rest.TransportFor(watched.Config()))(t) // client-go shares it among equal configurations.
-	// The watch cache holds a watch that has ended, with its buffers, until its next bookmark would have been due: up to a minute.
+	// The watch cache holds a watch that has ended, with its buffers, until its next bookmark would have been
+	// due: up to a minute.
 	ended := time.Now()
 	Poll(t, 5*time.Second, 2*time.Minute, func() error {
 		utilnet.CloseIdleConnectionsFor(transport) // Reconnecting opened many, and each holds goroutines in the server.
 		goroutines, heap := usage(t, watched)
 		_, controlHeap := usage(t, control)
 		open := Must(watched.Metrics(t.Context()))(t).Sum("apiserver_watch_shards_total")
-		report := fmt.Errorf("%v open watches; goroutines %v → %v; heap %.1f MB, and %.1f MB without watchers", open, startGoroutines, goroutines, heap/1e6, controlHeap/1e6)
+		report := fmt.Errorf("%v open watches; goroutines %v → %v; heap %.1f MB, and %.1f MB without watchers",
+			open, startGoroutines, goroutines, heap/1e6, controlHeap/1e6)
 		if goroutines > startGoroutines+20 || heap > controlHeap*1.02 || open != 0 {
 			return report
 		}
 		for name, server := range map[string]*controlplane.Server{"watched": watched, "control": control} {
-			Check(t, os.WriteFile(filepath.Join(t.ArtifactDir(), name+".heap"), Must(server.Get(t.Context(), "/debug/pprof/heap"))(t), 0o600))
+			Check(t, os.WriteFile(filepath.Join(t.ArtifactDir(), name+".heap"),
+				Must(server.Get(t.Context(), "/debug/pprof/heap"))(t), 0o600))
 		}
-		t.Logf("%d writes, %d events, %d relists after a 410; %v later: %v", len(writes)-loadObjects, events, gaps, time.Since(ended).Round(time.Second), report)
+		t.Logf("%d writes, %d events, %d relists after a 410; %v later: %v",
+			len(writes)-loadObjects, events, gaps, time.Since(ended).Round(time.Second), report)
 		return nil
 	})
 }

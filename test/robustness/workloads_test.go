@@ -53,7 +53,8 @@ func newWorkloadRig(t *testing.T, servers int, stockControllers, binary string) 
 	Check(t, workloads.Install(t.Context(), r.config, Root()))
 	Check(t, r.audit.Watch(t.Context(), r.patient))
 	kubeconfig := Must(r.servers[0].WriteKubeconfig())(t)
-	t.Cleanup(Must(workloads.StartStock(Binary(workloads.Stock), kubeconfig, stockControllers, "--kube-api-qps=200"))(t).Kill)
+	t.Cleanup(Must(workloads.StartStock(Binary(workloads.Stock), kubeconfig, stockControllers, "--kube-api-qps=200"))(t).
+		Kill)
 	var kubelet sync.WaitGroup
 	kubelet.Go(func() { workloads.RunKubelet(t.Context(), r.patient) })
 	t.Cleanup(kubelet.Wait)
@@ -187,7 +188,8 @@ spec:
   mutations:
   - patchType: JSONPatch
     jsonPatch:
-      expression: "[JSONPatch{op: 'add', path: '/metadata/ownerReferences', value: []}, JSONPatch{op: 'add', path: '/metadata/labels', value: {}}]"
+      expression: "[JSONPatch{op: 'add', path: '/metadata/ownerReferences', value: []},
+        JSONPatch{op: 'add', path: '/metadata/labels', value: {}}]"
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingAdmissionPolicyBinding
@@ -199,7 +201,8 @@ spec: {policyName: disown}
 func TestWorkloadsStartCleanOnTheirReturn(t *testing.T) {
 	r := newWorkloadRig(t, 1, workloads.AllButTheFive, workloads.Sharded)
 	ctx, tenant := t.Context(), workloads.NewTenant(r.patient, 0)
-	Check(t, errors.Join(tenant.Create(ctx), manifest.Apply(ctx, r.config, Must(manifest.Parse("disown", []byte(disown)))(t), 1)))
+	Check(t, errors.Join(tenant.Create(ctx),
+		manifest.Apply(ctx, r.config, Must(manifest.Parse("disown", []byte(disown)))(t), 1)))
 	pods := r.patient.CoreV1().Pods(tenant.Namespace)
 	awaitPolicy := func(inForce bool) {
 		probe := &corev1.Pod{
@@ -223,7 +226,8 @@ func TestWorkloadsStartCleanOnTheirReturn(t *testing.T) {
 		}
 		return nil
 	})
-	Check(t, r.patient.AdmissionregistrationV1().MutatingAdmissionPolicyBindings().Delete(ctx, "disown", metav1.DeleteOptions{}))
+	Check(t, r.patient.AdmissionregistrationV1().MutatingAdmissionPolicyBindings().Delete(ctx,
+		"disown", metav1.DeleteOptions{}))
 	awaitPolicy(false)
 	Check(t, tenant.Deploy(ctx, "web", 1, 0))
 	time.Sleep(2 * time.Second)
@@ -244,8 +248,10 @@ func TestWorkloadsNoticeKubeControllerManager(t *testing.T) {
 	r := newWorkloadRig(t, 1, "*", workloads.Sharded)
 	pods := r.patient.CoreV1().Pods(metav1.NamespaceSystem)
 	mirror := &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Name: "kube-controller-manager-one", Labels: map[string]string{"component": "kube-controller-manager"}},
-		Spec:       corev1.PodSpec{Containers: []corev1.Container{{Name: "kube-controller-manager", Image: "none"}}},
+		ObjectMeta: metav1.ObjectMeta{
+			Name: "kube-controller-manager-one", Labels: map[string]string{"component": "kube-controller-manager"},
+		},
+		Spec: corev1.PodSpec{Containers: []corev1.Container{{Name: "kube-controller-manager", Image: "none"}}},
 	}
 	Must(pods.Create(t.Context(), mirror, metav1.CreateOptions{}))(t)
 	endpoint, flags, err := r.servers[0].NewEndpoint(t.Context())
@@ -264,7 +270,8 @@ func TestWorkloadsNoticeKubeControllerManager(t *testing.T) {
 	anonymous := endpoint.Config()
 	anonymous.CertData, anonymous.KeyData = nil, nil
 	stranger := Must(kubernetes.NewForConfig(anonymous))(t).RESTClient()
-	if stranger.Get().AbsPath("/metrics").Do(t.Context()).Error() == nil || stranger.Get().AbsPath("/livez").Do(t.Context()).Error() != nil {
+	if stranger.Get().AbsPath("/metrics").Do(t.Context()).Error() == nil ||
+		stranger.Get().AbsPath("/livez").Do(t.Context()).Error() != nil {
 		t.Error("without credentials, /livez must answer and /metrics must not")
 	}
 

@@ -56,7 +56,8 @@ func newOptions(flags *pflag.FlagSet) *options {
 		authorization:  serveroptions.NewDelegatingAuthorizationOptions(),
 	}
 	flags.StringVar(&o.kubeconfig, "kubeconfig", "", "The cluster and the credentials. In a pod, leave it empty.")
-	flags.Float32Var(&o.qps, "kube-api-qps", 20, "Requests a second, for each controller of each replica. A negative value means no limit.")
+	flags.Float32Var(&o.qps, "kube-api-qps", 20,
+		"Requests a second, for each controller of each replica. A negative value means no limit.")
 	flags.IntVar(&o.burst, "kube-api-burst", 30, "Requests that may exceed that rate at once.")
 	flags.StringVar(&o.contentType, "kube-api-content-type", runtime.ContentTypeProtobuf, "The encoding of requests.")
 	flags.DurationVar(&o.replica.Resync, "min-resync-period", 12*time.Hour, "How often everything is synced again.")
@@ -68,10 +69,13 @@ func newOptions(flags *pflag.FlagSet) *options {
 	flags.StringVar(&group.Namespace, "namespace", metav1.NamespaceSystem, "The namespace of the group's Leases.")
 	flags.StringVar(&group.Group, "group", "workloads", "The name of the group.")
 	flags.StringVar(&group.Identity, "identity", "", "This replica's name. The default is the host name.")
-	flags.StringVar(&o.hash, "hash", string(shard.XXH64), "xxh64, or fnv1a with --balance, which a server without the patches can filter by.")
+	flags.StringVar(&o.hash, "hash", string(shard.XXH64),
+		"xxh64, or fnv1a with --balance, which a server without the patches can filter by.")
 	flags.BoolVar(&o.balance, "balance", false, "Divide the namespaces by load, and not by hash.")
-	flags.DurationVar(&group.Timings.LeaseDuration, "lease-duration", 15*time.Second, "How long after a crash the others take over.")
-	flags.BoolVar(&group.Timings.SkipFirstWait, "skip-first-wait", false, "Let a new group start at once. For tests and local runs.")
+	flags.DurationVar(&group.Timings.LeaseDuration, "lease-duration", 15*time.Second,
+		"How long after a crash the others take over.")
+	flags.BoolVar(&group.Timings.SkipFirstWait, "skip-first-wait", false,
+		"Let a new group start at once. For tests and local runs.")
 
 	o.serving.BindAddress, o.serving.BindPort = net.IPv4(127, 0, 0, 1), 10267
 	o.serving.ServerCert.CertDirectory = "" // A self-signed certificate stays in memory.
@@ -79,7 +83,8 @@ func newOptions(flags *pflag.FlagSet) *options {
 	o.authentication.AddFlags(flags)
 	o.authorization.AddFlags(flags)
 	flags.BoolVar(&o.profiling, "profiling", true, "Serve /debug/pprof.")
-	utilruntime.Must(logsapi.AddFeatureGates(utilfeature.DefaultMutableFeatureGate)) // kube-controller-manager has these too.
+	// kube-controller-manager has these too.
+	utilruntime.Must(logsapi.AddFeatureGates(utilfeature.DefaultMutableFeatureGate))
 	utilfeature.DefaultMutableFeatureGate.AddFlag(flags)
 	verflag.AddFlags(flags)
 	return o

@@ -36,6 +36,7 @@ func serve(o *options, ready func(*http.Request) error) error {
 	mux := controllermanager.NewBaseHandler(&componentconfig.DebuggingConfiguration{EnableProfiling: o.profiling}, health)
 	healthz.InstallLivezHandler(mux)
 	healthz.InstallReadyzHandler(mux, healthz.NamedCheck("group", ready))
-	_, _, err := serving.Serve(controllermanager.BuildHandlerChain(mux, &authorization, &authentication), 0, wait.NeverStop)
+	_, _, err := serving.Serve(controllermanager.BuildHandlerChain(mux, &authorization, &authentication), 0,
+		wait.NeverStop)
 	return err
 }

@@ -38,7 +38,8 @@ type sighting struct {
 func AwaitAbsence(ctx context.Context, client kubernetes.Interface, period time.Duration) error {
 	logger, seen := klog.FromContext(ctx), map[string]sighting{}
 	return wait.PollUntilContextCancel(ctx, period, true, func(ctx context.Context) (bool, error) {
-		pods, err := client.CoreV1().Pods(metav1.NamespaceSystem).List(ctx, metav1.ListOptions{LabelSelector: "component=" + stock})
+		pods, err := client.CoreV1().Pods(metav1.NamespaceSystem).List(ctx,
+			metav1.ListOptions{LabelSelector: "component=" + stock})
 		if err != nil {
 			logger.Error(err, "Cannot look for kube-controller-manager; trying again")
 			return false, nil
@@ -52,12 +53,14 @@ func AwaitAbsence(ctx context.Context, client kubernetes.Interface, period time.
 		}
 		for _, last := range seen {
 			if last.conflict != nil && now.Sub(last.at) < replacementTime {
-				logger.Error(last.conflict, "Refusing to start beside kube-controller-manager; waiting for it to change", "fix", fix)
+				logger.Error(last.conflict,
+					"Refusing to start beside kube-controller-manager; waiting for it to change", "fix", fix)
 				return false, nil
 			}
 		}
 		if len(seen) == 0 {
-			logger.Info("No pod of kube-controller-manager is visible, so its flags are not checked", "ifItRunsTheseControllers", fix)
+			logger.Info("No pod of kube-controller-manager is visible, so its flags are not checked",
+				"ifItRunsTheseControllers", fix)
 		}
 		return true, nil
 	})

@@ -32,8 +32,10 @@ func TestEnabled(t *testing.T) {
 
 func stockPod() *corev1.Pod {
 	return &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Namespace: metav1.NamespaceSystem, Name: stock, Labels: map[string]string{"component": stock}},
-		Spec:       corev1.PodSpec{NodeName: "one", Containers: []corev1.Container{{Name: stock}}},
+		ObjectMeta: metav1.ObjectMeta{
+			Namespace: metav1.NamespaceSystem, Name: stock, Labels: map[string]string{"component": stock},
+		},
+		Spec: corev1.PodSpec{NodeName: "one", Containers: []corev1.Container{{Name: stock}}},
 	}
 }
 
@@ -70,7 +72,9 @@ func TestAwaitAbsenceForgetsANodeThatIsGone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		pod := stockPod()
 		client := fake.NewClientset(pod)
-		time.AfterFunc(time.Minute, func() { _ = client.CoreV1().Pods(pod.Namespace).Delete(t.Context(), stock, metav1.DeleteOptions{}) })
+		time.AfterFunc(time.Minute, func() {
+			_ = client.CoreV1().Pods(pod.Namespace).Delete(t.Context(), stock, metav1.DeleteOptions{})
+		})
 		ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
 		defer cancel()
 		if err := AwaitAbsence(ctx, client, time.Second); err != nil {

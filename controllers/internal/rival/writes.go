@@ -16,7 +16,8 @@ import (
 // clockSkew is how far the API server's clock may be ahead of this one without causing a false alarm.
 const clockSkew = 5 * time.Second
 
-// Alarm notices when kube-controller-manager writes the status of a workload. That works on any cluster, but only after the fact.
+// Alarm notices when kube-controller-manager writes the status of a workload. That works on any cluster, but
+// only after the fact.
 type Alarm struct {
 	logger  klog.Logger
 	since   time.Time
@@ -43,7 +44,8 @@ func (a *Alarm) Observe(obj metav1.Object) {
 		return
 	}
 	for _, entry := range obj.GetManagedFields() {
-		if strings.HasPrefix(entry.Manager, stock) && entry.Subresource == "status" && entry.Time != nil && entry.Time.After(a.since) {
+		if strings.HasPrefix(entry.Manager, stock) && entry.Subresource == "status" && entry.Time != nil &&
+			entry.Time.After(a.since) {
 			a.writes.Inc()
 			a.logging.Do(func() {
 				a.logger.Error(nil, "kube-controller-manager is running the same controllers, so work is being done twice",

@@ -75,7 +75,8 @@ func forgetting(forget func(types.NamespacedName)) coordinator.QueueOptions[stri
 
 func newDeployment(r *Replica, c *client) (runFunc, error) {
 	apps := r.factory.Apps().V1()
-	controller, err := deployment.NewDeploymentController(r.working, apps.Deployments(), apps.ReplicaSets(), r.factory.Core().V1().Pods(), c)
+	controller, err := deployment.NewDeploymentController(r.working, apps.Deployments(), apps.ReplicaSets(),
+		r.factory.Core().V1().Pods(), c)
 	if err != nil {
 		return nil, err
 	}
@@ -85,7 +86,8 @@ func newDeployment(r *Replica, c *client) (runFunc, error) {
 
 func newReplicaSet(r *Replica, c *client) (runFunc, error) {
 	sets := r.factory.Apps().V1().ReplicaSets()
-	controller := replicaset.NewReplicaSetController(r.working, sets, r.factory.Core().V1().Pods(), c, replicaset.BurstReplicas)
+	controller := replicaset.NewReplicaSetController(r.working, sets, r.factory.Core().V1().Pods(), c,
+		replicaset.BurstReplicas)
 	queue, expectations, ownWrites := controller.Memory()
 	guard(r, c, "replicaset", sets.Informer(), queue, forgetting(func(name types.NamespacedName) {
 		expectations.DeleteExpectations(klog.FromContext(r.working), name.String())
@@ -96,7 +98,8 @@ func newReplicaSet(r *Replica, c *client) (runFunc, error) {
 
 func newStatefulSet(r *Replica, c *client) (runFunc, error) {
 	apps, core := r.factory.Apps().V1(), r.factory.Core().V1()
-	controller := statefulset.NewStatefulSetController(r.working, core.Pods(), apps.StatefulSets(), core.PersistentVolumeClaims(), apps.ControllerRevisions(), c)
+	controller := statefulset.NewStatefulSetController(r.working, core.Pods(), apps.StatefulSets(),
+		core.PersistentVolumeClaims(), apps.ControllerRevisions(), c)
 	queue, ownWrites := controller.Memory()
 	guard(r, c, "statefulset", apps.StatefulSets().Informer(), queue, forgetting(func(name types.NamespacedName) {
 		ownWrites.Clear(name, "")

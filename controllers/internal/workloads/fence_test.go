@@ -55,7 +55,12 @@ func TestFence(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				f := &fence{next: slowServer{}, limiter: flowcontrol.NewTokenBucketRateLimiter(0.001, 1), finishes: test.finishes, syncs: map[string]*syncs{}}
+				f := &fence{
+					next:     slowServer{},
+					limiter:  flowcontrol.NewTokenBucketRateLimiter(0.001, 1),
+					finishes: test.finishes,
+					syncs:    map[string]*syncs{},
+				}
 				owned, lose := context.WithCancel(t.Context())
 				defer lose()
 				untilHandoff, handOff := context.WithCancel(owned)
@@ -107,7 +112,8 @@ func TestOrphanKeysTravelByName(t *testing.T) {
 	for _, name := range []string{"web-x2x9k", selectorPrefix + "batch.kubernetes.io/controller-uid=1234"} {
 		key := orphansOfName(cache.NewObjectName("shop", name))
 		kind, _, _ := key.Fields()
-		if back := nameOfOrphans(key); back.Namespace != "shop" || back.Name != name || (*kind == job.OrphanPodKeyKindName) != (name == "web-x2x9k") {
+		if back := nameOfOrphans(key); back.Namespace != "shop" || back.Name != name ||
+			(*kind == job.OrphanPodKeyKindName) != (name == "web-x2x9k") {
 			t.Errorf("%q became %+v, and then %v", name, key, back)
 		}
 	}

@@ -43,7 +43,9 @@ func (r *Replica) shardAll(resources ...schema.GroupVersionResource) error {
 			continue
 		}
 		r.sharded[resource.Resource] = true
-		config := informer.Config{Resource: resource, Source: sources[resource], Key: shard.Namespace, Hash: r.options.Group.Hash}
+		config := informer.Config{
+			Resource: resource, Source: sources[resource], Key: shard.Namespace, Hash: r.options.Group.Hash,
+		}
 		if _, err := informer.Register(r.shard, r.factory, config); err != nil {
 			return err
 		}

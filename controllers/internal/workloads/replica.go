@@ -62,10 +62,12 @@ func New(ctx context.Context, config *rest.Config, options Options) (*Replica, e
 	}
 	r := &Replica{
 		options: options, config: config, reader: reader, sharded: map[string]bool{},
-		shard:   informer.NewShard(reader.Discovery(), shard.None(), informer.Options{Metrics: options.Group.Metrics}),
-		factory: informers.NewSharedInformerFactoryWithOptions(reader, options.Resync, informers.WithTransform(options.Transform)),
+		shard: informer.NewShard(reader.Discovery(), shard.None(), informer.Options{Metrics: options.Group.Metrics}),
+		factory: informers.NewSharedInformerFactoryWithOptions(reader, options.Resync,
+			informers.WithTransform(options.Transform)),
 	}
-	options.Group.Key, options.Group.Cache, options.Group.Resources = shard.Namespace, r.shard, resourcesOf(options.Workers)
+	options.Group.Key, options.Group.Cache, options.Group.Resources = shard.Namespace, r.shard,
+		resourcesOf(options.Workers)
 	options.Group.Events = leases.CoreV1()
 	r.group, err = coordinator.New(leases.CoordinationV1(), options.Group)
 	if err != nil {

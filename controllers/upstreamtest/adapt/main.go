@@ -69,7 +69,8 @@ func run(args []string) error {
 // adapt keeps every line's number, and keeps the original imports in use.
 func adapt(source []byte) []byte {
 	adapted := controllerName.ReplaceAll(source, []byte("inplace.$2"))
-	adapted = packageClause.ReplaceAll(adapted, []byte(`$0; import "github.com/kubeshard/kubeshard/controllers/upstreamtest/inplace"`))
+	adapted = packageClause.ReplaceAll(adapted,
+		[]byte(`$0; import "github.com/kubeshard/kubeshard/controllers/upstreamtest/inplace"`))
 	for _, match := range controllerName.FindAllSubmatch(source, -1) {
 		if string(match[2][:3]) == "New" {
 			adapted = fmt.Appendf(adapted, "\nvar _ = %s\n", match[0])

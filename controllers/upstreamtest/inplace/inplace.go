@@ -1,5 +1,6 @@
-// Package inplace stands in for the five controllers in Kubernetes' integration tests. Each of its controllers is a group of
-// two sharded replicas, with their own informers. It is not internal only because those tests must import it.
+// Package inplace stands in for the five controllers in Kubernetes' integration tests. Each of its
+// controllers is a group of two sharded replicas, with their own informers. It is not internal only because
+// those tests must import it.
 package inplace
 
 import (
@@ -39,7 +40,8 @@ type Informer interface {
 	Informer() cache.SharedIndexInformer
 }
 
-// newController uses the transport and the rate of the test's client. The test may read its own informers, so they are started too.
+// newController uses the transport and the rate of the test's client. The test may read its own informers, so
+// they are started too.
 func newController(name workloads.Controller, client kubernetes.Interface, informers ...Informer) *Controller {
 	for _, informer := range informers {
 		informer.Informer()
@@ -54,7 +56,9 @@ func newController(name workloads.Controller, client kubernetes.Interface, infor
 }
 
 // NewDeploymentController has upstream's signature.
-func NewDeploymentController(_ context.Context, deployments, sets, pods Informer, client kubernetes.Interface) (*Controller, error) {
+func NewDeploymentController(
+	_ context.Context, deployments, sets, pods Informer, client kubernetes.Interface,
+) (*Controller, error) {
 	return newController(workloads.Deployment, client, deployments, sets, pods), nil
 }
 
@@ -64,7 +68,9 @@ func NewReplicaSetController(_ context.Context, sets, pods Informer, client kube
 }
 
 // NewStatefulSetController has upstream's signature.
-func NewStatefulSetController(_ context.Context, pods, sets, claims, revisions Informer, client kubernetes.Interface) *Controller {
+func NewStatefulSetController(
+	_ context.Context, pods, sets, claims, revisions Informer, client kubernetes.Interface,
+) *Controller {
 	return newController(workloads.StatefulSet, client, pods, sets, claims, revisions)
 }
 
@@ -86,7 +92,8 @@ func (c *Controller) Run(ctx context.Context, workers int) {
 		replica, err := workloads.New(ctx, c.config, workloads.Options{
 			Workers: map[workloads.Controller]int{c.name: workers},
 			Group: coordinator.Options{
-				Namespace: metav1.NamespaceSystem, Group: string(c.name), Identity: fmt.Sprint("replica-", i), Metrics: prometheus.NewRegistry(),
+				Namespace: metav1.NamespaceSystem, Group: string(c.name), Identity: fmt.Sprint("replica-", i),
+				Metrics: prometheus.NewRegistry(),
 				// A test takes a controller for stopped as soon as it has cancelled its context.
 				Timings: coordinator.Timings{SkipFirstWait: true, ShutdownTimeout: time.Nanosecond},
 			},

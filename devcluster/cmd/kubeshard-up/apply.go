@@ -18,7 +18,8 @@ type manifestChoice struct {
 }
 
 func (m *manifestChoice) addFlags(flags *pflag.FlagSet) {
-	flags.StringArrayVarP(&m.paths, "apply", "f", nil, "a manifest, a directory, a kustomization, a URL or - to apply at start; may be repeated")
+	flags.StringArrayVarP(&m.paths, "apply", "f", nil,
+		"a manifest, a directory, a kustomization, a URL or - to apply at start; may be repeated")
 	flags.StringArrayVarP(&m.kustomizations, "kustomize", "k", nil, "a kustomization to apply at start; may be repeated")
 	flags.StringVarP(&m.namespace, "namespace", "n", "", "the namespace of the objects that are applied")
 }
@@ -40,8 +41,9 @@ const admissionOff = "--disable-admission-plugins=" +
 
 // startWith starts a server that has the objects.
 //
-// At a first start, webhooks and policies are applied last, and so have no say in the other objects. At a later one they are
-// there already, and a webhook's server cannot be running yet. So a server that ignores them does the applying then.
+// At a first start, webhooks and policies are applied last, and so have no say in the other objects. At a
+// later one they are there already, and a webhook's server cannot be running yet. So a server that ignores
+// them does the applying then.
 func startWith(
 	ctx context.Context, cluster *controlplane.Cluster, options controlplane.ServerOptions, objects []manifest.Object,
 ) (*controlplane.Server, error) {

@@ -92,8 +92,10 @@ There are no nodes and no controller manager: objects are stored, and nothing ac
 	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see --help (flags for kube-apiserver go after --)", err)
 	})
-	cmd.PersistentFlags().StringVar(&choice.binary, "apiserver", "", "the kube-apiserver to run (default: the one beside this program)")
-	cmd.PersistentFlags().BoolVar(&choice.stock, "stock", false, "run the unpatched kube-apiserver-stock beside this program")
+	cmd.PersistentFlags().StringVar(&choice.binary, "apiserver", "",
+		"the kube-apiserver to run (default: the one beside this program)")
+	cmd.PersistentFlags().BoolVar(&choice.stock, "stock", false,
+		"run the unpatched kube-apiserver-stock beside this program")
 	cmd.MarkFlagsMutuallyExclusive("apiserver", "stock")
 	cmd.Flags().StringVar(&dir, "data-dir", ".kubeshard", "the directory for etcd's data, keys, logs and the kubeconfig")
 	cmd.Flags().IntVar(&port, "port", 6443, "the API server's port; 0 picks a free one")
@@ -124,7 +126,8 @@ func up(cmd *cobra.Command, dir string, manifests manifestChoice, options contro
 	if err != nil {
 		return err
 	}
-	fmt.Fprintf(cmd.OutOrStdout(), "Ready at https://%s after %.1fs. Stop with Ctrl-C.\n\n  export KUBECONFIG=%s\n\n", server.Address(), time.Since(began).Seconds(), shellQuote(kubeconfig))
+	fmt.Fprintf(cmd.OutOrStdout(), "Ready at https://%s after %.1fs. Stop with Ctrl-C.\n\n  export KUBECONFIG=%s\n\n",
+		server.Address(), time.Since(began).Seconds(), shellQuote(kubeconfig))
 	select {
 	case <-ctx.Done():
 		fmt.Fprintln(cmd.OutOrStdout(), "Stopping")

@@ -88,7 +88,8 @@ func (d *demo) show(ctx context.Context) error {
 	if err := errors.Join(audit.Watch(ctx, d.client), d.grow(ctx, 3), d.status(ctx)); err != nil {
 		return err
 	}
-	fmt.Printf("\n%d namespaces roll out, scale and run Jobs, while replica-1 is replaced. A stand-in for the kubelet marks pods ready.\n", namespaces)
+	fmt.Printf("\n%d namespaces roll out, scale and run Jobs, while replica-1 is replaced. "+
+		"A stand-in for the kubelet marks pods ready.\n", namespaces)
 	script := workloads.NewScript(d.client, namespaces, 1)
 	for round := range rounds {
 		group, ctx := errgroup.WithContext(ctx)
@@ -109,7 +110,8 @@ func (d *demo) show(ctx context.Context) error {
 		return err
 	}
 	seen := audit.Seen()
-	fmt.Printf("\nVerified: %d completions of Jobs ran once each, and %d StatefulSets kept their order.\n", seen.Completions, seen.StatefulSets)
+	fmt.Printf("\nVerified: %d completions of Jobs ran once each, and %d StatefulSets kept their order.\n",
+		seen.Completions, seen.StatefulSets)
 	return nil
 }
 
@@ -126,7 +128,8 @@ func (d *demo) grow(ctx context.Context, n int) error {
 
 func (d *demo) status(ctx context.Context) error {
 	fmt.Println("\n$ kubectl shard status -n kube-system")
-	cmd := exec.CommandContext(ctx, filepath.Join(d.bin, "kubectl-shard"), "status", "-n", workloads.Account.LeaseNamespace, "--kubeconfig", d.kubeconfig)
+	cmd := exec.CommandContext(ctx, filepath.Join(d.bin, "kubectl-shard"),
+		"status", "-n", workloads.Account.LeaseNamespace, "--kubeconfig", d.kubeconfig)
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	return cmd.Run()
 }

@@ -70,7 +70,11 @@ func run() error {
 		Group: "bundles", Namespace: *namespace, Identity: *identity,
 		For: []client.Object{&api.Bundle{}}, Owns: []client.Object{&corev1.ConfigMap{}},
 		Balancing: balancing(),
-		Timings:   coordinator.Timings{LeaseDuration: *leaseDuration, RenewDeadline: *leaseDuration * 2 / 3, RenewPeriod: *leaseDuration * 2 / 15},
+		Timings: coordinator.Timings{
+			LeaseDuration: *leaseDuration,
+			RenewDeadline: *leaseDuration * 2 / 3,
+			RenewPeriod:   *leaseDuration * 2 / 15,
+		},
 		OnRelease: func(obj client.Object) { r.record(history.Event{Kind: history.Released, Object: obj.GetName()}) },
 	})
 	if err != nil {
@@ -81,7 +85,8 @@ func run() error {
 		r.record(history.Event{Kind: history.Missing, Object: e.Object.GetName()})
 		return true
 	}}
-	if err := sharded.NewControllerManagedBy(mgr).For(&api.Bundle{}, builder.WithPredicates(noteDeletes)).Owns(&corev1.ConfigMap{}).
+	if err := sharded.NewControllerManagedBy(mgr).For(&api.Bundle{}, builder.WithPredicates(noteDeletes)).
+		Owns(&corev1.ConfigMap{}).
 		WithOptions(controller.Options{MaxConcurrentReconciles: 8}).Complete(r); err != nil {
 		return err
 	}
@@ -141,7 +146,8 @@ func (r *reconciler) Reconcile(ctx context.Context, request ctrl.Request) (ctrl.
 			e.Generation = bundle.Generation
 		}
 	}
-	if *dependency != "" && apierrors.IsNotFound(r.Get(ctx, client.ObjectKey{Namespace: request.Namespace, Name: *dependency}, &api.Bundle{})) {
+	if *dependency != "" && apierrors.IsNotFound(r.Get(ctx,
+		client.ObjectKey{Namespace: request.Namespace, Name: *dependency}, &api.Bundle{})) {
 		r.record(history.Event{Kind: history.Missing, Object: *dependency})
 	}
 	finish := func(ctx context.Context, linger time.Duration) {

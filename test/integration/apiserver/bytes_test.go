@@ -31,10 +31,13 @@ func convert(w http.ResponseWriter, req *http.Request) {
 		http.Error(w, err.Error(), http.StatusBadRequest)
 		return
 	}
-	review.Response = &apiextensionsv1.ConversionResponse{UID: review.Request.UID, Result: metav1.Status{Status: metav1.StatusSuccess}}
+	review.Response = &apiextensionsv1.ConversionResponse{
+		UID: review.Request.UID, Result: metav1.Status{Status: metav1.StatusSuccess},
+	}
 	for _, raw := range review.Request.Objects {
 		obj := &unstructured.Unstructured{}
-		if obj.UnmarshalJSON(raw.Raw) == nil && unstructured.SetNestedField(obj.Object, review.Request.DesiredAPIVersion, "spec", "convertedTo") == nil {
+		if obj.UnmarshalJSON(raw.Raw) == nil &&
+			unstructured.SetNestedField(obj.Object, review.Request.DesiredAPIVersion, "spec", "convertedTo") == nil {
 			obj.SetAPIVersion(review.Request.DesiredAPIVersion)
 			review.Response.ConvertedObjects = append(review.Response.ConvertedObjects, runtime.RawExtension{Object: obj})
 		}
@@ -46,7 +49,8 @@ func convert(w http.ResponseWriter, req *http.Request) {
 // installVersions installs a CRD with the versions v1, which is stored, and v2.
 func (a *api) installVersions(t *testing.T, plural, kind, conversion string) (versions []schema.GroupVersionResource) {
 	const version = `served: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}`
-	a.Apply(t, CRDs, Parse(t, `{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {name: %s.test.example.com},
+	a.Apply(t, CRDs,
+		Parse(t, `{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {name: %s.test.example.com},
   spec: {group: test.example.com, scope: Namespaced, names: {plural: %[1]s, kind: %s}, conversion: %s,
     versions: [{name: v1, storage: true, %s}, {name: v2, storage: false, %[4]s}]}}`, plural, kind, conversion, version))
 	for _, name := range []string{"v1", "v2"} {
@@ -57,7 +61,8 @@ func (a *api) installVersions(t *testing.T, plural, kind, conversion string) (ve
 }
 
 // awkward is JSON that an encoder could get wrong.
-const awkward = `{"<&>":"a \"b\" \\ \n\t\u0001\u007f \u00e9\u2028\ud83d\ude00","numbers":[0,-1,9007199254740993,0.1,1e21,1e-7],"empty":[[],{},"",false],"Z":1,"z":2}`
+const awkward = `{"<&>":"a \"b\" \\ \n\t\u0001\u007f \u00e9\u2028\ud83d\ude00",` +
+	`"numbers":[0,-1,9007199254740993,0.1,1e21,1e-7],"empty":[[],{},"",false],"Z":1,"z":2}`
 
 // With ShardedWatchCacheIndex off, upstream's code encodes and compresses a sharded response.
 func TestShardedBytesAreUpstreams(t *testing.T) {
@@ -65,11 +70,14 @@ func TestShardedBytesAreUpstreams(t *testing.T) {
 	ours.namespace(t, "bytes", 0)
 	webhook := httptest.NewTLSServer(http.HandlerFunc(convert))
 	defer webhook.Close()
-	authority := base64.StdEncoding.EncodeToString(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: webhook.Certificate().Raw}))
+	authority := base64.StdEncoding.EncodeToString(
+		pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: webhook.Certificate().Raw}))
 	plain := ours.installVersions(t, "plains", "Plain", `{strategy: None}`)
 	hooked := ours.installVersions(t, "hookeds", "Hooked",
-		fmt.Sprintf(`{strategy: Webhook, webhook: {conversionReviewVersions: [v1], clientConfig: {url: %q, caBundle: %s}}}`, webhook.URL, authority))
-	defer ours.fetch(t, http.MethodDelete, "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/hookeds.test.example.com")
+		fmt.Sprintf(`{strategy: Webhook, webhook: {conversionReviewVersions: [v1], clientConfig: {url: %q, caBundle: %s}}}`,
+			webhook.URL, authority))
+	defer ours.fetch(t, http.MethodDelete,
+		"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/hookeds.test.example.com")
 	services := schema.GroupVersionResource{Version: "v1", Resource: "services"} // They are changed as they are read.
 
 	record := func(kind string) func(int) *unstructured.Unstructured {
@@ -86,7 +94,9 @@ func TestShardedBytesAreUpstreams(t *testing.T) {
 		{plain, record("Plain")},
 		{hooked, record("Hooked")},
 		{[]schema.GroupVersionResource{Pods}, func(i int) *unstructured.Unstructured {
-			return &unstructured.Unstructured{Object: Must(runtime.DefaultUnstructuredConverter.ToUnstructured(workload.Pod(i)))(t)}
+			return &unstructured.Unstructured{
+				Object: Must(runtime.DefaultUnstructuredConverter.ToUnstructured(workload.Pod(i)))(t),
+			}
 		}},
 		{[]schema.GroupVersionResource{services}, func(int) *unstructured.Unstructured {
 			return Parse(t, `{apiVersion: v1, kind: Service, spec: {clusterIP: None}}`)
@@ -105,14 +115,17 @@ func TestShardedBytesAreUpstreams(t *testing.T) {
 			Must(client.Create(t.Context(), u, metav1.CreateOptions{}))(t)
 		}
 		Check(t, client.Delete(t.Context(), "o0", *metav1.NewDeleteOptions(0)))
-		last := Must(client.Patch(t.Context(), "o1", types.MergePatchType, []byte(`{"metadata":{"labels":{"last":"yes"}}}`), metav1.PatchOptions{}))(t)
+		last := Must(client.Patch(t.Context(), "o1", types.MergePatchType, []byte(`{"metadata":{"labels":{"last":"yes"}}}`),
+			metav1.PatchOptions{}))(t)
 		for _, resource := range tc.versions {
 			r := request{resource: resource, namespace: "bytes"}.with("shardSelector", wholeLine)
 			before := ours.do(t, r.with("resourceVersion", last.GetResourceVersion(), "resourceVersionMatch", "Exact"))
-			compareLists(t, ours, upstream, r.with("resourceVersion", last.GetResourceVersion(), "resourceVersionMatch", "Exact"))
+			compareLists(t, ours, upstream,
+				r.with("resourceVersion", last.GetResourceVersion(), "resourceVersionMatch", "Exact"))
 			compareWatches(t, ours, upstream, r.with(watchList...), objects-1)
 			compareWatches(t, ours, upstream, r.with("resourceVersion", from), objects+2)
-			if after := ours.do(t, r.with("resourceVersion", last.GetResourceVersion(), "resourceVersionMatch", "Exact")); !bytes.Equal(before.body, after.body) {
+			if after := ours.do(t, r.with("resourceVersion", last.GetResourceVersion(),
+				"resourceVersionMatch", "Exact")); !bytes.Equal(before.body, after.body) {
 				t.Errorf("serving %v changed the objects in the cache", resource)
 			}
 		}
@@ -128,19 +141,25 @@ const (
 func compareLists(t *testing.T, ours, upstream *api, r request) {
 	for _, accept := range []string{
 		asJSON, asJSON + ";pretty=1", "application/yaml", "application/cbor", asProtobuf, asJSON + asTable,
-		asJSON + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1", asProtobuf + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
+		asJSON + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
+		asProtobuf + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
 	} {
-		for _, r := range []request{r.with("includeObject", "Object"), r.with("limit", "3"), r.with("labelSelector", "none")} {
+		for _, r := range []request{
+			r.with("includeObject", "Object"), r.with("limit", "3"), r.with("labelSelector", "none"),
+		} {
 			// A Table shows ages, which can change between two requests.
 			Eventually(t, func() error {
-				got, want := ours.fetch(t, http.MethodGet, r.uri(), "Accept", accept), upstream.fetch(t, http.MethodGet, r.uri(), "Accept", accept)
+				got, want := ours.fetch(t, http.MethodGet, r.uri(), "Accept", accept), upstream.fetch(t, http.MethodGet, r.uri(),
+					"Accept", accept)
 				if accept == "application/cbor" {
 					slices.Sort(got.body) // Upstream writes its maps in any order.
 					slices.Sort(want.body)
 				}
-				same := got.code == want.code && got.compressed == want.compressed && got.header.Get("Content-Type") == want.header.Get("Content-Type")
+				same := got.code == want.code && got.compressed == want.compressed &&
+					got.header.Get("Content-Type") == want.header.Get("Content-Type")
 				if !same || !bytes.Equal(got.body, want.body) {
-					return fmt.Errorf("%s as %s:\n got %d %v %.300q\nwant %d %v %.300q", r.uri(), accept, got.code, got.compressed, got.body, want.code, want.compressed, want.body)
+					return fmt.Errorf("%s as %s:\n got %d %v %.300q\nwant %d %v %.300q",
+						r.uri(), accept, got.code, got.compressed, got.body, want.code, want.compressed, want.body)
 				}
 				return nil
 			})
@@ -150,7 +169,8 @@ func compareLists(t *testing.T, ours, upstream *api, r request) {
 
 // firstEvents returns the bytes of a watch's first n events.
 func (a *api) firstEvents(t *testing.T, r request, accept string, n int) (events []byte) {
-	resp := Must(a.open(t.Context(), http.MethodGet, r.with("watch", "true").uri(), "Accept", accept))(t) //nolint:bodyclose // It is closed below.
+	resp := Must(a.open(t.Context(), http.MethodGet, r.with("watch", "true").uri(),
+		"Accept", accept))(t) //nolint:bodyclose // It is closed below.
 	defer resp.Body.Close()
 	body := bufio.NewReaderSize(resp.Body, 1<<20)
 	for range n {

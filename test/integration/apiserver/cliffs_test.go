@@ -23,7 +23,8 @@ func TestPagesOfOneNamespaceByFieldSelector(t *testing.T) {
 	for _, namespace := range []string{"a-pages", "z-pages"} {
 		want := shared(t, "index").list(t, shared(t, "index").namespace(t, namespace, 12)).Items
 		for _, source := range sources {
-			r := request{resource: ConfigMaps}.with("fieldSelector", "metadata.namespace="+namespace, "limit", "5", "shardSelector", wholeLine)
+			r := request{resource: ConfigMaps}.with("fieldSelector", "metadata.namespace="+namespace,
+				"limit", "5", "shardSelector", wholeLine)
 			page := shared(t, source).list(t, r)
 			got := page.Items
 			for page.Continue != "" && len(got) <= len(want) {
@@ -41,7 +42,10 @@ func TestSelectorThatTheQueryWouldLoseIsRefused(t *testing.T) {
 	r := shared(t, "index").namespace(t, "queries", 3)
 	selector := "shardSelector=" + url.QueryEscape(lowerHalf)
 	for _, source := range []string{"index", "off"} {
-		for _, query := range []string{selector + ";", selector + "%", selector + "%zz", "limit=1;" + selector, "shardSelector=&" + selector, "shard%53elector=;"} {
+		for _, query := range []string{
+			selector + ";", selector + "%", selector + "%zz", "limit=1;" + selector, "shardSelector=&" + selector,
+			"shard%53elector=;",
+		} {
 			for _, call := range [][2]string{{http.MethodGet, ""}, {http.MethodGet, "watch=true&"}, {http.MethodDelete, ""}} {
 				resp := shared(t, source).fetch(t, call[0], r.uri()+call[1]+query)
 				if resp.code != http.StatusBadRequest || !bytes.Contains(resp.body, []byte("invalid shard selector")) {
@@ -96,7 +100,8 @@ func TestBriefWatchGetsABookmarkAfterWhatItMissed(t *testing.T) {
 		present := shared(t, source).list(t, r).ResourceVersion
 		s := shared(t, source).watch(t, r.with("resourceVersion", from, "allowWatchBookmarks", "true", "timeoutSeconds", "2"))
 		got := []event{Must(s.next())(t), Must(s.next())(t), Must(s.next())(t)}
-		if got[1].Object.Name != "c1" || got[2].Type != "BOOKMARK" || revision(got[2].Object.ResourceVersion) < revision(present) || len(got[2].Object.Annotations) != 1 {
+		if got[1].Object.Name != "c1" || got[2].Type != "BOOKMARK" ||
+			revision(got[2].Object.ResourceVersion) < revision(present) || len(got[2].Object.Annotations) != 1 {
 			t.Errorf("%s: got %+v, want two objects and a bookmark at %s", source, got, present)
 		}
 	}
@@ -108,7 +113,8 @@ func TestWatchFarBehindMissesNothing(t *testing.T) {
 	r := a.namespace(t, "behind", 0)
 	from := shared(t, "scan").list(t, r).ResourceVersion
 	for i := range 300 {
-		a.Apply(t, ConfigMaps, Parse(t, `{apiVersion: v1, kind: ConfigMap, metadata: {name: c%d, namespace: behind, labels: {team: t%d}}}`, i%20, i%23))
+		a.Apply(t, ConfigMaps, Parse(t,
+			`{apiVersion: v1, kind: ConfigMap, metadata: {name: c%d, namespace: behind, labels: {team: t%d}}}`, i%20, i%23))
 		if i%17 == 0 {
 			a.fetch(t, http.MethodDelete, fmt.Sprintf("/api/v1/namespaces/behind/configmaps/c%d", i%20))
 		}
@@ -118,7 +124,8 @@ func TestWatchFarBehindMissesNothing(t *testing.T) {
 			var got [2][]string
 			for i, source := range []string{"index", "scan"} {
 				shared(t, source).list(t, r) // Its cache has every write then.
-				s := shared(t, source).watch(t, r.with("shardSelector", shard{key, "xxh64", ranges}.String(), "resourceVersion", from, "allowWatchBookmarks", "true", "timeoutSeconds", "2"))
+				s := shared(t, source).watch(t, r.with("shardSelector", shard{key, "xxh64", ranges}.String(),
+					"resourceVersion", from, "allowWatchBookmarks", "true", "timeoutSeconds", "2"))
 				for e := Must(s.next())(t); e.Type != "BOOKMARK"; e = Must(s.next())(t) {
 					got[i] = append(got[i], e.Type+e.Object.Name+e.Object.ResourceVersion)
 				}
@@ -133,14 +140,17 @@ func TestWatchFarBehindMissesNothing(t *testing.T) {
 func TestDiscoverySaysWhatIsIndexed(t *testing.T) {
 	for _, source := range sources {
 		entries := discover(t, shared(t, source))
-		for resource, want := range map[schema.GroupVersionResource]bool{Pods: source == "index", Widgets: source == "index", coreEvents: false} {
+		for resource, want := range map[schema.GroupVersionResource]bool{
+			Pods: source == "index", Widgets: source == "index", coreEvents: false,
+		} {
 			if got := entries[resource].Sharding; got == nil || got.Indexed != want {
 				t.Errorf("%s on %s: %+v", resource.Resource, source, got)
 			}
 		}
 	}
 	newPlugin(t, "index").run("check events", "Indexed: no")
-	if _, rows, _ := strings.Cut(newPlugin(t, "index").run("check", "INDEXED"), "\npods "); strings.Fields(rows)[0] != "yes" {
+	if _, rows, _ := strings.Cut(newPlugin(t, "index").run("check", "INDEXED"),
+		"\npods "); strings.Fields(rows)[0] != "yes" {
 		t.Errorf("pods %.60s", rows)
 	}
 }
@@ -153,7 +163,9 @@ func TestSeatsAfterARestartAndACRDChange(t *testing.T) {
 	a.addTenant(t)
 	versions := a.installVersions(t, "heavies", "Heavy", `{strategy: None}`)
 	for i := range 128 {
-		a.Apply(t, versions[0], Parse(t, `{apiVersion: test.example.com/v1, kind: Heavy, metadata: {name: h%d, namespace: seats}, spec: %s}`, i, strings.Repeat("x", 10000)))
+		a.Apply(t, versions[0], Parse(t,
+			`{apiVersion: test.example.com/v1, kind: Heavy, metadata: {name: h%d, namespace: seats}, spec: %s}`,
+			i, strings.Repeat("x", 10000)))
 	}
 	for _, change := range []struct {
 		name  string
@@ -176,7 +188,8 @@ func TestSeatsAfterARestartAndACRDChange(t *testing.T) {
 				}
 				return nil
 			})
-			if got := a.seats(t, r.with("shardSelector", shard{"namespacedName(object)", "xxh64", [][2]uint64{{0, 1<<56 - 1}}}.String())); got != 1 {
+			if got := a.seats(t, r.with("shardSelector",
+				shard{"namespacedName(object)", "xxh64", [][2]uint64{{0, 1<<56 - 1}}}.String())); got != 1 {
 				t.Errorf("after %s, 1/256 of %v takes %v seats", change.name, resource, got)
 			}
 		}

@@ -54,19 +54,27 @@ func TestProofInEveryForm(t *testing.T) {
 		canonical = "shardRange(namespacedName(owner), '0x0000000000000000', '0xffffffffffffffff', 'xxh64')"
 	)
 	shared(t, "index").namespace(t, "proof", 2)
-	shared(t, "index").Apply(t, Widgets, Parse(t, `{apiVersion: test.example.com/v1, kind: Widget, metadata: {name: w, namespace: proof}}`))
+	shared(t, "index").Apply(t, Widgets,
+		Parse(t, `{apiVersion: test.example.com/v1, kind: Widget, metadata: {name: w, namespace: proof}}`))
 	for _, source := range sources {
 		for _, resource := range []schema.GroupVersionResource{ConfigMaps, Widgets} {
 			a, r := shared(t, source), request{resource: resource, namespace: "proof"}.with("shardSelector", sent)
-			for _, encoding := range []string{"application/json", "application/yaml", "application/cbor", "application/vnd.kubernetes.protobuf"} {
-				for _, as := range []string{"", ";as=Table;g=meta.k8s.io;v=v1", ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1", ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1beta1"} {
+			for _, encoding := range []string{
+				"application/json", "application/yaml", "application/cbor", "application/vnd.kubernetes.protobuf",
+			} {
+				for _, as := range []string{
+					"", ";as=Table;g=meta.k8s.io;v=v1", ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
+					";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1beta1",
+				} {
 					binary := strings.HasSuffix(encoding, "protobuf") || strings.HasSuffix(encoding, "cbor")
-					if binary && strings.Contains(as, "Table") || strings.HasSuffix(encoding, "protobuf") && as == "" && resource == Widgets {
+					if binary && strings.Contains(as, "Table") ||
+						strings.HasSuffix(encoding, "protobuf") && as == "" && resource == Widgets {
 						continue // Upstream does not serve these.
 					}
 					for _, r := range []request{r, r.with("limit", "1"), r.with("fieldSelector", "metadata.name=absent")} {
 						resp := a.fetch(t, http.MethodGet, r.uri(), "Accept", encoding+as)
-						if text := strings.Join(strings.Fields(string(resp.body)), " "); resp.code != http.StatusOK || !strings.Contains(text, canonical) {
+						if text := strings.Join(strings.Fields(string(resp.body)), " "); resp.code != http.StatusOK ||
+							!strings.Contains(text, canonical) {
 							t.Errorf("%s from %s as %s: %d %q", r.uri(), source, encoding+as, resp.code, resp.body)
 						}
 					}
@@ -79,8 +87,10 @@ func TestProofInEveryForm(t *testing.T) {
 				for e.Type != "BOOKMARK" {
 					e = Must(s.next())(t)
 				}
-				if s.header.Get(proofHeader) != canonical || e.Object.Annotations["k8s.io/shard-selector"] != canonical || e.Object.Annotations["k8s.io/initial-events-end"] != "true" {
-					t.Errorf("watch of %s from %s: header %q, bookmark %v", resource.Resource, source, s.header.Get(proofHeader), e.Object.Annotations)
+				if s.header.Get(proofHeader) != canonical || e.Object.Annotations["k8s.io/shard-selector"] != canonical ||
+					e.Object.Annotations["k8s.io/initial-events-end"] != "true" {
+					t.Errorf("watch of %s from %s: header %q, bookmark %v",
+						resource.Resource, source, s.header.Get(proofHeader), e.Object.Annotations)
 				}
 				s.stop()
 			}
@@ -115,7 +125,8 @@ func TestUnshardedRequestsCarryNoProof(t *testing.T) {
 	a := shared(t, "index")
 	r := a.namespace(t, "plain", 0)
 	s := a.watch(t, r.with(watchList...))
-	if e := Must(s.next())(t); a.list(t, r).ShardInfo != nil || s.header.Get(proofHeader) != "" || len(e.Object.Annotations) != 1 {
+	if e := Must(s.next())(t); a.list(t, r).ShardInfo != nil || s.header.Get(proofHeader) != "" ||
+		len(e.Object.Annotations) != 1 {
 		t.Errorf("found a proof: header %v, bookmark %v", s.header, e)
 	}
 }
@@ -125,10 +136,13 @@ func TestBookmarksReachAnIdleShard(t *testing.T) {
 	a := shared(t, "index")
 	r := a.namespace(t, "idle", 0)
 	// The server sends a bookmark two seconds before the timeout.
-	s := a.watch(t, r.with("shardSelector", nothing, "allowWatchBookmarks", "true", "timeoutSeconds", "5", "resourceVersion", a.list(t, r).ResourceVersion))
-	written := a.Apply(t, ConfigMaps, Parse(t, `{apiVersion: v1, kind: ConfigMap, metadata: {name: other, namespace: idle}}`))
+	s := a.watch(t, r.with("shardSelector", nothing, "allowWatchBookmarks", "true", "timeoutSeconds", "5",
+		"resourceVersion", a.list(t, r).ResourceVersion))
+	written := a.Apply(t, ConfigMaps,
+		Parse(t, `{apiVersion: v1, kind: ConfigMap, metadata: {name: other, namespace: idle}}`))
 	e := Must(s.next())(t)
-	if e.Type != "BOOKMARK" || revision(e.Object.ResourceVersion) < revision(written.GetResourceVersion()) || e.Object.Annotations["k8s.io/shard-selector"] != nothing {
+	if e.Type != "BOOKMARK" || revision(e.Object.ResourceVersion) < revision(written.GetResourceVersion()) ||
+		e.Object.Annotations["k8s.io/shard-selector"] != nothing {
 		t.Errorf("got %v, want a bookmark at %s or later", e, written.GetResourceVersion())
 	}
 }
@@ -141,7 +155,8 @@ func TestDeleteCollectionKeepsOtherShards(t *testing.T) {
 		remove := r.with("shardSelector", lowerHalf)
 		remove.method = http.MethodDelete
 		deleted := a.list(t, remove)
-		if left := a.list(t, r).Items; fmt.Sprint(left) != fmt.Sprint(kept) || len(deleted.Items)+len(kept) != 20 || deleted.proof() != lowerHalf {
+		if left := a.list(t, r).Items; fmt.Sprint(left) != fmt.Sprint(kept) || len(deleted.Items)+len(kept) != 20 ||
+			deleted.proof() != lowerHalf {
 			t.Errorf("%s: deleted %d and left %d, want %d left", source, len(deleted.Items), len(left), len(kept))
 		}
 	}
@@ -151,7 +166,8 @@ func TestStorageThatCannotShardSaysSo(t *testing.T) {
 	a := shared(t, "index")
 	r := request{resource: schema.GroupVersionResource{Version: "v1", Resource: "componentstatuses"}}
 	resp := a.do(t, r.with("shardSelector", lowerHalf))
-	if resp.code != http.StatusOK || bytes.Contains(resp.body, []byte("shardInfo")) || !strings.Contains(fmt.Sprint(resp.header["Warning"]), "cannot be sharded") {
+	if resp.code != http.StatusOK || bytes.Contains(resp.body, []byte("shardInfo")) ||
+		!strings.Contains(fmt.Sprint(resp.header["Warning"]), "cannot be sharded") {
 		t.Errorf("got %d %v %s", resp.code, resp.header, resp.body)
 	}
 	if resp := a.do(t, r.with("shardSelector", "junk")); resp.code != http.StatusBadRequest {
@@ -178,7 +194,8 @@ func TestSelectorNeverWidensAccess(t *testing.T) {
 	grant := func(user, names string) []string {
 		a.Apply(t, rbac.WithResource("roles"), Parse(t, `{apiVersion: %s, kind: Role, metadata: {name: %s, namespace: rbac},
   rules: [{apiGroups: [""], resources: [configmaps], verbs: [list, watch], resourceNames: [%s]}]}`, rbac, user, names))
-		a.Apply(t, rbac.WithResource("rolebindings"), Parse(t, `{apiVersion: %s, kind: RoleBinding, metadata: {name: %s, namespace: rbac},
+		a.Apply(t, rbac.WithResource("rolebindings"),
+			Parse(t, `{apiVersion: %s, kind: RoleBinding, metadata: {name: %s, namespace: rbac},
   roleRef: {kind: Role, name: %[2]s}, subjects: [{kind: User, name: %[2]s}]}`, rbac, user))
 		return []string{"Impersonate-User", user}
 	}
@@ -254,7 +271,8 @@ func TestGateOnOffOn(t *testing.T) {
 	}
 
 	Check(t, a.Restart(t.Context()))
-	if after := a.list(t, r); fmt.Sprint(after.Items) != fmt.Sprint(before) || after.proof() != lowerHalf || len(before) == 20 {
+	if after := a.list(t, r); fmt.Sprint(after.Items) != fmt.Sprint(before) ||
+		after.proof() != lowerHalf || len(before) == 20 {
 		t.Errorf("gate on again: %d objects, want %d; proof %q", len(after.Items), len(before), after.proof())
 	}
 }

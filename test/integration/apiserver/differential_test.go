@@ -44,7 +44,8 @@ func TestDifferential(t *testing.T) {
 			}
 			d.checkFollowers()
 			for _, source := range sources {
-				if shared(t, source).metric(t, "apiserver_shard_reads_total", "resource="+resource.Resource, "source="+source) == 0 {
+				if shared(t, source).metric(t, "apiserver_shard_reads_total", "resource="+resource.Resource,
+					"source="+source) == 0 {
 					t.Errorf("no read came from %s", source)
 				}
 			}
@@ -74,7 +75,9 @@ func (d *differential) start() {
 	}
 	all := request{resource: d.resource}
 	list := shared(d.t, "etcd").list(d.t, all)
-	slices.SortFunc(list.Items, func(a, b object) int { return int(revision(a.ResourceVersion)) - int(revision(b.ResourceVersion)) })
+	slices.SortFunc(list.Items, func(a, b object) int {
+		return int(revision(a.ResourceVersion)) - int(revision(b.ResourceVersion))
+	})
 	for _, o := range list.Items {
 		d.history = append(d.history, event{"ADDED", o})
 	}
@@ -118,13 +121,15 @@ func (d *differential) write(n int) {
 		case action == 1:
 			patch(`,"labels":{"team":%q}}`, d.pick("team-%d", 4))
 		case action == 2:
-			patch(`,"ownerReferences":[{"apiVersion":"v1","kind":"Secret","name":%q,"uid":%q,"controller":%v}]}`, d.pick("o%d", 15), d.pick("%d-uid", 5), d.rng.IntN(4) > 0)
+			patch(`,"ownerReferences":[{"apiVersion":"v1","kind":"Secret","name":%q,"uid":%q,"controller":%v}]}`,
+				d.pick("o%d", 15), d.pick("%d-uid", 5), d.rng.IntN(4) > 0)
 		case action == 3:
 			patch(`,"ownerReferences":null}`)
 		case action <= 5 && d.resource == Widgets:
 			patch(`},"spec":{"color":%q}`, d.pick("%d-value", 4))
 		case action <= 5 && objects[i].Spec.NodeName == "":
-			binding := Parse(t, `{apiVersion: v1, kind: Binding, metadata: {name: %s}, target: {name: %s}}`, name, d.pick("%d-value", 4))
+			binding := Parse(t, `{apiVersion: v1, kind: Binding, metadata: {name: %s}, target: {name: %s}}`,
+				name, d.pick("%d-value", 4))
 			Must(client.Create(t.Context(), binding, metav1.CreateOptions{}, "binding"))(t)
 		default:
 			patch("}")
@@ -159,13 +164,19 @@ func (d *differential) randomQuery(key, hash string) query {
 	}
 	if d.rng.IntN(4) == 0 {
 		team := d.pick("team-%d", 4)
-		q.request, filters = q.with("labelSelector", "team!="+team), append(filters, func(o *object) bool { return o.Labels["team"] != team })
+		q.request, filters = q.with("labelSelector", "team!="+team), append(filters, func(o *object) bool {
+			return o.Labels["team"] != team
+		})
 	}
 	switch value, name := d.pick("%d-value", 4), d.pick("o%d", 15); {
 	case d.rng.IntN(8) == 0:
-		q.request, filters = q.with("fieldSelector", "metadata.name="+name), append(filters, func(o *object) bool { return o.Name == name })
+		q.request, filters = q.with("fieldSelector", "metadata.name="+name), append(filters, func(o *object) bool {
+			return o.Name == name
+		})
 	case d.rng.IntN(4) == 0:
-		q.request, filters = q.with("fieldSelector", d.field+"="+value), append(filters, func(o *object) bool { return o.Spec.NodeName+o.Spec.Color == value })
+		q.request, filters = q.with("fieldSelector", d.field+"="+value), append(filters, func(o *object) bool {
+			return o.Spec.NodeName+o.Spec.Color == value
+		})
 	}
 	q.selects = func(o *object) bool {
 		return !slices.ContainsFunc(filters, func(keeps func(*object) bool) bool { return !keeps(o) })

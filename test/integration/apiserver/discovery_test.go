@@ -75,8 +75,13 @@ func TestEveryAdvertisedKeyPartitionsItsResource(t *testing.T) {
 	a := shared(t, "index")
 	a.namespace(t, "walk", 0)
 	for i := range 8 {
-		a.Apply(t, Widgets, Parse(t, `{apiVersion: test.example.com/v1, kind: Widget, metadata: {name: w%d, namespace: walk, labels: {team: t%[1]d}}, spec: {color: c%[1]d}}`, i))
-		a.Apply(t, Pods, Parse(t, `{apiVersion: v1, kind: Pod, metadata: {name: p%d, namespace: walk}, spec: {nodeName: n%[1]d, containers: [{name: c, image: i}]}}`, i))
+		a.Apply(t, Widgets, Parse(t,
+			`{apiVersion: test.example.com/v1, kind: Widget, metadata: {name: w%d, namespace: walk, labels: {team: t%[1]d}}, `+
+				`spec: {color: c%[1]d}}`, i))
+		a.Apply(t, Pods,
+			Parse(t,
+				`{apiVersion: v1, kind: Pod, metadata: {name: p%d, namespace: walk}, spec: {nodeName: n%[1]d, containers: `+
+					`[{name: c, image: i}]}}`, i))
 	}
 	advertised, objects := 0, 0
 	for resource, entry := range discover(t, a) {
@@ -86,12 +91,19 @@ func TestEveryAdvertisedKeyPartitionsItsResource(t *testing.T) {
 		if entry.Sharding == nil || resource.Group == Widgets.Group && resource != Widgets {
 			continue
 		}
-		want := sharding{Keys: append(slices.Clone(metadataKeys[:7]), "object.metadata.labels[*]"), Hashes: hashes, MaxRanges: 256}
+		want := sharding{
+			Keys:      append(slices.Clone(metadataKeys[:7]), "object.metadata.labels[*]"),
+			Hashes:    hashes,
+			MaxRanges: 256,
+		}
 		want.Indexed = resource.Resource != "events" // They have no watch cache.
 		if !entry.Namespaced {
 			want.Keys = slices.Delete(want.Keys, 1, 2)
 		}
-		want.Keys = append(want.Keys, map[schema.GroupVersionResource][]string{Pods: {"object.spec.nodeName"}, Widgets: {"object.spec.color"}}[resource]...)
+		want.Keys = append(want.Keys,
+			map[schema.GroupVersionResource][]string{
+				Pods: {"object.spec.nodeName"}, Widgets: {"object.spec.color"},
+			}[resource]...)
 		if diff := cmp.Diff(want, *entry.Sharding); diff != "" {
 			t.Errorf("%v (-want +got):\n%s", resource, diff)
 		}
@@ -140,12 +152,14 @@ func TestDiscoveryFollowsACRD(t *testing.T) {
 	const key = "object.spec.max-size"
 	for _, fields := range [][]string{nil, {".spec.max-size"}, nil} {
 		r := a.installCRD(t, "gadgets", "Gadget", fields...)
-		a.Apply(t, r.resource, Parse(t, `{apiVersion: test.example.com/v1, kind: Gadget, metadata: {name: g, namespace: default}, spec: {max-size: 7}}`))
+		a.Apply(t, r.resource, Parse(t,
+			`{apiVersion: test.example.com/v1, kind: Gadget, metadata: {name: g, namespace: default}, spec: {max-size: 7}}`))
 		seven := (&object{Spec: struct{ NodeName, Color string }{Color: "7"}}).point("object.spec.color", "xxh64")
 		r = r.with("shardSelector", shard{key, "xxh64", [][2]uint64{{seven, seven}}}.String())
 		Eventually(t, func() error {
 			entry, resp := discover(t, a)[r.resource], a.do(t, r)
-			if entry.Sharding == nil || slices.Contains(entry.Sharding.Keys, key) != (fields != nil) || (resp.code == http.StatusOK) != (fields != nil) {
+			if entry.Sharding == nil || slices.Contains(entry.Sharding.Keys, key) != (fields != nil) ||
+				(resp.code == http.StatusOK) != (fields != nil) {
 				return fmt.Errorf("with the fields %v, discovery says %v and a list gets %d", fields, entry.Sharding, resp.code)
 			}
 			return nil
@@ -168,14 +182,18 @@ func TestStockClientsReadDiscoveryAndOpenAPI(t *testing.T) {
 	client := Must(discovery.NewDiscoveryClientForConfig(a.Config()))(t)
 	var envelope runtime.Unknown
 	var list metav1.APIResourceList
-	Check(t, envelope.Unmarshal(a.fetch(t, http.MethodGet, "/api/v1", "Accept", runtime.ContentTypeProtobuf).body[len("k8s\x00"):]))
-	if err := list.Unmarshal(envelope.Raw); err != nil || len(list.APIResources) < 15 || !strings.Contains(string(envelope.Raw), "namespacedName(owner)") {
+	Check(t, envelope.Unmarshal(a.fetch(t, http.MethodGet, "/api/v1", "Accept", runtime.ContentTypeProtobuf).
+		body[len("k8s\x00"):]))
+	if err := list.Unmarshal(envelope.Raw); err != nil || len(list.APIResources) < 15 ||
+		!strings.Contains(string(envelope.Raw), "namespacedName(owner)") {
 		t.Errorf("protobuf discovery decodes as %v, %v", list, err)
 	}
-	if body := a.fetch(t, http.MethodGet, "/openapi/v3/api/v1").body; !strings.Contains(string(body), "v1.APIResourceSharding") {
+	if body := a.fetch(t, http.MethodGet, "/openapi/v3/api/v1").
+		body; !strings.Contains(string(body), "v1.APIResourceSharding") {
 		t.Error("OpenAPI does not describe the sharding entry")
 	}
-	if version := Must(client.ServerVersion())(t); !strings.HasPrefix(version.GitVersion, "v1."+version.Minor+".") || !strings.Contains(version.GitVersion, "+kubeshard.") {
+	if version := Must(client.ServerVersion())(t); !strings.HasPrefix(version.GitVersion, "v1."+version.Minor+".") ||
+		!strings.Contains(version.GitVersion, "+kubeshard.") {
 		t.Errorf("the version is %#v", version)
 	}
 }

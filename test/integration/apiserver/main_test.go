@@ -159,7 +159,8 @@ type stream struct {
 func (a *api) watch(t *testing.T, r request) *stream {
 	t.Helper()
 	ctx, cancel := context.WithCancel(t.Context())
-	resp, err := a.open(ctx, http.MethodGet, r.with("watch", "true").uri(), r.headers...) //nolint:bodyclose // The context closes it.
+	resp, err := a.open(ctx, http.MethodGet, r.with("watch", "true").uri(),
+		r.headers...) //nolint:bodyclose // The context closes it.
 	if err != nil || resp.StatusCode != http.StatusOK {
 		cancel()
 		t.Fatalf("watch %s: %v %v", r.uri(), resp, err)
@@ -172,7 +173,9 @@ func (s *stream) next() (e event, err error) {
 	return e, err
 }
 
-var watchList = []string{"sendInitialEvents", "true", "allowWatchBookmarks", "true", "resourceVersionMatch", "NotOlderThan"}
+var watchList = []string{
+	"sendInitialEvents", "true", "allowWatchBookmarks", "true", "resourceVersionMatch", "NotOlderThan",
+}
 
 // namespace creates a namespace with n ConfigMaps.
 func (a *api) namespace(t *testing.T, name string, n int) request {

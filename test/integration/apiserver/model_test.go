@@ -148,7 +148,9 @@ func (h history) watched(from uint64, selects func(*object) bool) (lines []strin
 		o := &h[i].Object
 		was, is := selected[o.key()], h[i].Type != "DELETED" && selects(o)
 		selected[o.key()] = is
-		eventType := map[[2]bool]string{{false, true}: "ADDED", {true, true}: "MODIFIED", {true, false}: "DELETED"}[[2]bool{was, is}]
+		eventType := map[[2]bool]string{
+			{false, true}: "ADDED", {true, true}: "MODIFIED", {true, false}: "DELETED",
+		}[[2]bool{was, is}]
 		if eventType != "" && revision(o.ResourceVersion) > from {
 			lines = append(lines, describe(eventType, o))
 		}

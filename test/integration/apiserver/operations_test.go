@@ -16,7 +16,10 @@ func TestWatchMetrics(t *testing.T) {
 		a, plural := shared(t, source), source+"meters"
 		r, label := a.installCRD(t, plural, "Meter"+source), "resource="+plural
 		write := func(n int) string {
-			return a.Apply(t, r.resource, Parse(t, `{apiVersion: test.example.com/v1, kind: Meter%s, metadata: {name: m, namespace: default}, spec: {max-size: %d}}`, source, n)).GetResourceVersion()
+			return a.Apply(t, r.resource,
+				Parse(t,
+					`{apiVersion: test.example.com/v1, kind: Meter%s, metadata: {name: m, namespace: default}, spec: {max-size: %d}}`,
+					source, n)).GetResourceVersion()
 		}
 		// An event that arrives live has left the dispatcher's queue, and so have all before it.
 		barrier := a.watch(t, r.with("resourceVersion", write(-1)))
@@ -43,7 +46,8 @@ func TestWatchMetrics(t *testing.T) {
 
 		indexes := map[string]float64{"index": 5}[source] // one by UID, and no more than four by a label
 		for i := range 5 {
-			a.list(t, r.with("shardSelector", fmt.Sprintf("shardRange(object.metadata.labels['k%d'], '0x0', '0x8000000000000000')", i)))
+			a.list(t, r.with("shardSelector",
+				fmt.Sprintf("shardRange(object.metadata.labels['k%d'], '0x0', '0x8000000000000000')", i)))
 		}
 		a.waitForMetric(t, indexes, "apiserver_watch_cache_shard_indexes", label)
 		a.waitForMetric(t, indexes, "apiserver_watch_cache_shard_index_entries", label)
@@ -90,7 +94,8 @@ var asTenant = []string{"Impersonate-User", "tenant"}
 
 func (a *api) addTenant(t *testing.T) {
 	rbac := schema.GroupVersion{Group: "rbac.authorization.k8s.io", Version: "v1"}
-	a.Apply(t, rbac.WithResource("clusterrolebindings"), Parse(t, `{apiVersion: %s, kind: ClusterRoleBinding, metadata: {name: tenant},
+	a.Apply(t, rbac.WithResource("clusterrolebindings"),
+		Parse(t, `{apiVersion: %s, kind: ClusterRoleBinding, metadata: {name: tenant},
   roleRef: {kind: ClusterRole, name: cluster-admin}, subjects: [{kind: User, name: tenant}]}`, rbac))
 }
 
@@ -106,7 +111,9 @@ func TestPriorityAndFairnessChargesForTheShard(t *testing.T) {
 	a := connect(t, Server(t, Cluster(t), pollOften))
 	r := a.namespace(t, "seats", 0)
 	for i := range 128 {
-		a.Apply(t, ConfigMaps, Parse(t, `{apiVersion: v1, kind: ConfigMap, metadata: {name: c%d, namespace: seats}, data: {a: %s}}`, i, strings.Repeat("x", 10000)))
+		a.Apply(t, ConfigMaps, Parse(t,
+			`{apiVersion: v1, kind: ConfigMap, metadata: {name: c%d, namespace: seats}, data: {a: %s}}`,
+			i, strings.Repeat("x", 10000)))
 	}
 	a.addTenant(t)
 	r.headers = asTenant

@@ -21,17 +21,21 @@ import (
 
 // project is laid out as kubebuilder's are, with inputs that people give to kubectl apply.
 var project = map[string]string{
-	"crd/kustomization.yaml":   "resources: [bases/gadgets.yaml]\npatches: [{path: patches/label.yaml}]\nconfigurations: [kustomizeconfig.yaml]\n",
+	"crd/kustomization.yaml": "resources: [bases/gadgets.yaml]\npatches: [{path: patches/label.yaml}]\n" +
+		"configurations: [kustomizeconfig.yaml]\n",
 	"crd/kustomizeconfig.yaml": "varReference:\n- path: metadata/annotations\n",
 	"crd/patches/label.yaml": `{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition,
 		metadata: {name: gadgets.test.example.com, labels: {patched: "yes"}}}`,
-	"crd/bases/gadgets.yaml": `{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {name: gadgets.test.example.com},
-		spec: {group: test.example.com, scope: Namespaced, names: {plural: gadgets, kind: Gadget}, versions: [{name: v1, served: true,
+	"crd/bases/gadgets.yaml": `{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition,
+  metadata: {name: gadgets.test.example.com},
+		spec: {group: test.example.com, scope: Namespaced, names: {plural: gadgets, kind: Gadget},
+  versions: [{name: v1, served: true,
 		storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}]}}`,
 	"samples/0.yaml": "{apiVersion: v1, kind: Namespace, metadata: {name: shop}}",
 	"samples/status.yaml": "---\n{apiVersion: v1, kind: Node, metadata: {name: n1}, status: {capacity: {cpu: '4'}}}\n" +
 		"---\n{apiVersion: test.example.com/v1, kind: Gadget, metadata: {name: g}, status: {phase: Ready}}",
-	"samples/untidy.yaml": "# caf\xe9\napiVersion: v1\nkind: ConfigMap\nmetadata: {name: key}\ndata:\n  a: first\n  a: last\n" +
+	"samples/untidy.yaml": "# caf\xe9\napiVersion: v1\nkind: ConfigMap\nmetadata: {name: key}\ndata:\n  a: " +
+		"first\n  a: last\n" +
 		"---\n{apiVersion: v1, kind: ConfigMap, metadata: {name: twice}, data: {a: first, b: gone}}\n" +
 		"---\n{apiVersion: v1, kind: ConfigMap, metadata: {name: twice}, data: {a: last}}\n" +
 		"---\n{apiVersion: v1, kind: PodTemplate, metadata: {name: env}, template: {spec: {containers: [{name: c, image: i," +
@@ -43,7 +47,8 @@ var project = map[string]string{
 func contents(t *testing.T, config *rest.Config) map[string]*unstructured.Unstructured {
 	client, found := Must(dynamic.NewForConfig(config))(t), map[string]*unstructured.Unstructured{}
 	for _, resource := range []schema.GroupVersionResource{
-		CRDs, ConfigMaps, Widgets.GroupVersion().WithResource("gadgets"), {Version: "v1", Resource: "nodes"}, {Version: "v1", Resource: "podtemplates"},
+		CRDs, ConfigMaps, Widgets.GroupVersion().WithResource("gadgets"), {Version: "v1", Resource: "nodes"},
+		{Version: "v1", Resource: "podtemplates"},
 	} {
 		options := metav1.ListOptions{}
 		if resource == ConfigMaps {
@@ -68,7 +73,8 @@ func TestApplyGivesWhatKubectlGives(t *testing.T) {
 	t.Chdir(writeFiles(t, files))
 	up := filepath.Join(t.TempDir(), "piped-up")
 	Check(t, os.WriteFile(up, fmt.Appendf(nil, "#!/bin/sh\nexec '%s' \"$@\" < stdin\n", Binary("kubeshard-up")), 0o700))
-	_, config := startProgram(t, up, t.TempDir(), "--port=0", "--apply", "crd", "-f", "samples", "-f", "-", "--namespace", "shop")
+	_, config := startProgram(t, up, t.TempDir(), "--port=0", "--apply", "crd", "-f", "samples", "-f", "-",
+		"--namespace", "shop")
 	got := contents(t, config)
 	for name, want := range map[string]string{
 		"/gadgets.test.example.com": `"patched":"yes"`,
@@ -83,12 +89,15 @@ func TestApplyGivesWhatKubectlGives(t *testing.T) {
 			t.Errorf("want %s in %s, which is %v", want, name, got[name])
 		}
 	}
-	expectRefusal(t, `and --namespace is "other"`, "--data-dir", t.TempDir(), "--port=0", "-k", example("manifests"), "-n", "other")
+	expectRefusal(t, `and --namespace is "other"`, "--data-dir", t.TempDir(),
+		"--port=0", "-k", example("manifests"), "-n", "other")
 	if !*withTools {
 		return
 	}
 	control := pluginOn(t, NewAPI(t, Server(t, Cluster(t))))
-	for _, line := range []string{"apply -k crd", "wait crd --all --for condition=Established", "apply -n shop -f samples -f -"} {
+	for _, line := range []string{
+		"apply -k crd", "wait crd --all --for condition=Established", "apply -n shop -f samples -f -",
+	} {
 		kubectl := exec.CommandContext(t.Context(), tool("kubectl"), strings.Fields(line)...)
 		kubectl.Stdin = strings.NewReader(project["stdin"])
 		if output, err := kubectl.CombinedOutput(); err != nil {
@@ -101,14 +110,18 @@ func TestApplyGivesWhatKubectlGives(t *testing.T) {
 }
 
 func TestApplyStartsAgainWithAWebhookThatIsDown(t *testing.T) {
-	webhook := fmt.Sprintf(`{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingWebhookConfiguration, metadata: {name: down},
-  webhooks: [{name: down.example.com, sideEffects: None, admissionReviewVersions: [v1], clientConfig: {url: "https://127.0.0.1:%d"},
-  rules: [{operations: ["*"], apiGroups: [""], apiVersions: [v1], resources: [secrets]}]}]}`, Must(controlplane.FreePort(t.Context(), 0))(t))
+	webhook := fmt.Sprintf(
+		`{apiVersion: admissionregistration.k8s.io/v1, kind: ValidatingWebhookConfiguration, metadata: {name: down},
+  webhooks: [{name: down.example.com, sideEffects: None, admissionReviewVersions: [v1],
+  clientConfig: {url: "https://127.0.0.1:%d"},
+  rules: [{operations: ["*"], apiGroups: [""], apiVersions: [v1], resources: [secrets]}]}]}`,
+		Must(controlplane.FreePort(t.Context(), 0))(t))
 	dir, secrets := t.TempDir(), schema.GroupVersionResource{Version: "v1", Resource: "secrets"}
 	for _, run := range []string{"first", "second"} {
 		// The release before kept no status, so one that the server does not know must not stop a start.
 		secret := "{apiVersion: v1, kind: Secret, metadata: {name: s, labels: {run: " + run + "}}, status: {unknown: 1}}"
-		up, config := startUp(t, dir, "--port=0", "--apply", writeFiles(t, map[string]string{"a.yaml": webhook, "b.yaml": secret}))
+		up, config := startUp(t, dir, "--port=0", "--apply",
+			writeFiles(t, map[string]string{"a.yaml": webhook, "b.yaml": secret}))
 		client := Must(dynamic.NewForConfig(config))(t).Resource(secrets).Namespace("default")
 		if stored := Must(client.Get(t.Context(), "s", metav1.GetOptions{}))(t); stored.GetLabels()["run"] != run {
 			t.Errorf("after the %s start, the Secret has the labels %v", run, stored.GetLabels())

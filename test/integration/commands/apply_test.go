@@ -34,18 +34,26 @@ func writeFiles(t *testing.T, files map[string]string) string {
 func TestApplyNeedsNoOrderAndRepeatsHarmlessly(t *testing.T) {
 	// Each file needs something from a later one.
 	manifests := writeFiles(t, map[string]string{
-		"a.yaml": "\ufeff---\r\n# empty\r\n---\r\napiVersion: example.kubeshard.io/v1\r\nkind: Bundle\r\nmetadata: {name: b, namespace: shop}\r\nspec: {message: hi}\r\n",
-		"b.json": `{"apiVersion": "v1", "kind": "List", "items": [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "c", "namespace": "shop"}, "data": {"a": "b"}}]}`,
-		"c.yml":  "{apiVersion: v1, kind: Namespace, metadata: {name: shop}}\n---\n{apiVersion: v1, kind: Namespace, metadata: {name: generated, creationTimestamp: null}, spec: {}, status: {}}",
+		"a.yaml": "\ufeff---\r\n# empty\r\n---\r\napiVersion: example.kubeshard.io/v1\r\nkind: Bundle\r\nmetadata: {name: " +
+			"b, namespace: shop}\r\nspec: {message: hi}\r\n",
+		"b.json": `{"apiVersion": "v1", "kind": "List", "items": [{"apiVersion": "v1", "kind": "ConfigMap", "metadata": ` +
+			`{"name": "c", "namespace": "shop"}, "data": {"a": "b"}}]}`,
+		"c.yml": "{apiVersion: v1, kind: Namespace, metadata: {name: shop}}\n---\n{apiVersion: v1, kind: Namespace, " +
+			"metadata: {name: generated, creationTimestamp: null}, spec: {}, status: {}}",
 	})
-	audit := writeFiles(t, map[string]string{"policy": "apiVersion: audit.k8s.io/v1\nkind: Policy\nomitStages: [RequestReceived]\nrules: [{level: Metadata}]"})
+	audit := writeFiles(t, map[string]string{
+		"policy": "apiVersion: audit.k8s.io/v1\nkind: Policy\nomitStages: [RequestReceived]\nrules: [{level: Metadata}]",
+	})
 	dir := t.TempDir()
 	start := func() (objects []unstructured.Unstructured) {
 		up, config := startUp(t, dir, "--port=0", "--apply", manifests, "--apply", example("manifests"),
 			"--", "--audit-policy-file", filepath.Join(audit, "policy"), "--audit-log-path", filepath.Join(audit, "log"))
 		defer up.Stop()
 		client := Must(dynamic.NewForConfig(config))(t)
-		for _, resource := range []schema.GroupVersionResource{bundles.Resource, ConfigMaps, CRDs, Namespaces, {Version: "v1", Resource: "serviceaccounts"}, {Group: "apps", Version: "v1", Resource: "deployments"}} {
+		for _, resource := range []schema.GroupVersionResource{
+			bundles.Resource, ConfigMaps, CRDs, Namespaces, {Version: "v1", Resource: "serviceaccounts"},
+			{Group: "apps", Version: "v1", Resource: "deployments"},
+		} {
 			for _, item := range Must(client.Resource(resource).List(t.Context(), metav1.ListOptions{}))(t).Items {
 				if !strings.HasPrefix(item.GetNamespace()+item.GetName(), "kube-") && item.GetName() != "default" {
 					objects = append(objects, item)
@@ -79,12 +87,16 @@ func TestApplyNeedsNoOrderAndRepeatsHarmlessly(t *testing.T) {
 
 func TestApplyReportsAllBadFilesFirst(t *testing.T) {
 	dir := filepath.Join(t.TempDir(), "data")
-	unreadable := writeFiles(t, map[string]string{"a.yaml": "{apiVersion: v1, kind: Namespace, metadata: {name: a}}\n---\nkind: [", "b.yaml": "kind: ConfigMap"})
+	unreadable := writeFiles(t, map[string]string{
+		"a.yaml": "{apiVersion: v1, kind: Namespace, metadata: {name: a}}\n---\nkind: [",
+		"b.yaml": "kind: ConfigMap",
+	})
 	for _, want := range []string{"a.yaml: error converting YAML", "b.yaml: apiVersion or kind is missing"} {
 		expectRefusal(t, want, "--data-dir", dir, "--port=0", "--apply", unreadable)
 	}
 	if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("the data directory was touched: %v", err)
 	}
-	expectRefusal(t, `the server has no kind "Gadget"`, "--data-dir", dir, "--port=0", "--apply", writeFiles(t, map[string]string{"a.yaml": "{apiVersion: v1, kind: Gadget, metadata: {name: a}}"}))
+	expectRefusal(t, `the server has no kind "Gadget"`, "--data-dir", dir, "--port=0", "--apply",
+		writeFiles(t, map[string]string{"a.yaml": "{apiVersion: v1, kind: Gadget, metadata: {name: a}}"}))
 }

@@ -22,7 +22,8 @@ func TestEnvtestRunsThePatchedServer(t *testing.T) {
 	client := Must(kubernetes.NewForConfig(Must(env.Start())(t)))(t)
 	defer func() { Check(t, env.Stop()) }()
 	const selector = "shardRange(object.metadata.name, '0x0000000000000000', '0x8000000000000000', 'xxh64')"
-	if list := Must(client.CoreV1().Namespaces().List(t.Context(), metav1.ListOptions{ShardSelector: selector}))(t); list.ShardInfo == nil || list.ShardInfo.Selector != selector {
+	if list := Must(client.CoreV1().Namespaces().List(t.Context(), metav1.ListOptions{ShardSelector: selector}))(
+		t); list.ShardInfo == nil || list.ShardInfo.Selector != selector {
 		t.Errorf("the list's proof is %v", list.ShardInfo)
 	}
 }

@@ -15,7 +15,8 @@ import (
 
 const lowerHalf = "shardRange(object.metadata.uid, '0x0000000000000000', '0x8000000000000000')"
 
-var withTools = flag.Bool("tools", false, "also test with kubectl, envtest and kube-apiserver-stock; see `make test-tools`")
+var withTools = flag.Bool("tools", false,
+	"also test with kubectl, envtest and kube-apiserver-stock; see `make test-tools`")
 
 var servers Kinds
 
@@ -34,5 +35,6 @@ func tool(name string) string { return filepath.Join(Root(), "_output", "tools",
 // configMapsIn lists a namespace, or one shard of it.
 func configMapsIn(t *testing.T, a *API, namespace, shardSelector string) []unstructured.Unstructured {
 	t.Helper()
-	return Must(a.Dynamic.Resource(ConfigMaps).Namespace(namespace).List(t.Context(), metav1.ListOptions{ShardSelector: shardSelector}))(t).Items
+	return Must(a.Dynamic.Resource(ConfigMaps).Namespace(namespace).List(t.Context(),
+		metav1.ListOptions{ShardSelector: shardSelector}))(t).Items
 }

@@ -27,8 +27,9 @@ import (
 
 var (
 	// notMetrics matches the other parts of a query that have words in them: matchers, ranges, lists of labels, and calls.
-	notMetrics = regexp.MustCompile(`\{[^}]*\}|\[[^\]]*\]|\b(by|without|on|ignoring) \([^)]*\)|\w+\(|\b(and|or|unless|sum|min|max|avg|count)\b`)
-	words      = regexp.MustCompile(`\b[a-zA-Z_][\w:]*`)
+	notMetrics = regexp.MustCompile(
+		`\{[^}]*\}|\[[^\]]*\]|\b(by|without|on|ignoring) \([^)]*\)|\w+\(|\b(and|or|unless|sum|min|max|avg|count)\b`)
+	words = regexp.MustCompile(`\b[a-zA-Z_][\w:]*`)
 )
 
 func metricsIn(query string) []string {
@@ -78,8 +79,10 @@ func exports(metrics controlplane.Metrics, name string) bool {
 
 func (d *deployment) token(account string) string {
 	accounts := d.client.CoreV1().ServiceAccounts("shop")
-	Must(accounts.Create(d.t.Context(), &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Name: account}}, metav1.CreateOptions{}))(d.t)
-	return Must(accounts.CreateToken(d.t.Context(), account, &authenticationv1.TokenRequest{}, metav1.CreateOptions{}))(d.t).Status.Token
+	Must(accounts.Create(d.t.Context(), &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Name: account}},
+		metav1.CreateOptions{}))(d.t)
+	return Must(accounts.CreateToken(d.t.Context(), account, &authenticationv1.TokenRequest{},
+		metav1.CreateOptions{}))(d.t).Status.Token
 }
 
 func fetchFromReplica(t *testing.T, url, token string) (status int, body []byte) {
@@ -87,7 +90,9 @@ func fetchFromReplica(t *testing.T, url, token string) (status int, body []byte)
 	if token != "" {
 		request.Header.Set("Authorization", "Bearer "+token)
 	}
-	selfSigned := &http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}, DisableKeepAlives: true}}
+	selfSigned := &http.Client{
+		Transport: &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}, DisableKeepAlives: true},
+	}
 	response, err := selfSigned.Do(request)
 	Check(t, err)
 	defer response.Body.Close()
@@ -104,7 +109,11 @@ func TestMonitoringNamesOnlyWhatIsExported(t *testing.T) {
 	other := d.start("other")
 	d.settle(2)
 
-	for bearer, want := range map[string]int{"": http.StatusUnauthorized, "forged": http.StatusUnauthorized, d.token("stranger"): http.StatusForbidden} {
+	for bearer, want := range map[string]int{
+		"":                  http.StatusUnauthorized,
+		"forged":            http.StatusUnauthorized,
+		d.token("stranger"): http.StatusForbidden,
+	} {
 		if status, _ := fetchFromReplica(t, "https://"+address+"/metrics", bearer); status != want {
 			t.Errorf("a scrape without the right got %d, want %d", status, want)
 		}
@@ -123,8 +132,11 @@ func TestMonitoringNamesOnlyWhatIsExported(t *testing.T) {
 	}
 
 	// The Deployment's probes must exist too, and its pods be admitted by the namespace's restricted policy.
-	template := Must(d.client.AppsV1().Deployments(bundles.LeaseNamespace).Get(t.Context(), "bundle-controller", metav1.GetOptions{}))(t).Spec.Template
-	for _, probe := range []*corev1.Probe{template.Spec.Containers[0].LivenessProbe, template.Spec.Containers[0].ReadinessProbe} {
+	template := Must(d.client.AppsV1().Deployments(bundles.LeaseNamespace).Get(t.Context(),
+		"bundle-controller", metav1.GetOptions{}))(t).Spec.Template
+	for _, probe := range []*corev1.Probe{
+		template.Spec.Containers[0].LivenessProbe, template.Spec.Containers[0].ReadinessProbe,
+	} {
 		if status, body := fetchFromReplica(t, "http://"+probes+probe.HTTPGet.Path, ""); status != http.StatusOK {
 			t.Errorf("%s answers %d: %s", probe.HTTPGet.Path, status, body)
 		}

@@ -56,7 +56,9 @@ func (d *deployment) start(name string, flags ...string) *bundles.Replica {
 
 // grant binds a ClusterRole to a user.
 func (d *deployment) grant(role, user string) {
-	d.Apply(d.t, schema.GroupVersionResource{Group: "rbac.authorization.k8s.io", Version: "v1", Resource: "clusterrolebindings"},
+	d.Apply(d.t, schema.GroupVersionResource{
+		Group: "rbac.authorization.k8s.io", Version: "v1", Resource: "clusterrolebindings",
+	},
 		Parse(d.t, `{apiVersion: rbac.authorization.k8s.io/v1, kind: ClusterRoleBinding, metadata: {name: test-%s},
 			roleRef: {kind: ClusterRole, name: %[1]s}, subjects: [{kind: User, name: %q}]}`, role, user))
 }
@@ -85,7 +87,9 @@ func (p plugin) inTerminal(line string, want ...string) string {
 	output, _ := io.ReadAll(terminal) // Reading a terminal ends with an error.
 	_ = cmd.Wait()                    // The output is what counts here.
 	screen := strings.ReplaceAll(colours.ReplaceAllString(string(output), ""), "\r", "")
-	tooLong := slices.ContainsFunc(strings.Split(screen, "\n"), func(line string) bool { return utf8.RuneCountInString(line) > 80 })
+	tooLong := slices.ContainsFunc(strings.Split(screen, "\n"), func(line string) bool {
+		return utf8.RuneCountInString(line) > 80
+	})
 	if tooLong || !containsAll(screen, want) {
 		p.t.Errorf("%s: want %q within 80 columns:\n%s", line, want, screen)
 	}
@@ -127,8 +131,10 @@ func TestPluginServesSomeoneOnCall(t *testing.T) {
 	d.fails(2, status+" --wait --replicas 3 --timeout 1s", "2 of 3 replicas are active")
 
 	foretold, _, _ := strings.Cut(d.run("which -n shop bundle later", "It does not exist"), ", of group")
-	d.Apply(t, bundles.Resource, Parse(t, `{apiVersion: example.kubeshard.io/v1, kind: Bundle, metadata: {name: later, namespace: shop}, spec: {}}`))
-	if owner, _, _ := strings.Cut(d.run("which -n shop bundle/later"), ", of group"); !strings.HasSuffix(foretold, "\n"+owner) {
+	d.Apply(t, bundles.Resource, Parse(t,
+		`{apiVersion: example.kubeshard.io/v1, kind: Bundle, metadata: {name: later, namespace: shop}, spec: {}}`))
+	if owner, _, _ := strings.Cut(d.run("which -n shop bundle/later"),
+		", of group"); !strings.HasSuffix(foretold, "\n"+owner) {
 		t.Errorf("%s owns an object for which the answer was %q", owner, foretold)
 	}
 	d.fails(1, "which -n shop cm later", "which a name does not give")
@@ -141,7 +147,8 @@ func TestPluginServesSomeoneOnCall(t *testing.T) {
 			t.Errorf("want %q, once each, in:\n%s", lines, log)
 		}
 	}
-	d.expectEvents("Joined: "+second, "Waiting: "+second+" waits for 50% from "+first, "Released: "+first, "Gained: "+second)
+	d.expectEvents("Joined: "+second, "Waiting: "+second+" waits for 50% from "+first,
+		"Released: "+first, "Gained: "+second)
 
 	d.start(long)
 	d.settle(3)

@@ -20,11 +20,14 @@ func TestPluginHasKubectlsHabits(t *testing.T) {
 	p := newPlugin(t, "index")
 	p.Populate(t, "habits", 0)
 	for name, rank := range map[string]string{"a": "3", "b": "1", "c": "2"} {
-		p.Apply(t, ConfigMaps, Parse(t, `{apiVersion: v1, kind: ConfigMap, metadata: {name: %s, namespace: habits, labels: {team: t%s}},
+		p.Apply(t, ConfigMaps, Parse(t,
+			`{apiVersion: v1, kind: ConfigMap, metadata: {name: %s, namespace: habits, labels: {team: t%s}},
 			data: {rank: "%[2]s", text: "x\r\ny"}}`, name, rank))
 	}
-	p.Apply(t, Widgets, Parse(t, `{apiVersion: test.example.com/v1, kind: Widget, metadata: {name: w, namespace: habits}, spec: {color: red}}`))
-	p.Apply(t, Pods, Parse(t, `{apiVersion: v1, kind: Pod, metadata: {name: p, namespace: habits}, spec: {containers: [{name: c, image: i}]}}`))
+	p.Apply(t, Widgets, Parse(t,
+		`{apiVersion: test.example.com/v1, kind: Widget, metadata: {name: w, namespace: habits}, spec: {color: red}}`))
+	p.Apply(t, Pods, Parse(t,
+		`{apiVersion: v1, kind: Pod, metadata: {name: p, namespace: habits}, spec: {containers: [{name: c, image: i}]}}`))
 	for args, want := range map[string]string{
 		"cm/b":                     "NAME DATA AGE b 2",
 		"cm c a --no-headers":      "c 2 a 2",
@@ -41,17 +44,19 @@ func TestPluginHasKubectlsHabits(t *testing.T) {
 		"cm/a -o jsonpath={.data.text}":                                 "x y",
 		"cm/a -o go-template={{.data.rank}}":                            "3",
 		"cm -o custom-columns=NAME:.metadata.name,RANK:.data.rank":      "NAME RANK a 3 b 1 c 2",
-		"cm -l team=none -o yaml":                                       `apiVersion: v1 items: [] kind: List metadata: resourceVersion: ""`,
-		"cm,widgets -o json --show-managed-fields=false":                "",
-		"cm/a -o yaml --show-managed-fields=false":                      "",
-		"pods -o wide --show-kind":                                      "",
+		"cm -l team=none -o yaml": `apiVersion: v1 items: [] kind: List ` +
+			`metadata: resourceVersion: ""`,
+		"cm,widgets -o json --show-managed-fields=false": "",
+		"cm/a -o yaml --show-managed-fields=false":       "",
+		"pods -o wide --show-kind":                       "",
 	} {
 		got := ages.ReplaceAllString(p.run("get --shard 0/1 -n habits "+args), "")
 		if words := strings.Join(strings.Fields(got), " "); want != "" && words != want || words == "" {
 			t.Errorf("get %s printed %q, want %q", args, words, want)
 		}
 		if *withTools {
-			control := Must(exec.CommandContext(t.Context(), tool("kubectl"), strings.Fields("get -n habits "+args)...).Output())(t)
+			control := Must(exec.CommandContext(t.Context(), tool("kubectl"),
+				strings.Fields("get -n habits "+args)...).Output())(t)
 			if diff := cmp.Diff(ages.ReplaceAllString(string(control), ""), got); diff != "" {
 				t.Errorf("get %s (-kubectl +ours):\n%s", args, diff)
 			}
@@ -60,7 +65,8 @@ func TestPluginHasKubectlsHabits(t *testing.T) {
 
 	// An object lies in exactly one half.
 	_, _, lowerErr := p.try("get cm/a -n habits --shard 0/2")
-	p.fails(1, "get cm/a -n habits --shard "+map[bool]string{true: "1/2", false: "0/2"}[lowerErr == nil], "is in another shard")
+	p.fails(1, "get cm/a -n habits --shard "+map[bool]string{true: "1/2", false: "0/2"}[lowerErr == nil],
+		"is in another shard")
 	if got := p.fails(1, "get cm a absent -n habits --shard 0/1 -o name", `"absent" not found`); got != "configmap/a\n" {
 		t.Errorf("beside a missing object, it printed %q", got)
 	}
@@ -94,7 +100,8 @@ func TestPluginStopsAWatchThatIsForbidden(t *testing.T) {
 	p.Populate(t, "no-watch", 1)
 	p.Apply(t, rbac.WithResource("roles"), Parse(t, `{apiVersion: %s, kind: Role, metadata: {name: r, namespace: no-watch},
 		rules: [{apiGroups: [""], resources: [configmaps], verbs: [list]}]}`, rbac))
-	p.Apply(t, rbac.WithResource("rolebindings"), Parse(t, `{apiVersion: %s, kind: RoleBinding, metadata: {name: r, namespace: no-watch},
+	p.Apply(t, rbac.WithResource("rolebindings"),
+		Parse(t, `{apiVersion: %s, kind: RoleBinding, metadata: {name: r, namespace: no-watch},
 		roleRef: {kind: Role, name: r}, subjects: [{kind: User, name: lister}]}`, rbac))
 	const line = "get cm -n no-watch --shard 0/1 --as lister"
 	Eventually(t, func() error {

@@ -107,7 +107,9 @@ func TestPluginGetsTheSameShardsFromAnyServer(t *testing.T) {
 	const lowerNames = "shardRange(namespacedName(object), '0x0', '0x8000000000000000', 'xxh64')"
 	index := shared(t, "index")
 	index.Populate(t, "plugin-get", 40)
-	for source, check := range map[string]string{"index": "namespacedName", "off": "does not shard", "stock": "has upstream's sharding"} {
+	for source, check := range map[string]string{
+		"index": "namespacedName", "off": "does not shard", "stock": "has upstream's sharding",
+	} {
 		t.Run(source, func(t *testing.T) {
 			p := newPlugin(t, source)
 			p.run("check", check)
@@ -123,10 +125,13 @@ func TestPluginGetsTheSameShardsFromAnyServer(t *testing.T) {
 				var list metav1.List
 				Check(t, json.Unmarshal([]byte(p.run(line+" -o json")), &list))
 				names, stderr, err := p.try(line + " -o name")
-				if diff := cmp.Diff(want, rows[1:]) + cmp.Diff(want, strings.Fields(strings.ReplaceAll(names, "configmap/", ""))); diff != "" || err != nil || len(list.Items) != len(want) {
+				if diff := cmp.Diff(want, rows[1:]) + cmp.Diff(want,
+					strings.Fields(strings.ReplaceAll(names, "configmap/", ""))); diff != "" || err != nil ||
+					len(list.Items) != len(want) {
 					t.Errorf("%s: %v, %d items in JSON, -want +got:\n%s", line, err, len(list.Items), diff)
 				}
-				if local := source == "off" || source == "stock" && key != "uid"; strings.Contains(stderr, "filtering locally") != local {
+				if local := source == "off" || source == "stock" &&
+					key != "uid"; strings.Contains(stderr, "filtering locally") != local {
 					t.Errorf("%s: want local filtering = %t, got the messages %q", line, local, stderr)
 				}
 			}
@@ -141,7 +146,9 @@ func TestPluginWatchesOneShard(t *testing.T) {
 			p.Populate(t, namespace, 0)
 			// With xxh64, team-2 is in the lower half and team-1 in the upper.
 			create := func(name, team string) {
-				p.Apply(t, ConfigMaps, Parse(t, `{apiVersion: v1, kind: ConfigMap, metadata: {name: %s, namespace: %s, labels: {team: %s}}}`, name, namespace, team))
+				p.Apply(t, ConfigMaps, Parse(t,
+					`{apiVersion: v1, kind: ConfigMap, metadata: {name: %s, namespace: %s, labels: {team: %s}}}`,
+					name, namespace, team))
 			}
 			create("first", "team-2")
 			expect := p.follow("get configmaps --shard 0/2 --key label:team --watch -n " + namespace)
@@ -159,7 +166,8 @@ func TestPluginPlansAndSuggestsABetterHash(t *testing.T) {
 	p := newPlugin(t, "index")
 	p.Populate(t, "plugin-plan", 0)
 	for i := range 100 {
-		p.Apply(t, ConfigMaps, Parse(t, `{apiVersion: v1, kind: ConfigMap, metadata: {name: team-%d, namespace: plugin-plan}}`, i))
+		p.Apply(t, ConfigMaps, Parse(t,
+			`{apiVersion: v1, kind: ConfigMap, metadata: {name: team-%d, namespace: plugin-plan}}`, i))
 	}
 	const line = "plan cm -n plugin-plan --shards 4 --key name --chunk-size 30 --hash "
 	p.run(line+"fnv1a", "3.60 times the mean by hash, and would have 1.0", "Warning: skewed", "--key name --hash xxh64")
@@ -220,7 +228,8 @@ func TestPluginExplainsBadInput(t *testing.T) {
 func TestPluginPrintsTheClustersTextAsText(t *testing.T) {
 	p := newPlugin(t, "index")
 	p.Apply(t, schema.GroupVersionResource{Group: "rbac.authorization.k8s.io", Version: "v1", Resource: "roles"},
-		Parse(t, `{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, metadata: {name: "a\e[2J\u202Eb", namespace: default}}`))
+		Parse(t,
+			`{apiVersion: rbac.authorization.k8s.io/v1, kind: Role, metadata: {name: "a\e[2J\u202Eb", namespace: default}}`))
 	for _, format := range []string{"wide", "name", "json"} {
 		p.run("get roles --shard 0/1 -o "+format, `a\u001b[2J\u202eb`)
 	}
@@ -233,7 +242,12 @@ func TestPluginShowsAGroup(t *testing.T) {
 	Check(t, bundles.Install(t.Context(), p.Config()))
 	p.Populate(t, "plugin-group", 0)
 	Check(t, bundles.Create(t.Context(), Must(bundles.Client(p.Config()))(t), "plugin-group", 8, 1))
-	fleet := &bundles.Fleet{Binary: Binary("example-controller"), Args: []string{"--lease-duration=4s"}, Dir: t.TempDir(), Server: p.Server}
+	fleet := &bundles.Fleet{
+		Binary: Binary("example-controller"),
+		Args:   []string{"--lease-duration=4s"},
+		Dir:    t.TempDir(),
+		Server: p.Server,
+	}
 	defer fleet.Kill()
 	Must(fleet.Add(""))(t)
 	Must(fleet.Add(""))(t)
@@ -249,7 +263,8 @@ func TestPluginShowsAGroup(t *testing.T) {
 	owners := map[string]bool{}
 	for _, child := range configMapsIn(t, p.API, "plugin-group", "") {
 		ofChild := p.run("which -n plugin-group cm "+child.GetName(), "owner.namespacedName")
-		ofParent := p.run("which -n plugin-group bundle "+child.GetOwnerReferences()[0].Name, "owns it", `"plugin-group/bundle-`)
+		ofParent := p.run("which -n plugin-group bundle "+child.GetOwnerReferences()[0].Name, "owns it",
+			`"plugin-group/bundle-`)
 		owner, _, _ := strings.Cut(ofParent, ",")
 		owners[owner] = true
 		if !strings.HasPrefix(ofChild, owner+",") {
@@ -277,18 +292,25 @@ func TestPluginShowsAGroup(t *testing.T) {
 	}
 	expect("stale")
 	expect("(nobody)")
-	Check(t, client.CoordinationV1().Leases(bundles.LeaseNamespace).Delete(t.Context(), leases.PlanName(bundles.Group), metav1.DeleteOptions{}))
+	Check(t, client.CoordinationV1().Leases(bundles.LeaseNamespace).Delete(t.Context(), leases.PlanName(bundles.Group),
+		metav1.DeleteOptions{}))
 	expect("Note: there is no plan")
 }
 
 func TestPluginCompletes(t *testing.T) {
 	newPlugin(t, "index")
-	for line, want := range map[string]string{"get ": "configmaps", "plan pods --key ": "owner.uid", "status -n ": "kube-system", "which ns ": "default"} {
+	for line, want := range map[string]string{
+		"get ":             "configmaps",
+		"plan pods --key ": "owner.uid",
+		"status -n ":       "kube-system",
+		"which ns ":        "default",
+	} {
 		name, args := Binary("kubectl_complete-shard"), strings.Split(line, " ")
 		if *withTools {
 			name, args = tool("kubectl"), append([]string{"__complete", "shard"}, args...)
 		}
-		if output, err := exec.CommandContext(t.Context(), name, args...).Output(); err != nil || !slices.Contains(strings.Fields(string(output)), want) {
+		if output, err := exec.CommandContext(t.Context(), name, args...).Output(); err != nil ||
+			!slices.Contains(strings.Fields(string(output)), want) {
 			t.Errorf("completing %q: %v, %s; want %s", line, err, output, want)
 		}
 	}

@@ -60,7 +60,8 @@ func TestUpKeepsDataAndLeavesNothingRunning(t *testing.T) {
 	dir, port := t.TempDir(), strconv.Itoa(Must(controlplane.FreePort(t.Context(), 0))(t))
 	up, config := startUp(t, dir, "--port", port)
 	client := Must(kubernetes.NewForConfig(config))(t).CoreV1().ConfigMaps("default")
-	Must(client.Create(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "kept"}}, metav1.CreateOptions{}))(t)
+	Must(client.Create(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "kept"}},
+		metav1.CreateOptions{}))(t)
 	anonymous := Must(kubernetes.NewForConfig(rest.AnonymousClientConfig(config)))(t)
 	if _, err := anonymous.Discovery().ServerVersion(); !apierrors.IsUnauthorized(err) {
 		t.Errorf("an anonymous request got %v", err)
@@ -71,7 +72,8 @@ func TestUpKeepsDataAndLeavesNothingRunning(t *testing.T) {
 	Must(client.Watch(t.Context(), metav1.ListOptions{}))(t) // It must not hold up the stop.
 	up.Signal(syscall.SIGINT)
 	Check(t, up.Err())
-	if conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", "127.0.0.1:"+port); !errors.Is(err, syscall.ECONNREFUSED) {
+	if conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", "127.0.0.1:"+port); !errors.Is(err,
+		syscall.ECONNREFUSED) {
 		t.Fatalf("the API server outlived kubeshard-up: %v, %v", conn, err)
 	}
 
@@ -89,13 +91,16 @@ func TestUpExplainsBadInput(t *testing.T) {
 	expectRefusal(t, "not a kubeshard-up data directory", "--data-dir", foreign, "--port=0")
 	expectRefusal(t, `has the format "kubeshard-up 2"`, "--data-dir", future, "--port=0")
 	expectRefusal(t, "unknown flag: --nonsense", "--data-dir", t.TempDir(), "--port=0", "--", "--nonsense")
-	expectRefusal(t, "no API server to run", "--data-dir", t.TempDir(), "--port=0", "--apiserver", filepath.Join(foreign, "absent"))
+	expectRefusal(t, "no API server to run", "--data-dir", t.TempDir(),
+		"--port=0", "--apiserver", filepath.Join(foreign, "absent"))
 	expectRefusal(t, "go after --", "--watch-cache=false")
 }
 
 func TestDemoVerifies(t *testing.T) {
-	output, err := exec.CommandContext(t.Context(), Binary("kubeshard-up"), "demo", "--pods=300", "--shards=4", "--bundles=30").CombinedOutput()
-	if err != nil || strings.Count(string(output), "Verified") != 2 || !strings.Contains(string(output), "The index served") {
+	output, err := exec.CommandContext(t.Context(), Binary("kubeshard-up"),
+		"demo", "--pods=300", "--shards=4", "--bundles=30").CombinedOutput()
+	if err != nil || strings.Count(string(output), "Verified") != 2 ||
+		!strings.Contains(string(output), "The index served") {
 		t.Errorf("%v\n%s", err, output)
 	}
 }

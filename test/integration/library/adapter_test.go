@@ -111,7 +111,8 @@ func (f *family) start() *replica {
 		}
 		return requests
 	})
-	Check(t, sharded.NewControllerManagedBy(mgr).For(f.newParent()).Owns(&corev1.Secret{}).Watches(&corev1.ServiceAccount{}, everyParent).
+	Check(t, sharded.NewControllerManagedBy(mgr).For(f.newParent()).Owns(&corev1.Secret{}).
+		Watches(&corev1.ServiceAccount{}, everyParent).
 		WithOptions(controller.Options{SkipNameValidation: new(true)}).
 		Complete(reconcile.Func(func(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 			if !strings.HasPrefix(request.Name, f.namespaces[0]) {
@@ -120,7 +121,8 @@ func (f *family) start() *replica {
 			parent, shared, value := f.newParent(), f.shared(), "deleted"
 			if err := mgr.GetClient().Get(ctx, request.NamespacedName, parent); !apierrors.IsNotFound(err) {
 				child := f.secret(parent)
-				if err := errors.Join(err, mgr.GetClient().Get(ctx, client.ObjectKeyFromObject(child), child), mgr.GetClient().Get(ctx, client.ObjectKeyFromObject(shared), shared)); err != nil {
+				if err := errors.Join(err, mgr.GetClient().Get(ctx, client.ObjectKeyFromObject(child), child),
+					mgr.GetClient().Get(ctx, client.ObjectKeyFromObject(shared), shared)); err != nil {
 					t.Errorf("reconciling %s: %v", request, err)
 				}
 				value = child.Annotations["value"] + shared.Annotations["value"]
@@ -242,7 +244,9 @@ func TestAdapterRefusesWhatCannotWork(t *testing.T) {
 		"must be FallbackAny": {For: parents, Fallback: 7},
 	} {
 		options.Group, options.Namespace = "g", "default"
-		if _, err := sharded.NewManager(server(t, "on").Config(), ctrl.Options{Metrics: metricsserver.Options{BindAddress: "0"}}, options); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := sharded.NewManager(server(t, "on").Config(),
+			ctrl.Options{Metrics: metricsserver.Options{BindAddress: "0"}}, options); err == nil ||
+			!strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
@@ -251,10 +255,17 @@ func TestAdapterRefusesWhatCannotWork(t *testing.T) {
 func TestDeletionInMidHandoffIsReconciled(t *testing.T) {
 	for _, key := range []shard.Key{shard.NamespacedName, shard.UID} {
 		t.Run(string(key), func(t *testing.T) {
-			f := &family{t: t, key: key, newParent: func() client.Object { return &corev1.ConfigMap{} }, client: Must(client.New(server(t, "on").Config(), client.Options{}))(t)}
+			f := &family{
+				t:         t,
+				key:       key,
+				newParent: func() client.Object { return &corev1.ConfigMap{} },
+				client:    Must(client.New(server(t, "on").Config(), client.Options{}))(t),
+			}
 			f.populate()
 			locator := Must(shard.NewLocator(key, ""))(t)
-			moving := f.parents[slices.IndexFunc(f.parents, func(p client.Object) bool { return halves[1].Contains(Must(locator.Point(p))(t)) })]
+			moving := f.parents[slices.IndexFunc(f.parents, func(p client.Object) bool {
+				return halves[1].Contains(Must(locator.Point(p))(t))
+			})]
 			// A reconcile that does not end keeps the object's range between its two owners.
 			var holding atomic.Bool
 			release := make(chan struct{})

@@ -32,8 +32,11 @@ type balancedScene struct {
 
 func newBalancedScene(t *testing.T) *balancedScene {
 	t.Parallel()
-	s := &balancedScene{scene: newScene(t, false), work: func(reconcile.Request) reconcile.Result { return reconcile.Result{} }}
-	s.options.Key, s.options.Hash, s.options.Owns, s.options.Balancing = shard.Namespace, shard.FNV1a, nil, &coordinator.Balancing{}
+	s := &balancedScene{
+		scene: newScene(t, false), work: func(reconcile.Request) reconcile.Result { return reconcile.Result{} },
+	}
+	s.options.Key, s.options.Hash, s.options.Owns, s.options.Balancing = shard.Namespace, shard.FNV1a, nil,
+		&coordinator.Balancing{}
 	for i := range 9 {
 		namespace := fmt.Sprint(s.namespace, "-", i)
 		s.create(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: namespace}})
@@ -102,8 +105,11 @@ func TestBusyKeyGetsAReplicaToItselfAndIsNamed(t *testing.T) {
 	Eventually(t, func() error {
 		first, _ := s.loops.with("by=1;")
 		all, _ := s.loops.with()
-		named := slices.ContainsFunc(status(t, s.namespace).Replicas, func(r groupstatus.Replica) bool { return r.HotKey == s.namespaces[4] })
-		return errors.Join(expect("objects", all, 36), expect("the smaller share", min(first, all-first), 4), expect("named", named, true))
+		named := slices.ContainsFunc(status(t, s.namespace).Replicas, func(r groupstatus.Replica) bool {
+			return r.HotKey == s.namespaces[4]
+		})
+		return errors.Join(expect("objects", all, 36), expect("the smaller share", min(first, all-first), 4),
+			expect("named", named, true))
 	})
 }
 
@@ -123,11 +129,14 @@ func TestUsersMeasureAndWeight(t *testing.T) {
 
 func TestPinnedNamespacesWaitForTheirPool(t *testing.T) {
 	s := newBalancedScene(t)
-	pins := []coordinator.Pin{{Pool: "gold", Keys: s.namespaces[:2], WaitIfEmpty: true}, {Pool: "silver", Keys: s.namespaces[2:3]}}
+	pins := []coordinator.Pin{
+		{Pool: "gold", Keys: s.namespaces[:2], WaitIfEmpty: true}, {Pool: "silver", Keys: s.namespaces[2:3]},
+	}
 	s.options.Balancing = &coordinator.Balancing{Pins: pins}
 	s.start()
 	s.awaitLoops(28)
-	if problems := status(t, s.namespace).Problems; len(problems) != 1 || !strings.Contains(problems[0], `the pool "gold"`) {
+	if problems := status(t, s.namespace).Problems; len(problems) != 1 ||
+		!strings.Contains(problems[0], `the pool "gold"`) {
 		t.Errorf("status says %q", problems)
 	}
 	for _, pool := range []string{"gold", "silver"} {
@@ -161,9 +170,10 @@ func TestAHandoffsBacklogCausesNoOther(t *testing.T) {
 }
 
 func TestBalancingIsValidated(t *testing.T) {
-	_, err := coordinator.New(admin(t).CoordinationV1(), coordinator.Options{Namespace: "n", Group: "g", Balancing: &coordinator.Balancing{
-		Weight: -1, Pool: "Gold", Pins: []coordinator.Pin{{Pool: "a", Keys: []string{"k"}}, {Keys: []string{"k"}}},
-	}})
+	_, err := coordinator.New(admin(t).CoordinationV1(),
+		coordinator.Options{Namespace: "n", Group: "g", Balancing: &coordinator.Balancing{
+			Weight: -1, Pool: "Gold", Pins: []coordinator.Pin{{Pool: "a", Keys: []string{"k"}}, {Keys: []string{"k"}}},
+		}})
 	for _, want := range []string{"Weight is -1", `the pool "Gold"`, `the pool ""`, `pinned to both "a" and ""`} {
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q is not in: %v", want, err)

@@ -24,7 +24,11 @@ import (
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
-var quick = coordinator.Timings{RenewPeriod: 200 * time.Millisecond, RenewDeadline: 1500 * time.Millisecond, LeaseDuration: 2 * time.Second}
+var quick = coordinator.Timings{
+	RenewPeriod:   200 * time.Millisecond,
+	RenewDeadline: 1500 * time.Millisecond,
+	LeaseDuration: 2 * time.Second,
+}
 
 // group runs coordinators in this process, and checks all the time that no point has two workers.
 type group struct {
@@ -48,21 +52,30 @@ type member struct {
 func newGroup(t *testing.T) *group {
 	t.Parallel()
 	namespace := newNamespace(t, 0)
-	return &group{t: t, namespace: namespace, leases: admin(t).CoordinationV1().Leases(namespace), workers: map[uint64]*member{}, tokens: map[uint64]uint64{}}
+	return &group{
+		t:         t,
+		namespace: namespace,
+		leases:    admin(t).CoordinationV1().Leases(namespace),
+		workers:   map[uint64]*member{},
+		tokens:    map[uint64]uint64{},
+	}
 }
 
 func (g *group) join(changes ...func(*coordinator.Options)) *member {
 	return g.joinThrough(nil, changes...)
 }
 
-func (g *group) joinThrough(intercept func(*http.Request) (*http.Response, error), changes ...func(*coordinator.Options)) *member {
+func (g *group) joinThrough(
+	intercept func(*http.Request) (*http.Response, error), changes ...func(*coordinator.Options),
+) *member {
 	m := &member{net: newNetwork(g.t, "on"), registry: prometheus.NewRegistry(), result: make(chan error, 1)}
 	m.net.setIntercept(intercept)
 	options := coordinator.Options{Namespace: g.namespace, Group: "g", Timings: quick, Metrics: m.registry}
 	for _, change := range changes {
 		change(&options)
 	}
-	m.Coordinator = Must(coordinator.New(Must(kubernetes.NewForConfig(m.net.config()))(g.t).CoordinationV1(), options))(g.t)
+	m.Coordinator = Must(coordinator.New(Must(kubernetes.NewForConfig(m.net.config()))(g.t).CoordinationV1(),
+		options))(g.t)
 	for i := range uint64(8) {
 		background(g.t, func(ctx context.Context) {
 			for ; ctx.Err() == nil; time.Sleep(5 * time.Millisecond) {
@@ -151,10 +164,13 @@ func TestLoadEvensOutAndThenOnlyRenewalsAreWritten(t *testing.T) {
 	for i, m := range members {
 		calls := m.net.calls()[before[i]:]
 		if i == 0 { // The planner also writes its heartbeat.
-			calls = slices.DeleteFunc(calls, func(c call) bool { return c.method == http.MethodPut && strings.HasSuffix(c.path, ".bulletin") })
+			calls = slices.DeleteFunc(calls, func(c call) bool {
+				return c.method == http.MethodPut && strings.HasSuffix(c.path, ".bulletin")
+			})
 		}
 		for _, c := range calls {
-			if c.method != http.MethodPut || c.path != calls[0].path || strings.HasSuffix(c.path, ".plan") || c.status > http.StatusOK {
+			if c.method != http.MethodPut || c.path != calls[0].path || strings.HasSuffix(c.path, ".plan") ||
+				c.status > http.StatusOK {
 				t.Errorf("in a steady state: %v", c)
 			}
 		}
@@ -162,7 +178,8 @@ func TestLoadEvensOutAndThenOnlyRenewalsAreWritten(t *testing.T) {
 			t.Errorf("%d renewals, want at most %d", len(calls), most)
 		}
 		metrics := gather(t, m.registry)
-		if metrics.Sum("kubeshard_owned_ratio") != m.Owned().Fraction() || metrics.Sum("kubeshard_unowned_ratio") != 0 || metrics.Sum("kubeshard_handoff_seconds") == 0 {
+		if metrics.Sum("kubeshard_owned_ratio") != m.Owned().Fraction() || metrics.Sum("kubeshard_unowned_ratio") != 0 ||
+			metrics.Sum("kubeshard_handoff_seconds") == 0 {
 			t.Errorf("the metrics are %v", metrics)
 		}
 	}
@@ -215,7 +232,8 @@ func TestEachStepOfAHandoffWaitsForTheOneBefore(t *testing.T) {
 		t.Helper()
 		check := func() error {
 			if old.Owned().Fraction() != oldShare || fresh.Owned().Fraction() != freshShare || cache.ranges.Load() == nil {
-				return fmt.Errorf("%s: the old owner has %v and the new one %v", step, old.Owned().Fraction(), fresh.Owned().Fraction())
+				return fmt.Errorf("%s: the old owner has %v and the new one %v",
+					step, old.Owned().Fraction(), fresh.Owned().Fraction())
 			}
 			return nil
 		}
@@ -278,7 +296,8 @@ func TestCutOffReplicaStopsBeforeAnotherStarts(t *testing.T) {
 	later, laterDone, _ := other.Begin(t.Context(), point)
 	oldToken, _ := coordinator.Token(ctx)
 	newToken, _ := coordinator.Token(later)
-	if !errors.Is(context.Cause(ctx), coordinator.ErrLeaseLost) || newToken <= oldToken || !gapSeen || planner.Ready(nil) == nil {
+	if !errors.Is(context.Cause(ctx), coordinator.ErrLeaseLost) || newToken <= oldToken || !gapSeen ||
+		planner.Ready(nil) == nil {
 		t.Errorf("cause %v; tokens %d then %d; gap seen: %v", context.Cause(ctx), oldToken, newToken, gapSeen)
 	}
 	done()
@@ -289,9 +308,13 @@ func TestCutOffReplicaStopsBeforeAnotherStarts(t *testing.T) {
 
 func TestOptionsAreValidatedTogether(t *testing.T) {
 	_, err := coordinator.New(admin(t).CoordinationV1(), coordinator.Options{
-		Group: "Not.A.Label", Key: "junk", Timings: coordinator.Timings{RenewPeriod: 5 * time.Second, LeaseDuration: 11 * time.Second, DrainTimeout: -1},
+		Group: "Not.A.Label", Key: "junk", Timings: coordinator.Timings{
+			RenewPeriod: 5 * time.Second, LeaseDuration: 11 * time.Second, DrainTimeout: -1,
+		},
 	})
-	for _, want := range []string{"Namespace is", "Group is", "unknown key", "three times RenewPeriod", "1.2 times RenewDeadline", "negative"} {
+	for _, want := range []string{
+		"Namespace is", "Group is", "unknown key", "three times RenewPeriod", "1.2 times RenewDeadline", "negative",
+	} {
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q is not in: %v", want, err)
 		}

@@ -84,7 +84,9 @@ func TestLiveReplicasRecoverFromDamage(t *testing.T) {
 		g.patch(lease.Name, `{"metadata":{"annotations":{"note":"harmless"}}}`)
 	}
 	time.Sleep(3 * quick.RenewPeriod)
-	if kept := slices.DeleteFunc(g.list(), func(l coordinationv1.Lease) bool { return l.Annotations["note"] == "" }); len(kept) != 3 {
+	if kept := slices.DeleteFunc(g.list(), func(l coordinationv1.Lease) bool {
+		return l.Annotations["note"] == ""
+	}); len(kept) != 3 {
 		t.Errorf("a foreign annotation cost %d Leases", 3-len(kept))
 	}
 	Check(t, g.leases.DeleteCollection(t.Context(), metav1.DeleteOptions{}, metav1.ListOptions{}))
@@ -100,7 +102,8 @@ func TestReplicasThatDisagreeRefuseToJoin(t *testing.T) {
 		"and this one by object.metadata.uid":           byUID,
 		"this one by namespacedName(object) with fnv1a": func(o *coordinator.Options) { o.Hash = shard.FNV1a },
 	} {
-		if err := <-g.join(change).result; !errors.Is(err, coordinator.ErrIncompatible) || !strings.Contains(err.Error(), want) {
+		if err := <-g.join(change).result; !errors.Is(err, coordinator.ErrIncompatible) ||
+			!strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
@@ -111,7 +114,8 @@ func TestReplicasThatDisagreeRefuseToJoin(t *testing.T) {
 	second := g.join(byUID)
 	g.settle(second)
 	g.patch("g.plan", `{"metadata":{"annotations":{"kubeshard.io/format":"3"}}}`)
-	if err := <-g.join(byUID).result; !errors.Is(err, coordinator.ErrIncompatible) || !strings.Contains(err.Error(), "has format 3") {
+	if err := <-g.join(byUID).result; !errors.Is(err, coordinator.ErrIncompatible) ||
+		!strings.Contains(err.Error(), "has format 3") {
 		t.Errorf("with a newer plan: %v", err)
 	}
 }

@@ -39,7 +39,9 @@ func describeGet(ctx context.Context, c client.Reader, namespace, name string, o
 	return fmt.Sprint(apierrors.IsNotFound(err), valueOf(obj)), client.IgnoreNotFound(err)
 }
 
-func describeList(ctx context.Context, c client.Reader, list client.ObjectList, options ...client.ListOption) (string, error) {
+func describeList(
+	ctx context.Context, c client.Reader, list client.ObjectList, options ...client.ListOption,
+) (string, error) {
 	var items []string
 	err := errors.Join(c.List(ctx, list, options...), meta.EachListItem(list, func(obj runtime.Object) error {
 		items = append(items, obj.(client.Object).GetName()+"="+valueOf(obj.(client.Object)))
@@ -50,16 +52,19 @@ func describeList(ctx context.Context, c client.Reader, list client.ObjectList, 
 }
 
 // watchFor enqueues the ConfigMaps that the options select for an object of the example's type.
-func watchFor(example client.Object, selection func(client.Object) []client.ListOption) func(*sharded.Builder, client.Reader) {
+func watchFor(
+	example client.Object, selection func(client.Object) []client.ListOption,
+) func(*sharded.Builder, client.Reader) {
 	return func(b *sharded.Builder, parents client.Reader) {
-		b.Watches(example, handler.EnqueueRequestsFromMapFunc(func(ctx context.Context, obj client.Object) (requests []reconcile.Request) {
-			var list corev1.ConfigMapList
-			_ = parents.List(ctx, &list, selection(obj)...) // It fails only at shutdown.
-			for _, parent := range list.Items {
-				requests = append(requests, requestFor(parent.Namespace, parent.Name)...)
-			}
-			return requests
-		}))
+		b.Watches(example,
+			handler.EnqueueRequestsFromMapFunc(func(ctx context.Context, obj client.Object) (requests []reconcile.Request) {
+				var list corev1.ConfigMapList
+				_ = parents.List(ctx, &list, selection(obj)...) // It fails only at shutdown.
+				for _, parent := range list.Items {
+					requests = append(requests, requestFor(parent.Namespace, parent.Name)...)
+				}
+				return requests
+			}))
 	}
 }
 
@@ -76,7 +81,8 @@ var questions = []question{
 		return describeList(ctx, c, &corev1.SecretList{}, client.MatchingFields{"uid": string(p.UID)})
 	}, watchChildren},
 	{"children by name", func(ctx context.Context, c client.Reader, p *corev1.ConfigMap) (string, error) {
-		return describeList(ctx, c, &corev1.SecretList{}, client.InNamespace(p.Namespace), client.MatchingFields{"name": p.Name})
+		return describeList(ctx, c, &corev1.SecretList{}, client.InNamespace(p.Namespace),
+			client.MatchingFields{"name": p.Name})
 	}, watchChildren},
 	{"children by label", func(ctx context.Context, c client.Reader, p *corev1.ConfigMap) (string, error) {
 		return describeList(sharded.OwnChildren(ctx), c, &corev1.SecretList{}, client.MatchingLabels{"of": string(p.UID)})
@@ -121,8 +127,10 @@ func (p program) wire(ctx context.Context, n *node) error {
 	}
 	c, indexer := n.GetClient(), n.GetFieldIndexer()
 	return errors.Join(
-		indexer.IndexField(ctx, &corev1.Secret{}, "uid", byControllerUID), indexer.IndexField(ctx, &corev1.Secret{}, "name", byControllerName),
-		indexer.IndexField(ctx, &corev1.ConfigMap{}, "secret", data("secret")), indexer.IndexField(ctx, &corev1.ConfigMap{}, "peer", data("peer")),
+		indexer.IndexField(ctx, &corev1.Secret{}, "uid", byControllerUID), indexer.IndexField(ctx, &corev1.Secret{},
+			"name", byControllerName),
+		indexer.IndexField(ctx, &corev1.ConfigMap{}, "secret", data("secret")), indexer.IndexField(ctx, &corev1.ConfigMap{},
+			"peer", data("peer")),
 		n.control(func(ctx context.Context, request reconcile.Request) error {
 			var parent corev1.ConfigMap
 			if err := c.Get(ctx, request.NamespacedName, &parent); err != nil {
@@ -170,7 +178,11 @@ func (w editor) change() {
 	namespace := pick(w.rng, w.namespaces...)
 	name := func(prefix string) string { return fmt.Sprint(prefix, w.rng.IntN(6)) }
 	metadata := func(prefix string) metav1.ObjectMeta {
-		return metav1.ObjectMeta{Namespace: namespace, Name: name(prefix), Annotations: map[string]string{"value": fmt.Sprint(w.rng.IntN(1000))}}
+		return metav1.ObjectMeta{
+			Namespace:   namespace,
+			Name:        name(prefix),
+			Annotations: map[string]string{"value": fmt.Sprint(w.rng.IntN(1000))},
+		}
 	}
 	var obj client.Object = &corev1.ServiceAccount{ObjectMeta: metadata("a")}
 	switch w.rng.IntN(5) {
@@ -236,8 +248,10 @@ func TestRandomControllersEndAsOnAPlainManager(t *testing.T) {
 					truth := control.state(func(parent *corev1.ConfigMap) string {
 						return Must(p.answer(t.Context(), control.nodes[0].GetClient(), parent))(t)
 					})
-					if diff := cmp.Diff(truth, control.state(stored)) + cmp.Diff(truth, subject.state(stored)); diff != "" || len(truth) == 0 {
-						return fmt.Errorf("%d replicas, %+v, mapping in the shard: %v (-plain +sharded):\n%s", replicas, subject.options, p.mapInShard, diff)
+					if diff := cmp.Diff(truth, control.state(stored)) + cmp.Diff(truth, subject.state(stored)); diff != "" ||
+						len(truth) == 0 {
+						return fmt.Errorf("%d replicas, %+v, mapping in the shard: %v (-plain +sharded):\n%s",
+							replicas, subject.options, p.mapInShard, diff)
 					}
 					return nil
 				})

@@ -50,7 +50,9 @@ func TestEventsReachTheOwner(t *testing.T) {
 			b.WatchesRawSource(source.Kind[client.Object](n.GetCache(), &corev1.Secret{}, toParent("of-")))
 		}),
 		"an informer": build(func(n *node, b *sharded.Builder) {
-			b.WatchesRawSource(&source.Informer{Informer: Must(n.GetCache().GetInformer(t.Context(), &corev1.Secret{}))(t), Handler: toParent("of-")})
+			b.WatchesRawSource(&source.Informer{
+				Informer: Must(n.GetCache().GetInformer(t.Context(), &corev1.Secret{}))(t), Handler: toParent("of-"),
+			})
 		}),
 		"the stock builder": func(n *node, r reconcile.Reconciler) error {
 			return ctrl.NewControllerManagedBy(n).For(&corev1.ConfigMap{}).Watches(&corev1.Secret{}, toParent("of-")).Complete(r)
@@ -66,7 +68,8 @@ func TestEventsReachTheOwner(t *testing.T) {
 					middle := controlledBy(parent, &corev1.ServiceAccount{ObjectMeta: s.meta("middle-" + parent.Name)})
 					s.create(middle)
 					secret := controlledBy(middle, &corev1.Secret{ObjectMeta: s.meta("of-" + parent.Name)})
-					secret.OwnerReferences = append(secret.OwnerReferences, metav1.OwnerReference{APIVersion: "v1", Kind: "ConfigMap", Name: parent.Name, UID: parent.UID})
+					secret.OwnerReferences = append(secret.OwnerReferences,
+						metav1.OwnerReference{APIVersion: "v1", Kind: "ConfigMap", Name: parent.Name, UID: parent.UID})
 					s.create(secret)
 					secrets = append(secrets, secret)
 				}
@@ -101,17 +104,20 @@ func TestChildWithAControllerOfItsOwn(t *testing.T) {
 				n.control(func(ctx context.Context, request reconcile.Request) error {
 					var parent corev1.ConfigMap
 					var children corev1.SecretList
-					err := errors.Join(c.Get(ctx, request.NamespacedName, &parent), c.List(ctx, &children, client.InNamespace(s.namespace), client.MatchingFields{"owner": request.Name}))
+					err := errors.Join(c.Get(ctx, request.NamespacedName, &parent),
+						c.List(ctx, &children, client.InNamespace(s.namespace), client.MatchingFields{"owner": request.Name}))
 					if err != nil || len(children.Items) > 0 {
 						return err
 					}
 					created.add(request.Name)
-					return c.Create(ctx, controlledBy(&parent, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: s.namespace, GenerateName: "child-"}}))
+					return c.Create(ctx, controlledBy(&parent,
+						&corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: s.namespace, GenerateName: "child-"}}))
 				}, ownsSecrets),
-				sharded.NewControllerManagedBy(n).For(&corev1.Secret{}).Complete(reconcilerOf(func(_ context.Context, request reconcile.Request) error {
-					reconciled.add(request.Name)
-					return nil
-				})))
+				sharded.NewControllerManagedBy(n).For(&corev1.Secret{}).
+					Complete(reconcilerOf(func(_ context.Context, request reconcile.Request) error {
+						reconciled.add(request.Name)
+						return nil
+					})))
 		}
 		s.createParents("p")
 		s.throughScaling(func(round int) {
@@ -135,7 +141,8 @@ func TestRequestForAnAbsentObjectIsServed(t *testing.T) {
 		}
 		s.wire = func(n *node) error {
 			return n.control(func(ctx context.Context, request reconcile.Request) error {
-				if err := n.GetClient().Get(ctx, request.NamespacedName, &corev1.ConfigMap{}); client.IgnoreNotFound(err) != nil || err == nil {
+				if err := n.GetClient().Get(ctx, request.NamespacedName, &corev1.ConfigMap{}); client.IgnoreNotFound(err) != nil ||
+					err == nil {
 					return err
 				}
 				made.add(request.Name)
@@ -176,7 +183,8 @@ func TestRequestsFromOneReplicasChannelAreForwarded(t *testing.T) {
 			seen.await(s, parents, fmt.Sprint("state=", round+1))
 		})
 		Eventually(s, func() error {
-			leases := Must(admin(s.T).CoordinationV1().Leases(s.namespace).List(s.Context(), metav1.ListOptions{LabelSelector: "kubeshard.io/requests"}))(s)
+			leases := Must(admin(s.T).CoordinationV1().Leases(s.namespace).List(s.Context(),
+				metav1.ListOptions{LabelSelector: "kubeshard.io/requests"}))(s)
 			return expect("Leases with requests", len(leases.Items), 0)
 		})
 	}, shard.NamespacedName, shard.UID)

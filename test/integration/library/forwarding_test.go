@@ -147,7 +147,8 @@ func TestRequestThatIsCollectedDuringAHandoffIsPassedOn(t *testing.T) {
 	for i := range parents {
 		name := fmt.Sprint("gone", i)
 		point, _ := locator.PointOfName(s.namespace, name)
-		letters = append(letters, fmt.Sprintf(`{"queue":"configmaps/configmap","namespace":%q,"name":%q,"point":"%d"}`, s.namespace, name, point))
+		letters = append(letters, fmt.Sprintf(`{"queue":"configmaps/configmap","namespace":%q,"name":%q,"point":"%d"}`,
+			s.namespace, name, point))
 	}
 	lease := &coordinationv1.Lease{ObjectMeta: s.meta("g.requests-x")}
 	lease.Labels = map[string]string{"kubeshard.io/requests": "g"}

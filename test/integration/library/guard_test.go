@@ -42,7 +42,8 @@ type tenantRequest struct {
 func newGuarded(mgr manager.Manager, r reconcile.Reconciler) error {
 	var options controller.Options
 	var err error
-	options.Reconciler, err = sharded.Guard(mgr, r, &options, sharded.GuardOptions[reconcile.Request]{For: &corev1.ConfigMap{}})
+	options.Reconciler, err = sharded.Guard(mgr, r, &options,
+		sharded.GuardOptions[reconcile.Request]{For: &corev1.ConfigMap{}})
 	if err != nil {
 		return err
 	}
@@ -50,17 +51,21 @@ func newGuarded(mgr manager.Manager, r reconcile.Reconciler) error {
 	if err != nil {
 		return err
 	}
-	return c.Watch(source.Kind[client.Object](mgr.GetCache(), &corev1.ConfigMap{}, sharded.WithinShard(&handler.EnqueueRequestForObject{})))
+	return c.Watch(source.Kind[client.Object](mgr.GetCache(), &corev1.ConfigMap{},
+		sharded.WithinShard(&handler.EnqueueRequestForObject{})))
 }
 
 func newTypedGuarded(mgr manager.Manager, r reconcile.Reconciler) error {
 	var options controller.TypedOptions[tenantRequest]
 	requestFor := func(name types.NamespacedName) tenantRequest { return tenantRequest{name, "only"} }
-	typed, err := sharded.Guard(mgr, reconcile.TypedFunc[tenantRequest](func(ctx context.Context, request tenantRequest) (reconcile.Result, error) {
-		return r.Reconcile(ctx, reconcile.Request{NamespacedName: request.NamespacedName})
-	}), &options, sharded.GuardOptions[tenantRequest]{
-		For: &corev1.ConfigMap{}, RequestFor: requestFor, NameOf: func(request tenantRequest) types.NamespacedName { return request.NamespacedName },
-	})
+	typed, err := sharded.Guard(mgr,
+		reconcile.TypedFunc[tenantRequest](func(ctx context.Context, request tenantRequest) (reconcile.Result, error) {
+			return r.Reconcile(ctx, reconcile.Request{NamespacedName: request.NamespacedName})
+		}), &options, sharded.GuardOptions[tenantRequest]{
+			For: &corev1.ConfigMap{}, RequestFor: requestFor, NameOf: func(request tenantRequest) types.NamespacedName {
+				return request.NamespacedName
+			},
+		})
 	if err != nil {
 		return err
 	}
@@ -142,11 +147,15 @@ func TestDroppedRequestIsNoReconcile(t *testing.T) {
 	})
 }
 
-// startSampleController is a controller on client-go alone. The block for a scene that is not plain is all that sharding adds.
-func startSampleController(s *scene, key shard.Key, handle func(context.Context, toolscache.ObjectName, toolscache.Store) error) (*coordinator.Coordinator, func()) {
+// startSampleController is a controller on client-go alone. The block for a scene that is not plain is all
+// that sharding adds.
+func startSampleController(
+	s *scene, key shard.Key, handle func(context.Context, toolscache.ObjectName, toolscache.Store) error,
+) (*coordinator.Coordinator, func()) {
 	clients := Must(kubernetes.NewForConfig(server(s.T, "on").Config()))(s)
 	factory := informers.NewSharedInformerFactoryWithOptions(clients, 0, informers.WithNamespace(s.namespace))
-	queue := workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[toolscache.ObjectName](50*time.Millisecond, 100*time.Millisecond))
+	queue := workqueue.NewTypedRateLimitingQueue(
+		workqueue.NewTypedItemExponentialFailureRateLimiter[toolscache.ObjectName](50*time.Millisecond, 100*time.Millisecond))
 	run := func(ctx context.Context) error { <-ctx.Done(); return nil }
 	var group *coordinator.Coordinator
 	if !s.plain {
@@ -159,7 +168,9 @@ func startSampleController(s *scene, key shard.Key, handle func(context.Context,
 	}
 	objects := factory.Core().V1().ConfigMaps().Informer()
 	enqueue := func(obj any) { queue.Add(Must(toolscache.DeletionHandlingObjectToName(obj))(s)) }
-	Must(objects.AddEventHandler(toolscache.ResourceEventHandlerFuncs{AddFunc: enqueue, DeleteFunc: enqueue, UpdateFunc: func(_, obj any) { enqueue(obj) }}))(s)
+	Must(objects.AddEventHandler(toolscache.ResourceEventHandlerFuncs{
+		AddFunc: enqueue, DeleteFunc: enqueue, UpdateFunc: func(_, obj any) { enqueue(obj) },
+	}))(s)
 	return group, background(s.T, func(ctx context.Context) {
 		working, stop := context.WithCancel(context.WithoutCancel(ctx))
 		factory.Start(working.Done())
@@ -191,18 +202,19 @@ func TestClientGoWorkQueueCanBeGuarded(t *testing.T) {
 		scale := func(replicas int) {
 			for len(stops) < replicas && (!s.plain || len(stops) == 0) {
 				id := fmt.Sprint("by=", len(stops))
-				group, stop := startSampleController(s, s.options.Key, func(_ context.Context, name toolscache.ObjectName, store toolscache.Store) error {
-					switch obj, exists, _ := store.GetByKey(name.String()); {
-					case exists:
-						seen.add(name.Name, "round="+valueOf(obj.(client.Object))+";", id)
-					case flags.change(0, "can clean") == 0:
-						seen.add(name.Name, "failed")
-						return errors.New("not yet")
-					default:
-						seen.add(name.Name, "cleaned")
-					}
-					return nil
-				})
+				group, stop := startSampleController(s, s.options.Key,
+					func(_ context.Context, name toolscache.ObjectName, store toolscache.Store) error {
+						switch obj, exists, _ := store.GetByKey(name.String()); {
+						case exists:
+							seen.add(name.Name, "round="+valueOf(obj.(client.Object))+";", id)
+						case flags.change(0, "can clean") == 0:
+							seen.add(name.Name, "failed")
+							return errors.New("not yet")
+						default:
+							seen.add(name.Name, "cleaned")
+						}
+						return nil
+					})
 				groups, stops = append(groups, group), append(stops, stop)
 			}
 			for ; len(stops) > replicas; groups, stops = groups[1:], stops[1:] {

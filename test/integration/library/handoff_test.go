@@ -95,7 +95,8 @@ func TestWholeCachesAreCaughtUpAtAHandoff(t *testing.T) {
 							return nil
 						}
 						seen.add(request.Name, "created")
-						return c.Create(ctx, controlledBy(&parent, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: s.namespace, GenerateName: "c-", Labels: label}}))
+						return c.Create(ctx, controlledBy(&parent,
+							&corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: s.namespace, GenerateName: "c-", Labels: label}}))
 					}, ownsSecrets)
 				}
 				s.scale(2)
@@ -131,7 +132,10 @@ func TestGainedObjectsWaitBehindRealChanges(t *testing.T) {
 		var seen tally
 		proceed := make(chan struct{})
 		s.wire = func(n *node) error {
-			noteCreation := predicate.NewPredicateFuncs(func(obj client.Object) bool { seen.add(obj.GetName(), "queued"); return true })
+			noteCreation := predicate.NewPredicateFuncs(func(obj client.Object) bool {
+				seen.add(obj.GetName(), "queued")
+				return true
+			})
 			return n.control(func(_ context.Context, request reconcile.Request) error {
 				if number := count.Add(1); request.Name == "new" {
 					place.Store(number)
@@ -163,7 +167,10 @@ func TestDeletionSurvivesAHandoff(t *testing.T) {
 				var possible atomic.Bool
 				s.wire = func(n *node) error {
 					return sharded.NewControllerManagedBy(n).For(&corev1.ConfigMap{}).
-						WithOptions(controller.Options{RateLimiter: workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](100*time.Millisecond, 200*time.Millisecond)}).
+						WithOptions(controller.Options{
+							RateLimiter: workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](100*time.Millisecond,
+								200*time.Millisecond),
+						}).
 						Complete(reconcile.Func(func(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 							switch err := n.GetClient().Get(ctx, request.NamespacedName, &corev1.ConfigMap{}); {
 							case !apierrors.IsNotFound(err):
@@ -219,14 +226,19 @@ func TestPredicatesThatFilterObjectsApplyToGainedOnes(t *testing.T) {
 		s.createParents("theirs")
 		s.wire = func(n *node) error {
 			record := func(who string) reconcile.Reconciler {
-				return reconcilerOf(func(_ context.Context, request reconcile.Request) error { seen.add(who, request.Name); return nil })
+				return reconcilerOf(func(_ context.Context, request reconcile.Request) error {
+					seen.add(who, request.Name)
+					return nil
+				})
 			}
 			mine := predicate.NewPredicateFuncs(func(obj client.Object) bool { return strings.HasPrefix(obj.GetName(), "mine") })
 			changesOnly := predicate.Funcs{CreateFunc: func(event.CreateEvent) bool { return false }}
 			return errors.Join(
 				sharded.NewControllerManagedBy(n).For(&corev1.ConfigMap{}, builder.WithPredicates(mine)).Complete(record("for")),
-				sharded.NewControllerManagedBy(n).For(&corev1.ConfigMap{}, builder.OnlyMetadata).WithEventFilter(mine).Named("filter").Complete(record("filter")),
-				sharded.NewControllerManagedBy(n).For(&corev1.ConfigMap{}).WithEventFilter(changesOnly).Named("changes").Complete(record("changes")))
+				sharded.NewControllerManagedBy(n).For(&corev1.ConfigMap{}, builder.OnlyMetadata).WithEventFilter(mine).
+					Named("filter").Complete(record("filter")),
+				sharded.NewControllerManagedBy(n).For(&corev1.ConfigMap{}).WithEventFilter(changesOnly).Named("changes").
+					Complete(record("changes")))
 		}
 		s.throughScaling(func(int) { seen.await(s, 2*parents, "f", " mine") })
 		seen.await(s, 0, "f", " theirs")

@@ -51,7 +51,8 @@ func awaitResult(t *testing.T, result <-chan error) error {
 
 // status is what `kubectl shard status` shows of the group in a namespace.
 func status(t *testing.T, namespace string) groupstatus.Group {
-	list := Must(admin(t).CoordinationV1().Leases(namespace).List(t.Context(), metav1.ListOptions{LabelSelector: "kubeshard.io/group"}))(t)
+	list := Must(admin(t).CoordinationV1().Leases(namespace).List(t.Context(),
+		metav1.ListOptions{LabelSelector: "kubeshard.io/group"}))(t)
 	return append(groupstatus.Describe(list.Items, time.Now()), groupstatus.Group{})[0]
 }
 
@@ -88,7 +89,9 @@ func TestOnlyReplicaThatMayNotListExits(t *testing.T) {
 
 func TestReplicaThatCannotStartTakesNothing(t *testing.T) {
 	t.Parallel()
-	for resource, reason := range map[string]string{"configmaps": "failed to list configmaps", "serviceaccounts": "has not started"} {
+	for resource, reason := range map[string]string{
+		"configmaps": "failed to list configmaps", "serviceaccounts": "has not started",
+	} {
 		t.Run(resource, func(t *testing.T) {
 			t.Parallel()
 			s := newScene(t, false)
@@ -97,7 +100,9 @@ func TestReplicaThatCannotStartTakesNothing(t *testing.T) {
 				if n.id == 3 {
 					n.net.setIntercept(refuse("/" + resource))
 				}
-				return n.control(noteNames(&seen), func(b *sharded.Builder) { b.Watches(&corev1.ServiceAccount{}, handler.Funcs{}) })
+				return n.control(noteNames(&seen), func(b *sharded.Builder) {
+					b.Watches(&corev1.ServiceAccount{}, handler.Funcs{})
+				})
 			}
 			s.scale(2)
 			sick, _ := s.startFallible()
@@ -143,7 +148,8 @@ func TestRangeThatIsClaimedAndIdleIsShownAndGoesElsewhere(t *testing.T) {
 	g.settle(healthy)
 	g.join(func(o *coordinator.Options) { o.Cache = &stuckCache{} })
 	Eventually(t, func() error {
-		return errors.Join(expect("the metric", gather(t, healthy.registry).Sum("kubeshard_unowned_ratio"), 0.5), expect("the gap", status(t, g.namespace).Gaps.Share, 0.5))
+		return errors.Join(expect("the metric", gather(t, healthy.registry).Sum("kubeshard_unowned_ratio"), 0.5),
+			expect("the gap", status(t, g.namespace).Gaps.Share, 0.5))
 	})
 	Eventually(t, func() error { return expect("the healthy replica's share", healthy.Owned().Fraction(), 1) })
 }
@@ -176,7 +182,8 @@ func TestRollingUpdateAddsAController(t *testing.T) {
 
 	controllers(&corev1.ServiceAccount{})
 	_, result := s.startFallible()
-	if err := awaitResult(t, result); !errors.Is(err, coordinator.ErrIncompatible) || !strings.Contains(err.Error(), "they do not work on serviceaccounts") {
+	if err := awaitResult(t, result); !errors.Is(err, coordinator.ErrIncompatible) ||
+		!strings.Contains(err.Error(), "they do not work on serviceaccounts") {
 		t.Errorf("Start returned %v", err)
 	}
 }

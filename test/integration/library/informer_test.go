@@ -45,7 +45,8 @@ func configMapConfig(client kubernetes.Interface, namespace string, key shard.Ke
 func namesIn(t *testing.T, namespace string, key shard.Key, ranges shard.Set, labelSelector string) (names []string) {
 	t.Helper()
 	text := Must(shard.Selector{Key: key, Ranges: ranges}.Text())(t)
-	for _, item := range Must(admin(t).CoreV1().ConfigMaps(namespace).List(t.Context(), metav1.ListOptions{ShardSelector: text, LabelSelector: labelSelector}))(t).Items {
+	for _, item := range Must(admin(t).CoreV1().ConfigMaps(namespace).
+		List(t.Context(), metav1.ListOptions{ShardSelector: text, LabelSelector: labelSelector}))(t).Items {
 		names = append(names, namespace+"/"+item.Name)
 	}
 	return names
@@ -77,18 +78,23 @@ func TestEveryKindOfInformerOnEveryServer(t *testing.T) {
 				featuretesting.SetFeatureDuringTest(t, clientfeatures.WatchListClient, watchList)
 				net, registry, stop := newNetwork(t, tc.server), prometheus.NewRegistry(), t.Context().Done()
 				client := Must(kubernetes.NewForConfig(net.config()))(t)
-				dynamicClient, metadataClient := Must(dynamic.NewForConfig(net.config()))(t), Must(metadata.NewForConfig(net.config()))(t)
+				dynamicClient, metadataClient := Must(dynamic.NewForConfig(net.config()))(t),
+					Must(metadata.NewForConfig(net.config()))(t)
 				s := informer.NewShard(client.Discovery(), halves[0], informer.Options{Metrics: registry})
 				config := configMapConfig(client, namespace, tc.key)
-				config.TweakListOptions = func(o *metav1.ListOptions) { o.LabelSelector, o.FieldSelector = "parity=0", "metadata.name!=absent" }
+				config.TweakListOptions = func(o *metav1.ListOptions) {
+					o.LabelSelector, o.FieldSelector = "parity=0", "metadata.name!=absent"
+				}
 
 				typed := informers.NewSharedInformerFactory(client, 0)
 				Must(informer.Register(s, typed, config))(t)
 				whole := typed.Core().V1().Namespaces().Lister()
 				config.Source = informer.From(dynamicClient.Resource(configMaps).Namespace(namespace))
-				dynamicFactory := Must(informer.Overlay(s, dynamicinformer.NewDynamicSharedInformerFactory(dynamicClient, 0), 0, config))(t)
+				dynamicFactory := Must(informer.Overlay(s,
+					dynamicinformer.NewDynamicSharedInformerFactory(dynamicClient, 0), 0, config))(t)
 				config.Source = informer.From(metadataClient.Resource(configMaps).Namespace(namespace))
-				metadataFactory := Must(informer.Overlay(s, metadatainformer.NewSharedInformerFactory(metadataClient, 0), 0, config))(t)
+				metadataFactory := Must(informer.Overlay(s,
+					metadatainformer.NewSharedInformerFactory(metadataClient, 0), 0, config))(t)
 				wholeMetadata := metadataFactory.ForResource(corev1.SchemeGroupVersion.WithResource("namespaces")).Lister()
 				for _, factory := range []interface {
 					Start(<-chan struct{})
@@ -106,14 +112,16 @@ func TestEveryKindOfInformerOnEveryServer(t *testing.T) {
 					want := namesIn(t, namespace, tc.key, ranges, "parity=0")
 					expectKeys(t, dynamicFactory.ForResource(configMaps).Informer().GetStore(), want)
 					expectKeys(t, metadataFactory.ForResource(configMaps).Informer().GetStore(), want)
-					if listed := Must(typed.Core().V1().ConfigMaps().Lister().ConfigMaps(namespace).List(labels.Everything()))(t); len(listed) != len(want) {
+					if listed := Must(typed.Core().V1().ConfigMaps().Lister().ConfigMaps(namespace).
+						List(labels.Everything()))(t); len(listed) != len(want) {
 						t.Errorf("the lister has %d objects, want %d", len(listed), len(want))
 					}
 					if !ranges.Equal(halves[0]) {
 						continue
 					}
 					for _, mode := range tc.modes {
-						if got := gather(t, registry).Sum("kubeshard_informers", "mode="+mode); int(got) != strings.Count(strings.Join(tc.modes[:], " "), mode) {
+						if got := gather(t, registry).
+							Sum("kubeshard_informers", "mode="+mode); int(got) != strings.Count(strings.Join(tc.modes[:], " "), mode) {
 							t.Errorf("%v informers are in the mode %s, want %v", got, mode, tc.modes)
 						}
 					}
@@ -137,7 +145,8 @@ func TestCustomResourceOnEveryServer(t *testing.T) {
 			config, total := newNetwork(t, name).config(), 0
 			for _, half := range halves {
 				registry := prometheus.NewRegistry()
-				s := informer.NewShard(Must(kubernetes.NewForConfig(config))(t).Discovery(), half, informer.Options{Metrics: registry})
+				s := informer.NewShard(Must(kubernetes.NewForConfig(config))(t).Discovery(), half,
+					informer.Options{Metrics: registry})
 				source := informer.From(Must(dynamic.NewForConfig(config))(t).Resource(bundles.Resource).Namespace(namespace))
 				i := Must(informer.New(s, informer.Config{Resource: bundles.Resource, Source: source, Key: shard.UID}, 0, nil))(t)
 				background(t, i.RunWithContext)
@@ -163,7 +172,8 @@ func TestEmptyShardsSync(t *testing.T) {
 	client, namespace := admin(t), newNamespace(t, 1)
 	total := 0
 	for _, ranges := range append(shard.All().Split(4), shard.None()) {
-		i := Must(informer.New(informer.NewShard(client.Discovery(), ranges, informer.Options{}), configMapConfig(client, namespace, shard.UID), 0, nil))(t)
+		i := Must(informer.New(informer.NewShard(client.Discovery(), ranges, informer.Options{}),
+			configMapConfig(client, namespace, shard.UID), 0, nil))(t)
 		background(t, i.RunWithContext)
 		cache.WaitForCacheSync(t.Context().Done(), i.HasSynced)
 		total += len(i.GetStore().List())
@@ -201,7 +211,8 @@ func TestWatchResumesFromTheList(t *testing.T) {
 	expectKeys(t, i.GetStore(), want)
 	lists := slices.DeleteFunc(net.calls(), func(c call) bool { return !c.isList() })
 	if len(seen.of("add")) != len(want)+1 || len(seen.of("update")) != 0 || len(lists) != 3 {
-		t.Errorf("%d adds and %d updates of %d objects, from %d pages", len(seen.of("add")), len(seen.of("update")), len(want)+1, len(lists))
+		t.Errorf("%d adds and %d updates of %d objects, from %d pages",
+			len(seen.of("add")), len(seen.of("update")), len(want)+1, len(lists))
 	}
 	if log := logger.GetSink().(ktesting.Underlier).GetBuffer().String(); strings.Count(log, `mode="local"`) != 1 {
 		t.Errorf("the mode is not logged once:\n%s", log)
@@ -245,15 +256,18 @@ func TestDeleteCollectionStaysInTheShard(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			client, namespace := Must(kubernetes.NewForConfig(newNetwork(t, name).config()))(t), newNamespace(t, 20)
 			doomed, kept := namesIn(t, namespace, shard.UID, halves[0], ""), namesIn(t, namespace, shard.UID, halves[1], "")
-			s, objects := informer.NewShard(client.Discovery(), halves[0], informer.Options{}), client.CoreV1().ConfigMaps(namespace)
+			s, objects := informer.NewShard(client.Discovery(), halves[0],
+				informer.Options{}), client.CoreV1().ConfigMaps(namespace)
 			var once sync.Once
-			deleted := Must(informer.DeleteCollection(t.Context(), s, configMapConfig(client, namespace, shard.UID), metav1.DeleteOptions{},
+			deleted := Must(informer.DeleteCollection(t.Context(), s, configMapConfig(client, namespace, shard.UID),
+				metav1.DeleteOptions{},
 				func(ctx context.Context, _, name string, options metav1.DeleteOptions) error {
 					// The first object is replaced, just before its deletion, by one of the other shard.
 					once.Do(func() {
 						for !slices.Contains(namesIn(t, namespace, shard.UID, halves[1], ""), namespace+"/"+name) {
 							Check(t, objects.Delete(ctx, name, metav1.DeleteOptions{}))
-							Must(objects.Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{}))(t)
+							Must(objects.Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name}},
+								metav1.CreateOptions{}))(t)
 						}
 					})
 					return objects.Delete(ctx, name, options)
@@ -292,7 +306,9 @@ func TestStaleListDoesNotReviveAnEvictedObject(t *testing.T) {
 	}
 	Must(objects.Create(t.Context(), inTeam("team-2"), metav1.CreateOptions{}))(t)
 	s := informer.NewShard(client.Discovery(), halves[1], informer.Options{})
-	i := Must(informer.New(s, informer.Config{Resource: configMaps, Source: informer.From(objects), Key: shard.Label("team")}, 0, nil))(t)
+	i := Must(informer.New(s, informer.Config{
+		Resource: configMaps, Source: informer.From(objects), Key: shard.Label("team"),
+	}, 0, nil))(t)
 	background(t, i.RunWithContext)
 	Check(t, s.WaitForSync(t.Context(), halves[1]))
 

@@ -77,7 +77,8 @@ func admin(t *testing.T) *kubernetes.Clientset {
 func newNamespace(t *testing.T, n int) string {
 	t.Helper()
 	name, client := fmt.Sprint("test-", names.Add(1)), admin(t)
-	Must(client.CoreV1().Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{}))(t)
+	Must(client.CoreV1().Namespaces().Create(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}},
+		metav1.CreateOptions{}))(t)
 	for i := range n {
 		Must(client.CoreV1().ConfigMaps(name).Create(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{
 			Name: fmt.Sprint("c", i), Labels: map[string]string{"parity": fmt.Sprint(i % 2)},
@@ -134,7 +135,8 @@ func (b balancer) RoundTrip(req *http.Request) (resp *http.Response, err error) 
 	req = req.Clone(ctx)
 	b.mu.Lock()
 	i := len(b.requests)
-	b.requests, b.open = append(b.requests, call{method: req.Method, path: req.URL.Path, query: req.URL.Query(), ctx: ctx}), append(b.open, cancel)
+	b.requests, b.open = append(b.requests,
+		call{method: req.Method, path: req.URL.Path, query: req.URL.Query(), ctx: ctx}), append(b.open, cancel)
 	intercept := b.intercept
 	b.mu.Unlock()
 	req.URL.Host = b.servers[(i+i/5)%len(b.servers)].Address() // in no step with a client's own cycle
@@ -262,12 +264,18 @@ func (n *network) watching(selector string) (count int) {
 }
 
 func leaseIn(t *testing.T, req *http.Request) *coordinationv1.Lease {
-	return Must(runtime.Decode(scheme.Codecs.UniversalDeserializer(), Must(io.ReadAll(req.Body))(t)))(t).(*coordinationv1.Lease)
+	return Must(runtime.Decode(scheme.Codecs.UniversalDeserializer(),
+		Must(io.ReadAll(req.Body))(t)))(t).(*coordinationv1.Lease)
 }
 
 func failure(code int, reason metav1.StatusReason) *http.Response {
-	body := fmt.Sprintf(`{"kind":"Status","apiVersion":"v1","status":"Failure","reason":%[1]q,"message":%[1]q,"code":%[2]d}`, reason, code)
-	return &http.Response{StatusCode: code, Header: http.Header{"Content-Type": {"application/json"}}, Body: io.NopCloser(bytes.NewBufferString(body))}
+	body := fmt.Sprintf(
+		`{"kind":"Status","apiVersion":"v1","status":"Failure","reason":%[1]q,"message":%[1]q,"code":%[2]d}`, reason, code)
+	return &http.Response{
+		StatusCode: code,
+		Header:     http.Header{"Content-Type": {"application/json"}},
+		Body:       io.NopCloser(bytes.NewBufferString(body)),
+	}
 }
 
 func expired() *http.Response { return failure(http.StatusGone, metav1.StatusReasonExpired) }

@@ -53,7 +53,9 @@ func record(t *testing.T, i *informer.Informer) *recorder {
 	}
 	Must(i.AddEventHandler(informer.HandlerFuncs{
 		ResourceEventHandlerFuncs: cache.ResourceEventHandlerFuncs{
-			AddFunc: func(obj any) { note("add", obj) }, UpdateFunc: func(_, obj any) { note("update", obj) }, DeleteFunc: func(obj any) { note("delete", obj) },
+			AddFunc: func(obj any) {
+				note("add", obj)
+			}, UpdateFunc: func(_, obj any) { note("update", obj) }, DeleteFunc: func(obj any) { note("delete", obj) },
 		},
 		EvictFunc: func(obj runtime.Object) { note("evict", obj) },
 	}))(t)
@@ -97,7 +99,12 @@ func TestInformerAgreesWithAModel(t *testing.T) {
 			}
 			t.Run(servers+"/"+string(key), func(t *testing.T) {
 				t.Logf("seed %d", *Seed)
-				w := &world{t: t, rng: rand.New(rand.NewPCG(*Seed, uint64(len(servers)+len(key)))), writer: admin(t), ns: newNamespace(t, 0)}
+				w := &world{
+					t:      t,
+					rng:    rand.New(rand.NewPCG(*Seed, uint64(len(servers)+len(key)))),
+					writer: admin(t),
+					ns:     newNamespace(t, 0),
+				}
 				if servers == "restarts" {
 					w.net = &network{servers: []*controlplane.Server{Server(t, sharedCluster)}}
 					defer func() { w.net.servers[0].Kill() }()
@@ -114,7 +121,9 @@ func (w *world) run(key shard.Key, restarts bool) {
 	t, client := w.t, Must(kubernetes.NewForConfig(w.net.config()))(w.t)
 	// Connections are pooled, and etcd runs in this process.
 	others := []goleak.Option{goleak.IgnoreCurrent()}
-	for _, function := range []string{"golang.org/x/net/http2.(*clientConnReadLoop).run", "net/http.(*http2clientConnReadLoop).run"} {
+	for _, function := range []string{
+		"golang.org/x/net/http2.(*clientConnReadLoop).run", "net/http.(*http2clientConnReadLoop).run",
+	} {
 		others = append(others, goleak.IgnoreAnyFunction(function))
 	}
 	w.net.setIntercept(func(req *http.Request) (*http.Response, error) {
@@ -124,7 +133,8 @@ func (w *world) run(key shard.Key, restarts bool) {
 		time.Sleep(rand.N(8 * time.Millisecond)) // Writes and reshards then land in the middle of everything.
 		return nil, nil
 	})
-	w.objects, w.held, w.locator = map[string]*corev1.ConfigMap{}, map[string]*corev1.ConfigMap{}, Must(shard.NewLocator(key, ""))(t)
+	w.objects, w.held, w.locator = map[string]*corev1.ConfigMap{}, map[string]*corev1.ConfigMap{},
+		Must(shard.NewLocator(key, ""))(t)
 	w.shard = informer.NewShard(client.Discovery(), shard.None(), informer.Options{})
 	w.informer = Must(informer.New(w.shard, configMapConfig(client, w.ns, key), 0, nil))(t)
 	Check(t, w.informer.SetWatchErrorHandler(func(*cache.Reflector, error) {}))
@@ -134,7 +144,8 @@ func (w *world) run(key shard.Key, restarts bool) {
 		var restart func()
 		if restarts && i%6 == 1 {
 			restart = func() {
-				Check(t, w.net.servers[0].Restart(t.Context(), "--feature-gates=ShardedListAndWatch="+strconv.FormatBool(i%12 != 1)))
+				Check(t, w.net.servers[0].Restart(t.Context(),
+					"--feature-gates=ShardedListAndWatch="+strconv.FormatBool(i%12 != 1)))
 			}
 		}
 		w.epoch(i%3 == 2, restart)
@@ -143,7 +154,8 @@ func (w *world) run(key shard.Key, restarts bool) {
 	if !restarts {
 		goleak.VerifyNone(t, others...)
 	}
-	t.Logf("%d writes, %d notices, %d evictions, %d requests", len(w.changes), w.checked, len(w.seen.of("evict")), len(w.net.calls()))
+	t.Logf("%d writes, %d notices, %d evictions, %d requests",
+		len(w.changes), w.checked, len(w.seen.of("evict")), len(w.net.calls()))
 }
 
 func (w *world) point(obj *corev1.ConfigMap) uint64 { return Must(w.locator.Point(obj))(w.t) }
@@ -165,7 +177,10 @@ func (w *world) randomRanges() (ranges shard.Set) {
 func (w *world) write() {
 	client, name := w.writer.CoreV1().ConfigMaps(w.ns), fmt.Sprint("o", w.rng.IntN(30))
 	c := change{before: w.objects[name]}
-	next := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{"team": fmt.Sprint(w.rng.IntN(400))}}, Data: map[string]string{"n": fmt.Sprint(len(w.changes))}}
+	next := &corev1.ConfigMap{
+		ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{"team": fmt.Sprint(w.rng.IntN(400))}},
+		Data:       map[string]string{"n": fmt.Sprint(len(w.changes))},
+	}
 	switch action := w.rng.IntN(4); {
 	case c.before == nil:
 		c.after = Must(client.Create(w.t.Context(), next, metav1.CreateOptions{}))(w.t)
@@ -251,7 +266,8 @@ func (w *world) cameAndWent(obj *corev1.ConfigMap) bool {
 
 func (w *world) checkNotListed(kept shard.Set, calls []call) {
 	for _, c := range calls {
-		if text := c.query.Get("shardSelector"); c.isList() && text != "" && !Must(shard.Parse(text))(w.t).Ranges.Intersect(kept).IsEmpty() {
+		if text := c.query.Get("shardSelector"); c.isList() && text != "" &&
+			!Must(shard.Parse(text))(w.t).Ranges.Intersect(kept).IsEmpty() {
 			w.t.Fatalf("a kept range was listed again: %s", text)
 		}
 	}
@@ -321,7 +337,8 @@ func (w *world) checkNotice(n notice, ever, always shard.Set) {
 		fail("the object is outside the ranges")
 	case (n.kind == "add") != (previous == nil):
 		fail("out of order")
-	case n.kind == "update" && (previous.UID != n.obj.UID || Must(strconv.Atoi(previous.ResourceVersion))(w.t) >= Must(strconv.Atoi(n.obj.ResourceVersion))(w.t)):
+	case n.kind == "update" && (previous.UID != n.obj.UID ||
+		Must(strconv.Atoi(previous.ResourceVersion))(w.t) >= Must(strconv.Atoi(n.obj.ResourceVersion))(w.t)):
 		fail("it does not follow " + version(previous))
 	case n.kind == "evict" && w.in(always, n.obj):
 		fail("its range was never lost")

@@ -28,9 +28,11 @@ func (s *scene) installThings(conversion string) schema.GroupVersionKind {
 	const anything = `schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}`
 	kind := schema.GroupVersionKind{Group: s.namespace + ".kubeshard.io", Version: "v1", Kind: "Thing"}
 	crd := &unstructured.Unstructured{}
-	Check(s, yaml.Unmarshal(fmt.Appendf(nil, `{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {name: things.%[1]s},
+	Check(s, yaml.Unmarshal(fmt.Appendf(nil,
+		`{apiVersion: apiextensions.k8s.io/v1, kind: CustomResourceDefinition, metadata: {name: things.%[1]s},
 		spec: {group: %[1]s, scope: Namespaced, names: {kind: Thing, plural: things}, conversion: %[2]s,
-		versions: [{name: v1, served: true, storage: true, %[3]s}, {name: v2, served: true, storage: false, %[3]s}]}}`, kind.Group, conversion, anything), crd))
+		versions: [{name: v1, served: true, storage: true, %[3]s}, {name: v2, served: true, storage: false, %[3]s}]}}`,
+		kind.Group, conversion, anything), crd))
 	s.create(crd)
 	Eventually(s, func() error { return s.admin.Create(s.Context(), s.thing(kind, "first")) })
 	return kind
@@ -71,7 +73,9 @@ func convert(w http.ResponseWriter, r *http.Request) {
 	}
 	objects, _ := json.Marshal(review.Request.Objects)
 	w.Header().Set("Content-Type", "application/json")
-	fmt.Fprintf(w, `{"apiVersion":"apiextensions.k8s.io/v1","kind":"ConversionReview","response":{"uid":%q,"result":{"status":"Success"},"convertedObjects":%s}}`,
+	fmt.Fprintf(w,
+		`{"apiVersion":"apiextensions.k8s.io/v1","kind":"ConversionReview","response":{"uid":%q,`+
+			`"result":{"status":"Success"},"convertedObjects":%s}}`,
 		review.Request.UID, objects)
 }
 
@@ -93,8 +97,11 @@ func TestPodThatConvertsItsOwnTypeStarts(t *testing.T) {
 					}
 				}))
 				s.Cleanup(service.Close)
-				authority := base64.StdEncoding.EncodeToString(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: service.Certificate().Raw}))
-				kind := s.installThings(fmt.Sprintf(`{strategy: Webhook, webhook: {conversionReviewVersions: [v1], clientConfig: {url: %q, caBundle: %q}}}`, service.URL, authority))
+				authority := base64.StdEncoding.EncodeToString(
+					pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: service.Certificate().Raw}))
+				kind := s.installThings(fmt.Sprintf(
+					`{strategy: Webhook, webhook: {conversionReviewVersions: [v1], clientConfig: {url: %q, caBundle: %q}}}`,
+					service.URL, authority))
 				kind.Version = "v2"
 				s.options.For, s.options.Owns = []client.Object{s.thing(kind, "")}, nil
 				s.managerOptions.WebhookServer = idleWebhookServer{webhook.NewServer(webhook.Options{})}
@@ -105,7 +112,10 @@ func TestPodThatConvertsItsOwnTypeStarts(t *testing.T) {
 					}
 					Check(s, n.AddReadyzCheck("ping", healthz.Ping))
 					return sharded.NewControllerManagedBy(n).For(s.thing(kind, "")).
-						Complete(reconcilerOf(func(_ context.Context, request reconcile.Request) error { seen.add(request.Name); return nil }))
+						Complete(reconcilerOf(func(_ context.Context, request reconcile.Request) error {
+							seen.add(request.Name)
+							return nil
+						}))
 				}
 				s.start()
 				seen.await(s, 1, "first")

@@ -59,7 +59,8 @@ func TestOrphanIsAdoptedAndThenWatched(t *testing.T) {
 			return n.control(func(ctx context.Context, request reconcile.Request) error {
 				var parent corev1.ConfigMap
 				var child corev1.Secret
-				if err := errors.Join(n.GetClient().Get(ctx, request.NamespacedName, &parent), n.GetClient().Get(ctx, s.key("of-"+request.Name), &child)); err != nil {
+				if err := errors.Join(n.GetClient().Get(ctx, request.NamespacedName, &parent),
+					n.GetClient().Get(ctx, s.key("of-"+request.Name), &child)); err != nil {
 					return err
 				}
 				if !metav1.IsControlledBy(&child, &parent) {
@@ -90,7 +91,9 @@ func TestListIsNeverAPart(t *testing.T) {
 		var answers tally
 		for i := range parents {
 			for _, user := range []string{"a", "b"} {
-				s.create(&corev1.Secret{ObjectMeta: s.meta(fmt.Sprint(user, i)), StringData: map[string]string{"uses": fmt.Sprint("p", i)}})
+				s.create(&corev1.Secret{
+					ObjectMeta: s.meta(fmt.Sprint(user, i)), StringData: map[string]string{"uses": fmt.Sprint("p", i)},
+				})
 			}
 		}
 		used := s.createParents("p")
@@ -117,7 +120,8 @@ func TestListIsNeverAPart(t *testing.T) {
 		right, _ := answers.with("users=2")
 		answers.await(s, right)
 		for _, n := range s.nodes {
-			if _, lines := n.logs.with("Caching every object", `"type"="Secret"`, `"cause"="a List`, "OwnChildren"); !s.plain && lines != 1 {
+			if _, lines := n.logs.with("Caching every object", `"type"="Secret"`, `"cause"="a List`,
+				"OwnChildren"); !s.plain && lines != 1 {
 				s.Errorf("the fall back was logged %d times", lines)
 			}
 			if !s.plain && (n.fallbacks(s.T, "to=whole", "resource=secrets", "cause=list") != 1 || n.fallbacks(s.T) != 1) {
@@ -156,7 +160,8 @@ func TestReadsOutsideReconcileSeeEverything(t *testing.T) {
 }
 
 func byControllerName(obj client.Object) []string {
-	if owner := metav1.GetControllerOf(obj.(*corev1.Secret)); owner != nil && owner.APIVersion == "v1" && owner.Kind == "ConfigMap" {
+	if owner := metav1.GetControllerOf(obj.(*corev1.Secret)); owner != nil && owner.APIVersion == "v1" &&
+		owner.Kind == "ConfigMap" {
 		return []string{owner.Name}
 	}
 	return nil
@@ -177,7 +182,11 @@ func TestCommonReadsCostNothing(t *testing.T) {
 		for i, namespace := range slices.Repeat(s.addNamespaces(5), 5) {
 			parent := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: fmt.Sprint("p", i)}}
 			s.create(parent)
-			s.create(controlledBy(parent, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: "of-" + parent.Name, Labels: map[string]string{"of": parent.Name}}}))
+			s.create(controlledBy(parent, &corev1.Secret{
+				ObjectMeta: metav1.ObjectMeta{
+					Namespace: namespace, Name: "of-" + parent.Name, Labels: map[string]string{"of": parent.Name},
+				},
+			}))
 			all = append(all, parent)
 		}
 		read := func(ctx context.Context, c client.Client, request reconcile.Request) (string, error) {
@@ -199,7 +208,8 @@ func TestCommonReadsCostNothing(t *testing.T) {
 				c.List(ctx, &lists[0], client.MatchingFields{"uid": string(parent.UID)}),
 				c.List(byName, &lists[1], here, client.MatchingFields{"name": parent.Name}),
 				c.List(declared, &lists[2], here, client.MatchingLabels{"of": parent.Name}))
-			return fmt.Sprint("round=", valueOf(&parent), " ", absent != nil, len(lists[0].Items), len(lists[1].Items), len(lists[2].Items)), err
+			return fmt.Sprint("round=", valueOf(&parent), " ", absent != nil, len(lists[0].Items), len(lists[1].Items),
+				len(lists[2].Items)), err
 		}
 		s.wire = func(n *node) error {
 			return errors.Join(
@@ -252,17 +262,20 @@ func TestFallbacksCanBeRefused(t *testing.T) {
 		s.scale(2)
 		n, failures := s.nodes[1], 0
 		for i := range parents {
-			if err := n.GetClient().Get(t.Context(), s.key(fmt.Sprint("p", i)), &corev1.ConfigMap{}); errors.Is(err, sharded.ErrFallback) {
+			if err := n.GetClient().Get(t.Context(), s.key(fmt.Sprint("p", i)), &corev1.ConfigMap{}); errors.Is(err,
+				sharded.ErrFallback) {
 				failures++
 			} else {
 				Check(t, err)
 			}
 		}
 		_, logged := n.logs.with("Reading from the API server", `"type"="ConfigMap"`)
-		if live := n.fallbacks(t, "to=live"); getWorks != (failures == 0) || getWorks != (live > 1) || getWorks != (logged == 1) {
+		if live := n.fallbacks(t, "to=live"); getWorks != (failures == 0) || getWorks != (live > 1) ||
+			getWorks != (logged == 1) {
 			t.Errorf("policy %d: %d Gets refused, %v live, logged %d times", policy, failures, live, logged)
 		}
-		if err := n.GetClient().List(t.Context(), &corev1.ConfigMapList{}); !errors.Is(err, sharded.ErrFallback) || !strings.Contains(err.Error(), "Options.Whole") {
+		if err := n.GetClient().List(t.Context(), &corev1.ConfigMapList{}); !errors.Is(err, sharded.ErrFallback) ||
+			!strings.Contains(err.Error(), "Options.Whole") {
 			t.Errorf("a List of every shard: %v", err)
 		}
 		for _, n := range s.nodes {
@@ -285,9 +298,13 @@ func TestLiveReadsObeyTheCachesOptions(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			onBoth(t, func(s *scene) {
 				config.Transform = cache.TransformStripManagedFields()
-				s.managerOptions.Cache.ByObject = map[client.Object]cache.ByObject{&corev1.Secret{}: {Namespaces: map[string]cache.Config{s.namespace: config}}}
+				s.managerOptions.Cache.ByObject = map[client.Object]cache.ByObject{
+					&corev1.Secret{}: {Namespaces: map[string]cache.Config{s.namespace: config}},
+				}
 				for i := range parents {
-					secret := &corev1.Secret{ObjectMeta: s.meta(fmt.Sprint("s", i)), Type: corev1.SecretType(fmt.Sprint("shown/", i%2 == 0))}
+					secret := &corev1.Secret{
+						ObjectMeta: s.meta(fmt.Sprint("s", i)), Type: corev1.SecretType(fmt.Sprint("shown/", i%2 == 0)),
+					}
 					secret.Labels = map[string]string{"shown": fmt.Sprint(i%2 == 0)}
 					s.create(secret)
 				}
@@ -299,7 +316,8 @@ func TestLiveReadsObeyTheCachesOptions(t *testing.T) {
 						s.Errorf("s%d: %v, with managed fields %v", i, err, secret.ManagedFields)
 					}
 				}
-				if err := s.nodes[0].GetClient().Get(s.Context(), client.ObjectKey{Namespace: "default", Name: "s0"}, &corev1.Secret{}); client.IgnoreNotFound(err) == nil {
+				if err := s.nodes[0].GetClient().Get(s.Context(), client.ObjectKey{Namespace: "default", Name: "s0"},
+					&corev1.Secret{}); client.IgnoreNotFound(err) == nil {
 					s.Errorf("a Get outside the cache's namespaces: %v", err)
 				}
 			})
@@ -329,7 +347,10 @@ func TestReadYourWrites(t *testing.T) {
 			},
 		} {
 			for i := range 8 {
-				service := &corev1.Service{ObjectMeta: s.meta(fmt.Sprint("s", i)), Spec: corev1.ServiceSpec{Type: corev1.ServiceTypeExternalName, ExternalName: "a"}}
+				service := &corev1.Service{
+					ObjectMeta: s.meta(fmt.Sprint("s", i)),
+					Spec:       corev1.ServiceSpec{Type: corev1.ServiceTypeExternalName, ExternalName: "a"},
+				}
 				patch := func(format string) client.Patch {
 					return client.RawPatch("application/merge-patch+json", []byte(format))
 				}
@@ -341,10 +362,12 @@ func TestReadYourWrites(t *testing.T) {
 					func() error { return c.Status().Patch(ctx, service, patch(`{"metadata":{"annotations":{"a":"b"}}}`)) },
 					func() error { service.Annotations["a"] = "c"; return c.Status().Update(ctx, service) },
 					func() error {
-						return c.Apply(ctx, corev1apply.Service(service.Name, s.namespace).WithLabels(map[string]string{"a": "b"}), client.FieldOwner("test"))
+						return c.Apply(ctx, corev1apply.Service(service.Name, s.namespace).WithLabels(map[string]string{"a": "b"}),
+							client.FieldOwner("test"))
 					},
 					func() error {
-						return c.Status().Apply(ctx, corev1apply.Service(service.Name, s.namespace).WithAnnotations(map[string]string{"b": "c"}), client.FieldOwner("test"))
+						return c.Status().Apply(ctx, corev1apply.Service(service.Name,
+							s.namespace).WithAnnotations(map[string]string{"b": "c"}), client.FieldOwner("test"))
 					},
 					func() error { return c.Delete(ctx, &corev1.Service{ObjectMeta: s.meta(service.Name)}) },
 				} {
@@ -352,7 +375,8 @@ func TestReadYourWrites(t *testing.T) {
 					got, want := Must(read(service.Name))(s), &corev1.Service{}
 					Check(s, client.IgnoreNotFound(s.admin.Get(ctx, s.key(service.Name), want)))
 					if got.ResourceVersion != want.ResourceVersion || want.ResourceVersion == last {
-						s.Fatalf("%s, write %d: read version %q, and wrote %q after %q", service.Name, step, got.ResourceVersion, want.ResourceVersion, last)
+						s.Fatalf("%s, write %d: read version %q, and wrote %q after %q",
+							service.Name, step, got.ResourceVersion, want.ResourceVersion, last)
 					}
 					last = want.ResourceVersion
 				}

@@ -33,19 +33,23 @@ type trio struct {
 	shards []*informer.Shard
 }
 
-func newTrio(t *testing.T, config *rest.Config, resource schema.GroupVersionResource, lw *cache.ListWatch, example runtime.Object) *trio {
+func newTrio(
+	t *testing.T, config *rest.Config, resource schema.GroupVersionResource, lw *cache.ListWatch, example runtime.Object,
+) *trio {
 	x := &trio{T: t, all: []cache.SharedIndexInformer{cache.NewSharedIndexInformer(lw, example, 0, cache.Indexers{})}}
 	for _, half := range halves {
 		s := informer.NewShard(Must(kubernetes.NewForConfig(config))(t).Discovery(), half, informer.Options{})
 		source := informer.Source{ListWatch: lw, Object: example}
-		x.shards, x.all = append(x.shards, s), append(x.all, Must(informer.New(s, informer.Config{Resource: resource, Source: source, Key: shard.NamespacedName}, 0, nil))(t))
+		x.shards, x.all = append(x.shards, s), append(x.all,
+			Must(informer.New(s, informer.Config{Resource: resource, Source: source, Key: shard.NamespacedName}, 0, nil))(t))
 	}
 	return x
 }
 
 func configMapTrio(t *testing.T, config *rest.Config, namespace string, selector fields.Selector) *trio {
 	client := Must(kubernetes.NewForConfig(config))(t).CoreV1().RESTClient()
-	return newTrio(t, config, configMaps, cache.NewListWatchFromClient(client, "configmaps", namespace, selector), &corev1.ConfigMap{})
+	return newTrio(t, config, configMaps, cache.NewListWatchFromClient(client, "configmaps", namespace, selector),
+		&corev1.ConfigMap{})
 }
 
 func (x *trio) run() {
@@ -68,7 +72,8 @@ func (x *trio) swap() {
 func (x *trio) await(n int) {
 	x.Helper()
 	Eventually(x, func() error {
-		want, got := x.all[0].GetStore().ListKeys(), slices.Concat(x.all[1].GetStore().ListKeys(), x.all[2].GetStore().ListKeys())
+		want, got := x.all[0].GetStore().ListKeys(), slices.Concat(x.all[1].GetStore().ListKeys(),
+			x.all[2].GetStore().ListKeys())
 		slices.Sort(want)
 		slices.Sort(got)
 		if len(want) != n || !slices.Equal(got, want) {
@@ -85,12 +90,14 @@ func TestNamespaceAsAFieldSelector(t *testing.T) {
 		const count = 1400
 		namespace, client := newNamespace(t, 0), admin(t)
 		Check(t, workload.Parallel(t.Context(), 4, count, func(ctx context.Context, i int) error {
-			_, err := client.CoreV1().ConfigMaps(namespace).Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint(prefix, i)}}, metav1.CreateOptions{})
+			_, err := client.CoreV1().ConfigMaps(namespace).Create(ctx,
+				&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint(prefix, i)}}, metav1.CreateOptions{})
 			return err
 		}))
 		for _, name := range []string{"on", "off", "stock"} {
 			t.Run(prefix+"/"+name, func(t *testing.T) {
-				x := configMapTrio(t, newNetwork(t, name).config(), "", fields.OneTermEqualSelector("metadata.namespace", namespace))
+				x := configMapTrio(t, newNetwork(t, name).config(),
+					"", fields.OneTermEqualSelector("metadata.namespace", namespace))
 				x.run()
 				x.await(count)
 				x.swap()
@@ -144,7 +151,8 @@ func TestInformerGoesOnAfterAWriteIntoItsStore(t *testing.T) {
 	x.await(20)
 	client := admin(t).CoreV1().ConfigMaps(namespace)
 	for i := range 20 {
-		Must(client.Update(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("c", i)}}, metav1.UpdateOptions{}))(t)
+		Must(client.Update(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("c", i)}},
+			metav1.UpdateOptions{}))(t)
 	}
 	Eventually(t, func() error { return expect("writes into the stores", writes.Load(), 40) })
 	x.swap()
@@ -165,5 +173,7 @@ func TestListThatOutlastsTheServersHistoryFinishes(t *testing.T) {
 	x := configMapTrio(t, net.config(), newNamespace(t, 40), fields.Everything())
 	x.run()
 	x.await(40)
-	Check(t, expect("a page was refused", slices.ContainsFunc(net.calls(), func(c call) bool { return c.status == http.StatusGone }), true))
+	Check(t, expect("a page was refused", slices.ContainsFunc(net.calls(), func(c call) bool {
+		return c.status == http.StatusGone
+	}), true))
 }

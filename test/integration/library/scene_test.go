@@ -93,8 +93,9 @@ func newScene(t *testing.T, plain bool) *scene {
 			For: []client.Object{&corev1.ConfigMap{}}, Owns: []client.Object{&corev1.Secret{}},
 		},
 		managerOptions: ctrl.Options{
-			Metrics: metricsserver.Options{BindAddress: "0"}, Controller: config.Controller{SkipNameValidation: new(true), MaxConcurrentReconciles: 4},
-			Cache: cache.Options{DefaultNamespaces: map[string]cache.Config{namespace: {}}},
+			Metrics:    metricsserver.Options{BindAddress: "0"},
+			Controller: config.Controller{SkipNameValidation: new(true), MaxConcurrentReconciles: 4},
+			Cache:      cache.Options{DefaultNamespaces: map[string]cache.Config{namespace: {}}},
 		},
 		wire: func(*node) error { return nil },
 	}
@@ -110,7 +111,8 @@ func (s *scene) addNamespaces(n int) []string {
 
 func (s *scene) electLeader() {
 	o := &s.managerOptions
-	o.LeaderElection, o.LeaderElectionID, o.LeaderElectionNamespace, o.LeaderElectionReleaseOnCancel = true, "leader", s.namespace, true
+	o.LeaderElection, o.LeaderElectionID, o.LeaderElectionNamespace, o.LeaderElectionReleaseOnCancel = true,
+		"leader", s.namespace, true
 }
 
 func (s *scene) newNode() (*node, error) {
@@ -185,7 +187,9 @@ func (s *scene) throughScaling(step func(round int)) {
 }
 
 // control builds a controller of ConfigMaps, with a Reconcile that never asks to be called again.
-func (n *node) control(reconcileOne func(context.Context, reconcile.Request) error, watches ...func(*sharded.Builder)) error {
+func (n *node) control(
+	reconcileOne func(context.Context, reconcile.Request) error, watches ...func(*sharded.Builder),
+) error {
 	b := builderOf(n)
 	for _, watch := range watches {
 		watch(b)
@@ -244,7 +248,8 @@ func (s *scene) createParents(prefix string) (created []*corev1.ConfigMap) {
 // annotate changes an object.
 func (s *scene) annotate(obj client.Object, value string) {
 	s.Helper()
-	Check(s, s.admin.Patch(s.Context(), obj, client.RawPatch("application/merge-patch+json", fmt.Appendf(nil, `{"metadata":{"annotations":{"value":%q}}}`, value))))
+	Check(s, s.admin.Patch(s.Context(), obj, client.RawPatch("application/merge-patch+json",
+		fmt.Appendf(nil, `{"metadata":{"annotations":{"value":%q}}}`, value))))
 }
 
 func valueOf(obj client.Object) string { return obj.GetAnnotations()["value"] }

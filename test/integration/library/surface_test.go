@@ -91,9 +91,11 @@ func TestEveryMethodOfTheClient(t *testing.T) {
 			methods.tried("Create Get", c.Create(ctx, obj), stored(obj.Name, "created"))
 			obj.Data["v"] = "updated"
 			methods.tried("Update", c.Update(ctx, obj), stored(obj.Name, "updated"))
-			methods.tried("Patch", c.Patch(ctx, obj, client.RawPatch("application/merge-patch+json", []byte(`{"data":{"v":"patched"}}`))), stored(obj.Name, "patched"))
+			methods.tried("Patch", c.Patch(ctx, obj,
+				client.RawPatch("application/merge-patch+json", []byte(`{"data":{"v":"patched"}}`))), stored(obj.Name, "patched"))
 			applied := corev1apply.ConfigMap(obj.Name, s.namespace).WithData(map[string]string{"v": "applied"})
-			methods.tried("Apply", c.Apply(ctx, applied, client.FieldOwner("test"), client.ForceOwnership), stored(obj.Name, "applied"))
+			methods.tried("Apply", c.Apply(ctx, applied, client.FieldOwner("test"), client.ForceOwnership),
+				stored(obj.Name, "applied"))
 			if !s.plain { // controller-runtime's own consistency would wait for this deletion for ever.
 				methods.tried("Delete", c.Delete(ctx, obj, client.DryRunAll), stored(obj.Name, "applied"))
 			}
@@ -111,13 +113,17 @@ func TestEveryMethodOfTheClient(t *testing.T) {
 		var list corev1.ConfigMapList
 		methods.tried("List", c.List(ctx, &list, client.Limit(6)), expect("a limited List", len(list.Items), 6))
 		methods.tried("List", c.List(ctx, &list, client.UnsafeDisableDeepCopy), expect("a List", len(list.Items), 7))
-		methods.tried("List", expect("a List by no index fails", c.List(ctx, &list, client.MatchingFields{"none": "a"}) != nil, true))
+		methods.tried("List", expect("a List by no index fails",
+			c.List(ctx, &list, client.MatchingFields{"none": "a"}) != nil, true))
 		s.managerOptions.Client.Cache = nil // With read-your-writes, controller-runtime refuses DeleteAllOf.
-		methods.tried("DeleteAllOf", s.start().GetClient().DeleteAllOf(ctx, &corev1.ConfigMap{}, client.InNamespace(s.namespace)),
+		methods.tried("DeleteAllOf",
+			s.start().GetClient().DeleteAllOf(ctx, &corev1.ConfigMap{}, client.InNamespace(s.namespace)),
 			s.admin.List(ctx, &list, client.InNamespace(s.namespace)), expect("objects left in any shard", len(list.Items), 0))
-		methods.tried("GroupVersionKindFor", expect("the kind", Must(c.GroupVersionKindFor(&corev1.ConfigMap{}))(s), configMapKind))
+		methods.tried("GroupVersionKindFor",
+			expect("the kind", Must(c.GroupVersionKindFor(&corev1.ConfigMap{}))(s), configMapKind))
 		methods.tried("IsObjectNamespaced", expect("namespaced", Must(c.IsObjectNamespaced(&corev1.ConfigMap{}))(s), true))
-		methods.tried("Scheme RESTMapper", expect("known", c.Scheme().Recognizes(configMapKind), true), second(c.RESTMapper().RESTMapping(configMapKind.GroupKind())))
+		methods.tried("Scheme RESTMapper", expect("known", c.Scheme().Recognizes(configMapKind), true),
+			second(c.RESTMapper().RESTMapping(configMapKind.GroupKind())))
 	})
 }
 
@@ -131,11 +137,14 @@ func TestEveryMethodOfTheCache(t *testing.T) {
 				return func(obj any) { shown.change(by, how, obj.(client.Object).GetName()) }
 			}
 			for how, i := range map[string]cache.Informer{
-				"GetInformer": Must(n.GetCache().GetInformer(ctx, &corev1.ConfigMap{}))(s), "ForKind": Must(n.GetCache().GetInformerForKind(ctx, configMapKind))(s),
+				"GetInformer": Must(n.GetCache().GetInformer(ctx, &corev1.ConfigMap{}))(s),
+				"ForKind":     Must(n.GetCache().GetInformerForKind(ctx, configMapKind))(s),
 			} {
 				Must(i.AddEventHandler(evicting(note(1, how), note(-1, how))))(s)
 			}
-			return n.GetCache().IndexField(ctx, &corev1.ConfigMap{}, "all", func(client.Object) []string { return []string{"yes"} })
+			return n.GetCache().IndexField(ctx, &corev1.ConfigMap{}, "all", func(client.Object) []string {
+				return []string{"yes"}
+			})
 		}
 		together := func() error {
 			found, listed := 0, 0
@@ -150,7 +159,8 @@ func TestEveryMethodOfTheCache(t *testing.T) {
 				}
 			}
 			_, told := shown.with()
-			return errors.Join(expect("found", found, parents), expect("listed", listed, parents), expect("shown to two handlers", told, 2*parents))
+			return errors.Join(expect("found", found, parents), expect("listed", listed, parents),
+				expect("shown to two handlers", told, 2*parents))
 		}
 		for _, replicas := range []int{2, 3} {
 			s.scale(replicas)
@@ -161,7 +171,8 @@ func TestEveryMethodOfTheCache(t *testing.T) {
 			methods.tried("Get List IndexField GetInformer GetInformerForKind", together())
 		}
 		n := s.nodes[0]
-		methods.tried("Start WaitForCacheSync", expect("a second Start fails", n.GetCache().Start(ctx) != nil, true), expect("synced", n.GetCache().WaitForCacheSync(ctx), true))
+		methods.tried("Start WaitForCacheSync", expect("a second Start fails", n.GetCache().Start(ctx) != nil, true),
+			expect("synced", n.GetCache().WaitForCacheSync(ctx), true))
 		s.create(&corev1.Secret{ObjectMeta: s.meta("secret")})
 		for range 2 {
 			Eventually(s, func() error { return n.GetClient().Get(ctx, s.key("secret"), &corev1.Secret{}) })
@@ -180,8 +191,11 @@ func TestEveryMethodOfTheManager(t *testing.T) {
 		var ran tally
 		var allowed atomic.Bool
 		s.wire = func(n *node) error {
-			methods.tried("AddReadyzCheck", n.AddReadyzCheck("own", func(*http.Request) error { return expect("allowed", allowed.Load(), true) }))
-			methods.tried("AddHealthzCheck AddMetricsServerExtraHandler", n.AddHealthzCheck("ping", healthz.Ping), n.AddMetricsServerExtraHandler("/extra", http.NotFoundHandler()))
+			methods.tried("AddReadyzCheck", n.AddReadyzCheck("own", func(*http.Request) error {
+				return expect("allowed", allowed.Load(), true)
+			}))
+			methods.tried("AddHealthzCheck AddMetricsServerExtraHandler", n.AddHealthzCheck("ping", healthz.Ping),
+				n.AddMetricsServerExtraHandler("/extra", http.NotFoundHandler()))
 			return n.Add(manager.RunnableFunc(func(context.Context) error { ran.add("leader"); return nil }))
 		}
 		s.scale(1)
@@ -197,25 +211,32 @@ func TestEveryMethodOfTheManager(t *testing.T) {
 		methods.tried("Start", expect("a second Start fails", n.Start(ctx) != nil, true))
 		for method, reader := range map[string]client.Reader{"GetClient": n.GetClient(), "GetAPIReader": n.GetAPIReader()} {
 			var list corev1.ConfigMapList
-			methods.tried(method, reader.List(ctx, &list, client.InNamespace(s.namespace)), expect("objects", len(list.Items), parents))
+			methods.tried(method, reader.List(ctx, &list, client.InNamespace(s.namespace)),
+				expect("objects", len(list.Items), parents))
 		}
 		var list corev1.ConfigMapList
-		methods.tried("GetFieldIndexer", n.GetFieldIndexer().IndexField(ctx, &corev1.ConfigMap{}, "late", func(obj client.Object) []string { return []string{obj.GetName()[:2]} }),
-			n.GetClient().List(ctx, &list, client.MatchingFields{"late": "p1"}), expect("p1 and p10 to p19", len(list.Items), 11))
+		methods.tried("GetFieldIndexer", n.GetFieldIndexer().IndexField(ctx, &corev1.ConfigMap{},
+			"late", func(obj client.Object) []string { return []string{obj.GetName()[:2]} }),
+			n.GetClient().List(ctx, &list, client.MatchingFields{"late": "p1"}), expect("p1 and p10 to p19",
+				len(list.Items), 11))
 		methods.tried("GetCache", expect("the cache shows everything", cachedIn(s, n) == parents, s.plain))
 		n.GetEventRecorder("new").Eventf(&list.Items[0], nil, corev1.EventTypeNormal, "Tried", "Try", "new")
-		n.GetEventRecorderFor("old").Event(&list.Items[1], corev1.EventTypeNormal, "Tried", "old") //nolint:staticcheck // Operators still call it.
+		n.GetEventRecorderFor("old").Event(&list.Items[1], corev1.EventTypeNormal,
+			"Tried", "old") //nolint:staticcheck // Operators still call it.
 		Eventually(s, func() error {
 			var events corev1.EventList
-			return errors.Join(s.admin.List(ctx, &events, client.InNamespace(s.namespace), client.MatchingFields{"reason": "Tried"}), expect("events", len(events.Items), 2))
+			return errors.Join(s.admin.List(ctx, &events, client.InNamespace(s.namespace),
+				client.MatchingFields{"reason": "Tried"}), expect("events", len(events.Items), 2))
 		})
 		methods.tried("GetEventRecorder GetEventRecorderFor")
 		n.GetLogger().Info("tried")
 		n.logs.await(s, 1, "tried")
-		methods.tried("GetLogger GetControllerOptions", expect("workers", n.GetControllerOptions().MaxConcurrentReconciles, 4))
+		methods.tried("GetLogger GetControllerOptions",
+			expect("workers", n.GetControllerOptions().MaxConcurrentReconciles, 4))
 		methods.tried("GetWebhookServer", expect("the server", n.GetWebhookServer(), s.managerOptions.WebhookServer))
 		methods.tried("GetConfig GetHTTPClient GetScheme GetRESTMapper",
-			second(client.New(n.GetConfig(), client.Options{HTTPClient: n.GetHTTPClient(), Scheme: n.GetScheme(), Mapper: n.GetRESTMapper()})),
+			second(client.New(n.GetConfig(),
+				client.Options{HTTPClient: n.GetHTTPClient(), Scheme: n.GetScheme(), Mapper: n.GetRESTMapper()})),
 			expect("the host", n.GetConfig().Host, n.net.config().Host))
 		methods.tried("GetConverterRegistry", expect("a registry", n.GetConverterRegistry() != nil, true))
 	})
@@ -224,12 +245,15 @@ func TestEveryMethodOfTheManager(t *testing.T) {
 // For, Owns, Watches, WatchesRawSource and WithEventFilter have tests of their own too.
 func TestEveryMethodOfTheBuilder(t *testing.T) {
 	for method := range reflect.TypeFor[*builder.Builder]().Methods() {
-		if ours, ok := reflect.TypeFor[*sharded.Builder]().MethodByName(method.Name); !ok || ours.Type.NumIn() != method.Type.NumIn() {
+		if ours, ok := reflect.TypeFor[*sharded.Builder]().MethodByName(method.Name); !ok ||
+			ours.Type.NumIn() != method.Type.NumIn() {
 			t.Errorf("our builder lacks %s", method.Name)
 		}
 	}
 	onBoth(t, func(s *scene) {
-		s.options.Keys = map[client.Object]shard.Key{&corev1.ServiceAccount{}: shard.UID, &corev1.PodTemplate{}: shard.NamespacedName}
+		s.options.Keys = map[client.Object]shard.Key{
+			&corev1.ServiceAccount{}: shard.UID, &corev1.PodTemplate{}: shard.NamespacedName,
+		}
 		all := s.createParents("p")
 		var seen tally
 		s.wire = func(n *node) error {
@@ -248,7 +272,8 @@ func TestEveryMethodOfTheBuilder(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			return c.Watch(source.Kind[client.Object](n.GetCache(), &corev1.PodTemplate{}, sharded.WithinShard(&handler.EnqueueRequestForObject{})))
+			return c.Watch(source.Kind[client.Object](n.GetCache(), &corev1.PodTemplate{},
+				sharded.WithinShard(&handler.EnqueueRequestForObject{})))
 		}
 		s.scale(2)
 		for _, parent := range all {
@@ -256,7 +281,10 @@ func TestEveryMethodOfTheBuilder(t *testing.T) {
 		}
 		seen.await(s, parents, "true false")
 		for _, parent := range all {
-			s.create(&corev1.PodTemplate{ObjectMeta: s.meta(parent.Name), Template: corev1.PodTemplateSpec{Spec: corev1.PodSpec{Containers: []corev1.Container{{Name: "a", Image: "a"}}}}})
+			s.create(&corev1.PodTemplate{
+				ObjectMeta: s.meta(parent.Name),
+				Template:   corev1.PodTemplateSpec{Spec: corev1.PodSpec{Containers: []corev1.Container{{Name: "a", Image: "a"}}}},
+			})
 		}
 		seen.await(s, parents, "true true")
 		n := s.nodes[0]
@@ -288,13 +316,22 @@ func TestEveryMethodOfTheInformer(t *testing.T) {
 			}
 		}
 		removed := Must(i.AddEventHandler(note("removed")))(t)
-		methods.tried("AddEventHandler RemoveEventHandler", i.RemoveEventHandler(removed), second(i.AddEventHandler(note("plain"))))
+		methods.tried("AddEventHandler RemoveEventHandler", i.RemoveEventHandler(removed),
+			second(i.AddEventHandler(note("plain"))))
 		methods.tried("AddEventHandlerWithResyncPeriod", second(i.AddEventHandlerWithResyncPeriod(note("resync"), time.Hour)))
-		methods.tried("AddEventHandlerWithOptions", second(i.AddEventHandlerWithOptions(note("options"), toolscache.HandlerOptions{})))
+		methods.tried("AddEventHandlerWithOptions",
+			second(i.AddEventHandlerWithOptions(note("options"), toolscache.HandlerOptions{})))
 		methods.tried("SetWatchErrorHandler SetWatchErrorHandlerWithContext",
-			i.SetWatchErrorHandlerWithContext(nil), i.SetWatchErrorHandler(func(*toolscache.Reflector, error) { seen.add(fmt.Sprint("error in ", number)) }))
-		methods.tried("SetTransform", i.SetTransform(func(obj any) (any, error) { obj.(client.Object).SetGenerateName("transformed"); return obj, nil }))
-		methods.tried("AddIndexers", i.AddIndexers(toolscache.Indexers{"mark": func(obj any) ([]string, error) { return []string{obj.(client.Object).GetGenerateName()}, nil }}))
+			i.SetWatchErrorHandlerWithContext(nil), i.SetWatchErrorHandler(func(*toolscache.Reflector, error) {
+				seen.add(fmt.Sprint("error in ", number))
+			}))
+		methods.tried("SetTransform", i.SetTransform(func(obj any) (any, error) {
+			obj.(client.Object).SetGenerateName("transformed")
+			return obj, nil
+		}))
+		methods.tried("AddIndexers", i.AddIndexers(toolscache.Indexers{
+			"mark": func(obj any) ([]string, error) { return []string{obj.(client.Object).GetGenerateName()}, nil },
+		}))
 		stops = append(stops, background(t, func(ctx context.Context) { i.Run(ctx.Done()) }))
 	}
 	seen.await(t, len(x.all), "error in")
@@ -309,7 +346,8 @@ func TestEveryMethodOfTheInformer(t *testing.T) {
 		seen.await(t, 3*count, who, "initial=true")
 		seen.await(t, 3*count, who)
 	}
-	created := Must(admin(t).CoreV1().ConfigMaps(namespace).Create(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "later"}}, metav1.CreateOptions{}))(t)
+	created := Must(admin(t).CoreV1().ConfigMaps(namespace).Create(t.Context(),
+		&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "later"}}, metav1.CreateOptions{}))(t)
 	seen.await(t, 2*3, "initial=false later")
 	var indexed [][]string
 	for number, i := range x.all {
@@ -318,12 +356,14 @@ func TestEveryMethodOfTheInformer(t *testing.T) {
 		if _, has, _ := i.GetStore().Get(created); has {
 			Eventually(t, func() error { return expect("the revision", i.LastSyncResourceVersion(), created.ResourceVersion) })
 		}
-		methods.tried("HasSyncedChecker GetController GetStore LastSyncResourceVersion RunWithContext", expect("synced", i.GetController().HasSynced(), true))
+		methods.tried("HasSyncedChecker GetController GetStore LastSyncResourceVersion RunWithContext",
+			expect("synced", i.GetController().HasSynced(), true))
 		running := !i.IsStopped()
 		stops[number]()
 		methods.tried("IsStopped", expect("running, then stopped", running && i.IsStopped(), true))
 	}
-	methods.tried("GetIndexer", expect("the index", cmp.Diff(slices.Sorted(slices.Values(indexed[0])), slices.Sorted(slices.Values(slices.Concat(indexed[1:]...)))), ""),
+	methods.tried("GetIndexer", expect("the index",
+		cmp.Diff(slices.Sorted(slices.Values(indexed[0])), slices.Sorted(slices.Values(slices.Concat(indexed[1:]...)))), ""),
 		expect("indexed", len(indexed[0]), count+1))
 }
 

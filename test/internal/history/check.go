@@ -58,7 +58,9 @@ func spansOf(events []Event) (map[reconcileID]*span, map[string][]*span) {
 		if at, ok := killed[s.Replica]; ok && s.end.Equal(never) {
 			s.end, s.cancelled = at, true
 		}
-		s.late = s.cancelled && slices.ContainsFunc(pauses[s.Replica], func(p [2]time.Time) bool { return s.Time.Before(p[1]) && s.end.After(p[0]) })
+		s.late = s.cancelled && slices.ContainsFunc(pauses[s.Replica], func(p [2]time.Time) bool {
+			return s.Time.Before(p[1]) && s.end.After(p[0])
+		})
 	}
 	return byID, byObject
 }
@@ -72,7 +74,8 @@ func Check(events []Event) (Summary, error) {
 	summary := Summary{Reconciles: len(byID)}
 	var all []error
 	for _, problems := range [][]error{
-		checkOwners(byObject, &summary), checkChildren(events, byID, &summary), checkDeletions(events), Unreconciled(events), checkUndisturbed(events),
+		checkOwners(byObject, &summary), checkChildren(events, byID, &summary), checkDeletions(events), Unreconciled(events),
+		checkUndisturbed(events),
 	} {
 		all = append(all, problems[:min(3, len(problems))]...)
 	}
@@ -157,7 +160,8 @@ func Unreconciled(events []Event) (problems []error) {
 	}
 	for object, generation := range written {
 		if !deleted[object] && reconciled[object] < generation {
-			problems = append(problems, fmt.Errorf("%w: %s is at %d of %d", ErrUnreconciled, object, reconciled[object], generation))
+			problems = append(problems,
+				fmt.Errorf("%w: %s is at %d of %d", ErrUnreconciled, object, reconciled[object], generation))
 		}
 	}
 	return problems

@@ -32,10 +32,12 @@ func Abandoned(events []Event) (problems []error) {
 	return problems
 }
 
-// reconcilesOfAGain is how often a gain can have an object reconciled: by itself, and by the late events of the object and its child.
+// reconcilesOfAGain is how often a gain can have an object reconciled: by itself, and by the late events of
+// the object and its child.
 const reconcilesOfAGain = 3
 
-// checkUndisturbed looks at the objects that were never changed. Under one token, nothing but their gain is a reason to reconcile them.
+// checkUndisturbed looks at the objects that were never changed. Under one token, nothing but their gain is a
+// reason to reconcile them.
 func checkUndisturbed(events []Event) (problems []error) {
 	type tenure struct {
 		object string
@@ -52,7 +54,8 @@ func checkUndisturbed(events []Event) (problems []error) {
 	}
 	for t, count := range reconciles {
 		if count > reconcilesOfAGain && !changed[t.object] {
-			problems = append(problems, fmt.Errorf("%w: %s, %d times under the token %d", ErrDisturbed, t.object, count, t.token))
+			problems = append(problems, fmt.Errorf("%w: %s, %d times under the token %d",
+				ErrDisturbed, t.object, count, t.token))
 		}
 	}
 	return problems

@@ -53,7 +53,8 @@ func Open(name string) (*Log, error) {
 	return &Log{file}, err
 }
 
-// Record stamps the event with the time, unless it has one. It panics on failure, as a history with a hole proves nothing.
+// Record stamps the event with the time, unless it has one. It panics on failure, as a history with a hole
+// proves nothing.
 func (l *Log) Record(e Event) {
 	e.Time = cmp.Or(e.Time, time.Now())
 	if err := json.NewEncoder(l.file).Encode(e); err != nil {

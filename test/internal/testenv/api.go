@@ -20,8 +20,10 @@ var (
 	Pods       = schema.GroupVersionResource{Version: "v1", Resource: "pods"}
 	ConfigMaps = schema.GroupVersionResource{Version: "v1", Resource: "configmaps"}
 	Namespaces = schema.GroupVersionResource{Version: "v1", Resource: "namespaces"}
-	CRDs       = schema.GroupVersionResource{Group: "apiextensions.k8s.io", Version: "v1", Resource: "customresourcedefinitions"}
-	Widgets    = schema.GroupVersionResource{Group: "test.example.com", Version: "v1", Resource: "widgets"}
+	CRDs       = schema.GroupVersionResource{
+		Group: "apiextensions.k8s.io", Version: "v1", Resource: "customresourcedefinitions",
+	}
+	Widgets = schema.GroupVersionResource{Group: "test.example.com", Version: "v1", Resource: "widgets"}
 )
 
 // API is a server, with ways to store objects in it.
@@ -44,7 +46,8 @@ type Kinds struct {
 	started map[string]*API
 }
 
-// Get starts a server on first use. Its kind is where it reads shards from, "index", "scan" or "etcd", or else "off" or "stock".
+// Get starts a server on first use. Its kind is where it reads shards from, "index", "scan" or "etcd", or
+// else "off" or "stock".
 func (k *Kinds) Get(t *testing.T, kind string) *API {
 	t.Helper()
 	if k.started[kind] != nil {
@@ -55,7 +58,9 @@ func (k *Kinds) Get(t *testing.T, kind string) *API {
 		"etcd": {"--watch-cache=false"},
 		"off":  {controlplane.GateOff},
 	}[kind]
-	options := controlplane.ServerOptions{Binary: Binary("kube-apiserver"), Flags: append(flags, "--feature-gates=CBORServingAndStorage=true")}
+	options := controlplane.ServerOptions{
+		Binary: Binary("kube-apiserver"), Flags: append(flags, "--feature-gates=CBORServingAndStorage=true"),
+	}
 	if kind == "stock" {
 		options.Binary += "-stock"
 	}
@@ -77,9 +82,12 @@ func Parse(t *testing.T, format string, args ...any) *unstructured.Unstructured 
 }
 
 // Apply stores an object.
-func (a *API) Apply(t *testing.T, resource schema.GroupVersionResource, u *unstructured.Unstructured) *unstructured.Unstructured {
+func (a *API) Apply(
+	t *testing.T, resource schema.GroupVersionResource, u *unstructured.Unstructured,
+) *unstructured.Unstructured {
 	t.Helper()
-	return Must(a.Dynamic.Resource(resource).Namespace(u.GetNamespace()).Apply(t.Context(), u.GetName(), u, metav1.ApplyOptions{FieldManager: "test", Force: true}))(t)
+	return Must(a.Dynamic.Resource(resource).Namespace(u.GetNamespace()).Apply(t.Context(), u.GetName(), u,
+		metav1.ApplyOptions{FieldManager: "test", Force: true}))(t)
 }
 
 // Populate creates a namespace with n ConfigMaps.

@@ -45,7 +45,8 @@ func Cluster(t testing.TB) *controlplane.Cluster {
 // Server starts the patched API server.
 func Server(t testing.TB, cluster *controlplane.Cluster, flags ...string) *controlplane.Server {
 	t.Helper()
-	return Must(cluster.StartServer(t.Context(), controlplane.ServerOptions{Binary: Binary("kube-apiserver"), Flags: flags}))(t)
+	return Must(cluster.StartServer(t.Context(),
+		controlplane.ServerOptions{Binary: Binary("kube-apiserver"), Flags: flags}))(t)
 }
 
 // Main runs a package's tests with an etcd that they share.

@@ -17,8 +17,10 @@ type variety struct{ *rand.Rand }
 
 func varietyOf(i int) variety { return variety{rand.New(rand.NewPCG(uint64(i), 1))} }
 
-var words = strings.Fields(`api auth batch billing cache cart catalog checkout config data edge events export feed gateway graph
-	image index ingest ledger mail media metrics orders payments profile proxy queue reports search session shipping store sync users web`)
+var words = strings.Fields(
+	`api auth batch billing cache cart catalog checkout config data edge events export feed gateway graph
+	image index ingest ledger mail media metrics orders payments profile proxy queue
+	reports search session shipping store sync users web`)
 
 func (v variety) word() string { return words[v.IntN(len(words))] }
 
@@ -38,23 +40,32 @@ func (v variety) address() string {
 	return fmt.Sprintf("10.%d.%d.%d", v.IntN(64), v.IntN(256), v.IntN(256))
 }
 
-// Vary turns a copy of a stored pod into the i-th of a collection whose pods differ in size, and in all that real ones differ in.
+// Vary turns a copy of a stored pod into the i-th of a collection whose pods differ in size, and in all that
+// real ones differ in.
 func Vary(pod *corev1.Pod, i int) {
 	v := varietyOf(i)
 	app, hash := v.name(), v.hex(10)
 	pod.Name, pod.UID, pod.ResourceVersion, pod.CreationTimestamp = PodName(i), v.uid(), "", v.time()
 	pod.Labels = map[string]string{"app": app, "pod-template-hash": hash, "tier": v.word()}
-	pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: "apps/v1", Kind: "ReplicaSet", Name: app + "-" + hash, UID: v.uid(), Controller: new(true)}}
+	pod.OwnerReferences = []metav1.OwnerReference{
+		{APIVersion: "apps/v1", Kind: "ReplicaSet", Name: app + "-" + hash, UID: v.uid(), Controller: new(true)},
+	}
 	pod.Status.PodIP, pod.Status.HostIP = v.address(), v.address()
 	template := pod.Spec.Containers[0]
 	pod.Spec.Containers = nil
 	for n := range 1 + v.IntN(5)/4 {
 		c := *template.DeepCopy()
-		c.Name, c.Image, c.Env = fmt.Sprint(v.word(), n), fmt.Sprintf("example.com/%s:v1.%d.%d", v.name(), v.IntN(30), v.IntN(10)), nil
+		c.Name, c.Image, c.Env = fmt.Sprint(v.word(), n), fmt.Sprintf("example.com/%s:v1.%d.%d",
+			v.name(), v.IntN(30), v.IntN(10)), nil
 		for range v.IntN(9) {
-			c.Env = append(c.Env, corev1.EnvVar{Name: strings.ToUpper(v.word() + "_" + v.word()), Value: []string{v.name(), v.hex(16), v.address()}[v.IntN(3)]})
+			c.Env = append(c.Env, corev1.EnvVar{
+				Name:  strings.ToUpper(v.word() + "_" + v.word()),
+				Value: []string{v.name(), v.hex(16), v.address()}[v.IntN(3)],
+			})
 		}
-		c.Resources.Requests = corev1.ResourceList{corev1.ResourceCPU: *resource.NewMilliQuantity(50+50*v.Int64N(20), resource.DecimalSI)}
+		c.Resources.Requests = corev1.ResourceList{
+			corev1.ResourceCPU: *resource.NewMilliQuantity(50+50*v.Int64N(20), resource.DecimalSI),
+		}
 		pod.Spec.Containers = append(pod.Spec.Containers, c)
 		pod.Status.ContainerStatuses = append(pod.Status.ContainerStatuses, corev1.ContainerStatus{
 			Name: c.Name, Image: c.Image, ContainerID: "containerd://" + v.hex(64), Ready: true,
@@ -79,11 +90,13 @@ func Record(i int) map[string]any {
 	settings, managedSettings := object{}, object{".": object{}}
 	for range v.IntN(8) {
 		key := v.word() + "." + v.word()
-		settings[key], managedSettings["f:"+key] = []any{v.name(), v.hex(24), v.Int64N(1e5), v.IntN(2) == 0}[v.IntN(4)], object{}
+		settings[key], managedSettings["f:"+key] = []any{v.name(), v.hex(24), v.Int64N(1e5), v.IntN(2) == 0}[v.IntN(4)],
+			object{}
 	}
 	var endpoints, conditions []any
 	for range 1 + v.IntN(4) {
-		endpoints = append(endpoints, object{"host": v.name() + ".example.com", "port": 1024 + v.Int64N(30000), "weight": v.Int64N(100)})
+		endpoints = append(endpoints,
+			object{"host": v.name() + ".example.com", "port": 1024 + v.Int64N(30000), "weight": v.Int64N(100)})
 	}
 	for _, condition := range []string{"Ready", "Synced", "Healthy"}[:1+v.IntN(3)] {
 		conditions = append(conditions, object{
@@ -92,7 +105,14 @@ func Record(i int) map[string]any {
 		})
 	}
 	managed := func(manager string, fields object) object {
-		return object{"apiVersion": RecordVersion, "fieldsType": "FieldsV1", "manager": manager, "operation": "Update", "time": stamp(), "fieldsV1": fields}
+		return object{
+			"apiVersion": RecordVersion,
+			"fieldsType": "FieldsV1",
+			"manager":    manager,
+			"operation":  "Update",
+			"time":       stamp(),
+			"fieldsV1":   fields,
+		}
 	}
 	fields := func(names ...string) object {
 		set := object{".": object{}}
@@ -110,11 +130,19 @@ func Record(i int) map[string]any {
 			"generation": 1 + v.Int64N(9), "creationTimestamp": stamp(), "finalizers": []any{"bench.kubeshard.io/cleanup"},
 			"labels": object{"app": v.name(), "tier": v.word()}, "annotations": object{"example.com/checksum": v.hex(64)},
 			"managedFields": []any{
-				managed("deployer", object{"f:metadata": object{"f:labels": fields("app", "tier"), "f:annotations": fields("example.com/checksum")}, "f:spec": managedSpec}),
+				managed("deployer", object{
+					"f:metadata": object{"f:labels": fields("app", "tier"), "f:annotations": fields("example.com/checksum")},
+					"f:spec":     managedSpec,
+				}),
 				managed("controller", object{"f:status": fields("conditions", "externalID")}),
 			},
 		},
-		"spec":   object{"replicas": 1 + v.Int64N(9), "secretRef": object{"name": v.name()}, "settings": settings, "endpoints": endpoints},
+		"spec": object{
+			"replicas":  1 + v.Int64N(9),
+			"secretRef": object{"name": v.name()},
+			"settings":  settings,
+			"endpoints": endpoints,
+		},
 		"status": object{"conditions": conditions, "externalID": v.uid()},
 	}
 }

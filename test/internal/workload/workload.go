@@ -25,13 +25,22 @@ func PodName(i int) string { return fmt.Sprintf("pod-%06d", i) }
 
 // Pod returns the i-th pod. Stored by an API server, it takes about 2 KB.
 func Pod(i int) *corev1.Pod {
-	container := corev1.Container{Name: "app", Image: "example.com/app:v1", Ports: []corev1.ContainerPort{{Name: "http", ContainerPort: 8080}}}
+	container := corev1.Container{
+		Name:  "app",
+		Image: "example.com/app:v1",
+		Ports: []corev1.ContainerPort{{Name: "http", ContainerPort: 8080}},
+	}
 	for v := range 6 {
-		container.Env = append(container.Env, corev1.EnvVar{Name: "SETTING_" + strconv.Itoa(v), Value: strings.Repeat(strconv.Itoa(100000+i*7+v), 10)})
+		container.Env = append(container.Env,
+			corev1.EnvVar{Name: "SETTING_" + strconv.Itoa(v), Value: strings.Repeat(strconv.Itoa(100000+i*7+v), 10)})
 	}
 	return &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Name: PodName(i), Namespace: Namespace, Labels: map[string]string{"app": "app-" + strconv.Itoa(i%100), "tier": "web"}},
-		Spec:       corev1.PodSpec{Containers: []corev1.Container{container}},
+		ObjectMeta: metav1.ObjectMeta{
+			Name:      PodName(i),
+			Namespace: Namespace,
+			Labels:    map[string]string{"app": "app-" + strconv.Itoa(i%100), "tier": "web"},
+		},
+		Spec: corev1.PodSpec{Containers: []corev1.Container{container}},
 	}
 }
 

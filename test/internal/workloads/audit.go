@@ -38,7 +38,13 @@ type Audit struct {
 
 // NewAudit must see the pods and Jobs from their creation.
 func NewAudit() *Audit {
-	return &Audit{pods: map[string]int{}, peaks: map[string]int{}, completions: map[string]bool{}, ready: map[string]map[int]bool{}, lastFired: map[string]int{}}
+	return &Audit{
+		pods:        map[string]int{},
+		peaks:       map[string]int{},
+		completions: map[string]bool{},
+		ready:       map[string]map[int]bool{},
+		lastFired:   map[string]int{},
+	}
 }
 
 // numberOf returns the ordinal in the name of a StatefulSet's pod, or the minute in that of a CronJob's Job.
@@ -97,7 +103,8 @@ func (a *Audit) observeStateful(name string, change watch.EventType, pod *corev1
 	}
 	for i := first; i < end; i++ {
 		if !set[i] {
-			a.problems = append(a.problems, fmt.Errorf("%w: %s: pod %d was %s while %d was not ready", ErrOrder, name, ordinal, change, i))
+			a.problems = append(a.problems, fmt.Errorf("%w: %s: pod %d was %s while %d was not ready",
+				ErrOrder, name, ordinal, change, i))
 		}
 	}
 	set[ordinal] = pod.Status.Phase == corev1.PodRunning
@@ -116,7 +123,8 @@ func (a *Audit) Check(stock *Audit) error {
 	problems := slices.Clone(a.problems)
 	for _, name := range slices.Sorted(maps.Keys(a.peaks)) {
 		if a.peaks[name] > allowed[name] {
-			problems = append(problems, fmt.Errorf("%w: %s had %d, and not %d", ErrTooManyPods, name, a.peaks[name], allowed[name]))
+			problems = append(problems,
+				fmt.Errorf("%w: %s had %d, and not %d", ErrTooManyPods, name, a.peaks[name], allowed[name]))
 		}
 	}
 	return errors.Join(problems...)

@@ -21,7 +21,10 @@ func auditOf(ownerKind, events string) *Audit {
 		if event[0] == '=' {
 			pod.Status.Phase = corev1.PodRunning
 		}
-		a.Observe(watch.Event{Type: map[byte]watch.EventType{'+': watch.Added, '=': watch.Modified, '-': watch.Deleted}[event[0]], Object: pod})
+		a.Observe(watch.Event{
+			Type:   map[byte]watch.EventType{'+': watch.Added, '=': watch.Modified, '-': watch.Deleted}[event[0]],
+			Object: pod,
+		})
 	}
 	return a
 }

@@ -16,12 +16,15 @@ import (
 // succeeded if it is a Job's. The pods are on no node, so the server deletes them without a grace period.
 func RunKubelet(ctx context.Context, client kubernetes.Interface) {
 	queue := workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedItemBasedRateLimiter[string]())
-	pending := coreinformers.NewFilteredPodInformer(client, metav1.NamespaceAll, 0, nil, func(options *metav1.ListOptions) {
-		options.FieldSelector = "status.phase=Pending"
-	})
+	pending := coreinformers.NewFilteredPodInformer(client, metav1.NamespaceAll, 0, nil,
+		func(options *metav1.ListOptions) {
+			options.FieldSelector = "status.phase=Pending"
+		})
 	enqueue := func(obj any) { queue.Add(cache.MetaObjectToName(obj.(*corev1.Pod)).String()) }
 	// That fails only once the informer has stopped.
-	_, _ = pending.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: enqueue, UpdateFunc: func(_, obj any) { enqueue(obj) }})
+	_, _ = pending.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc: enqueue, UpdateFunc: func(_, obj any) { enqueue(obj) },
+	})
 	var workers sync.WaitGroup
 	for range 8 {
 		workers.Go(func() {
@@ -46,7 +49,9 @@ func start(ctx context.Context, client kubernetes.Interface, pod *corev1.Pod) er
 		pod.Status.Phase = corev1.PodSucceeded
 	} else {
 		pod.Status.Phase = corev1.PodRunning
-		pod.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodReady, Status: corev1.ConditionTrue, LastTransitionTime: metav1.Now()}}
+		pod.Status.Conditions = []corev1.PodCondition{
+			{Type: corev1.PodReady, Status: corev1.ConditionTrue, LastTransitionTime: metav1.Now()},
+		}
 	}
 	_, err := client.CoreV1().Pods(pod.Namespace).UpdateStatus(ctx, pod, metav1.UpdateOptions{})
 	return err

@@ -28,11 +28,14 @@ func NewTenant(client kubernetes.Interface, i int) Tenant {
 var applying = metav1.ApplyOptions{FieldManager: "test", Force: true}
 
 func template(name string, version int) *coreapply.PodTemplateSpecApplyConfiguration {
-	container := coreapply.Container().WithName("app").WithImage(fmt.Sprint("example.com/app:v", version)).WithPorts(coreapply.ContainerPort().WithContainerPort(8080))
+	container := coreapply.Container().WithName("app").WithImage(fmt.Sprint("example.com/app:v", version)).
+		WithPorts(coreapply.ContainerPort().WithContainerPort(8080))
 	for i := range 6 {
-		container.WithEnv(coreapply.EnvVar().WithName(fmt.Sprint("SETTING_", i)).WithValue(fmt.Sprintf("https://%s.example.com/settings/%d", name, i)))
+		container.WithEnv(coreapply.EnvVar().WithName(fmt.Sprint("SETTING_", i)).
+			WithValue(fmt.Sprintf("https://%s.example.com/settings/%d", name, i)))
 	}
-	return coreapply.PodTemplateSpec().WithLabels(map[string]string{"app": name}).WithSpec(coreapply.PodSpec().WithContainers(container))
+	return coreapply.PodTemplateSpec().WithLabels(map[string]string{"app": name}).
+		WithSpec(coreapply.PodSpec().WithContainers(container))
 }
 
 func selector(name string) *metaapply.LabelSelectorApplyConfiguration {
@@ -42,7 +45,8 @@ func selector(name string) *metaapply.LabelSelectorApplyConfiguration {
 func jobSpec(name string, completions int32) *batchapply.JobSpecApplyConfiguration {
 	pod := template(name, 0)
 	pod.Spec.WithRestartPolicy(corev1.RestartPolicyNever)
-	return batchapply.JobSpec().WithCompletions(completions).WithParallelism(2).WithCompletionMode(batchv1.IndexedCompletion).WithTemplate(pod)
+	return batchapply.JobSpec().WithCompletions(completions).WithParallelism(2).
+		WithCompletionMode(batchv1.IndexedCompletion).WithTemplate(pod)
 }
 
 // Create makes the namespace.
@@ -53,8 +57,10 @@ func (t Tenant) Create(ctx context.Context) error {
 
 // Deploy creates, scales or rolls out a Deployment.
 func (t Tenant) Deploy(ctx context.Context, name string, replicas int32, version int) error {
-	spec := appsapply.DeploymentSpec().WithReplicas(replicas).WithSelector(selector(name)).WithTemplate(template(name, version))
-	_, err := t.Client.AppsV1().Deployments(t.Namespace).Apply(ctx, appsapply.Deployment(name, t.Namespace).WithSpec(spec), applying)
+	spec := appsapply.DeploymentSpec().WithReplicas(replicas).WithSelector(selector(name)).
+		WithTemplate(template(name, version))
+	_, err := t.Client.AppsV1().Deployments(t.Namespace).Apply(ctx,
+		appsapply.Deployment(name, t.Namespace).WithSpec(spec), applying)
 	return err
 }
 
@@ -64,7 +70,8 @@ func (t Tenant) Deployed(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	if s, n := d.Status, *d.Spec.Replicas; s.ObservedGeneration != d.Generation || s.Replicas != n || s.UpdatedReplicas != n || s.AvailableReplicas != n {
+	if s, n := d.Status, *d.Spec.Replicas; s.ObservedGeneration != d.Generation || s.Replicas != n ||
+		s.UpdatedReplicas != n || s.AvailableReplicas != n {
 		return fmt.Errorf("the Deployment %s/%s wants %d pods at generation %d: %v", t.Namespace, name, n, d.Generation, &s)
 	}
 	return nil
@@ -72,8 +79,10 @@ func (t Tenant) Deployed(ctx context.Context, name string) error {
 
 // DeployStateful is Deploy for a StatefulSet.
 func (t Tenant) DeployStateful(ctx context.Context, name string, replicas int32, version int) error {
-	spec := appsapply.StatefulSetSpec().WithReplicas(replicas).WithSelector(selector(name)).WithTemplate(template(name, version))
-	_, err := t.Client.AppsV1().StatefulSets(t.Namespace).Apply(ctx, appsapply.StatefulSet(name, t.Namespace).WithSpec(spec), applying)
+	spec := appsapply.StatefulSetSpec().WithReplicas(replicas).WithSelector(selector(name)).
+		WithTemplate(template(name, version))
+	_, err := t.Client.AppsV1().StatefulSets(t.Namespace).Apply(ctx,
+		appsapply.StatefulSet(name, t.Namespace).WithSpec(spec), applying)
 	return err
 }
 
@@ -83,15 +92,18 @@ func (t Tenant) DeployedStateful(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	if s, n := set.Status, *set.Spec.Replicas; s.ObservedGeneration != set.Generation || s.Replicas != n || s.UpdatedReplicas != n || s.AvailableReplicas != n {
-		return fmt.Errorf("the StatefulSet %s/%s wants %d pods at generation %d: %v", t.Namespace, name, n, set.Generation, &s)
+	if s, n := set.Status, *set.Spec.Replicas; s.ObservedGeneration != set.Generation || s.Replicas != n ||
+		s.UpdatedReplicas != n || s.AvailableReplicas != n {
+		return fmt.Errorf("the StatefulSet %s/%s wants %d pods at generation %d: %v",
+			t.Namespace, name, n, set.Generation, &s)
 	}
 	return nil
 }
 
 // RunJob creates an indexed Job.
 func (t Tenant) RunJob(ctx context.Context, name string, completions int32) error {
-	_, err := t.Client.BatchV1().Jobs(t.Namespace).Apply(ctx, batchapply.Job(name, t.Namespace).WithSpec(jobSpec(name, completions)), applying)
+	_, err := t.Client.BatchV1().Jobs(t.Namespace).Apply(ctx,
+		batchapply.Job(name, t.Namespace).WithSpec(jobSpec(name, completions)), applying)
 	return err
 }
 
@@ -106,7 +118,9 @@ func (t Tenant) Completed(ctx context.Context, name string) error {
 
 // Schedule creates a CronJob that fires every minute, and keeps no finished Job.
 func (t Tenant) Schedule(ctx context.Context, name string) error {
-	spec := batchapply.CronJobSpec().WithSchedule("* * * * *").WithSuccessfulJobsHistoryLimit(0).WithJobTemplate(batchapply.JobTemplateSpec().WithSpec(jobSpec(name, 1)))
-	_, err := t.Client.BatchV1().CronJobs(t.Namespace).Apply(ctx, batchapply.CronJob(name, t.Namespace).WithSpec(spec), applying)
+	spec := batchapply.CronJobSpec().WithSchedule("* * * * *").WithSuccessfulJobsHistoryLimit(0).
+		WithJobTemplate(batchapply.JobTemplateSpec().WithSpec(jobSpec(name, 1)))
+	_, err := t.Client.BatchV1().CronJobs(t.Namespace).Apply(ctx,
+		batchapply.CronJob(name, t.Namespace).WithSpec(spec), applying)
 	return err
 }

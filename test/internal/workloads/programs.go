@@ -1,4 +1,5 @@
-// Package workloads runs Kubernetes' workload controllers on a local control plane, stock or sharded, and gives them work.
+// Package workloads runs Kubernetes' workload controllers on a local control plane, stock or sharded, and
+// gives them work.
 package workloads
 
 import (
@@ -23,7 +24,11 @@ const (
 )
 
 // Account matches the manifests.
-var Account = bundles.Account{User: "system:serviceaccount:kube-system:" + Sharded, LeaseNamespace: metav1.NamespaceSystem, Group: "workloads"}
+var Account = bundles.Account{
+	User:           "system:serviceaccount:kube-system:" + Sharded,
+	LeaseNamespace: metav1.NamespaceSystem,
+	Group:          "workloads",
+}
 
 // Manifest returns the path of one of the manifests.
 func Manifest(root, name string) string { return filepath.Join(root, "controllers", "manifests", name) }
@@ -37,12 +42,15 @@ func Install(ctx context.Context, config *rest.Config, root string) error {
 	return manifest.Apply(ctx, config, objects, manifest.Workers)
 }
 
-// StartStock runs kube-controller-manager with no port and no leader election, unless flags say otherwise. Its log is beside the kubeconfig.
+// StartStock runs kube-controller-manager with no port and no leader election, unless flags say otherwise.
+// Its log is beside the kubeconfig.
 func StartStock(binary, kubeconfig, controllers string, flags ...string) (*process.Process, error) {
 	log, err := os.CreateTemp(filepath.Dir(kubeconfig), "kube-controller-manager-*.log")
 	if err != nil {
 		return nil, err
 	}
 	defer log.Close()
-	return process.Start(binary, append([]string{"--kubeconfig", kubeconfig, "--controllers", controllers, "--secure-port=0", "--leader-elect=false"}, flags...), log.Name())
+	return process.Start(binary, append([]string{
+		"--kubeconfig", kubeconfig, "--controllers", controllers, "--secure-port=0", "--leader-elect=false",
+	}, flags...), log.Name())
 }

@@ -96,17 +96,21 @@ func (t *scripted) step(ctx context.Context) error {
 	} else {
 		state.replicas = size
 	}
-	return Persist(ctx, func() error { return apply(ctx, name, state.replicas, state.version) }, func() error { return check(ctx, name) })
+	return Persist(ctx, func() error {
+		return apply(ctx, name, state.replicas, state.version)
+	}, func() error { return check(ctx, name) })
 }
 
-// Watch gives the audit every later event of pods and Jobs, until ctx ends. If it has to miss one, it reports that and stops.
+// Watch gives the audit every later event of pods and Jobs, until ctx ends. If it has to miss one, it reports
+// that and stops.
 func (a *Audit) Watch(ctx context.Context, client kubernetes.Interface) error {
 	now, err := client.CoreV1().Pods("").List(ctx, metav1.ListOptions{Limit: 1})
 	if err != nil {
 		return err
 	}
 	for _, open := range []cache.WatchFuncWithContext{client.CoreV1().Pods("").Watch, client.BatchV1().Jobs("").Watch} {
-		watcher, err := watchtools.NewRetryWatcherWithContext(ctx, now.ResourceVersion, &cache.ListWatch{WatchFuncWithContext: open})
+		watcher, err := watchtools.NewRetryWatcherWithContext(ctx, now.ResourceVersion,
+			&cache.ListWatch{WatchFuncWithContext: open})
 		if err != nil {
 			return err
 		}

@@ -38,7 +38,8 @@ func StockExporterArgs(ctx context.Context, kubeconfig string, shard, total int)
 	telemetry, telemetryErr := controlplane.FreePort(ctx, 0)
 	args := []string{
 		"--kubeconfig", kubeconfig, exported, fmt.Sprint("--shard=", shard), fmt.Sprint("--total-shards=", total),
-		"--host=127.0.0.1", fmt.Sprint("--port=", port), "--telemetry-host=127.0.0.1", fmt.Sprint("--telemetry-port=", telemetry),
+		"--host=127.0.0.1", fmt.Sprint("--port=", port),
+		"--telemetry-host=127.0.0.1", fmt.Sprint("--telemetry-port=", telemetry),
 	}
 	return args, func(ctx context.Context) ([]byte, error) {
 		return Fetch(ctx, fmt.Sprintf("http://127.0.0.1:%d/metrics", port))

@@ -87,7 +87,9 @@ func (a *app) check(ctx context.Context, only []string) (result checkResult, err
 		if err != nil {
 			return result, err
 		}
-		maps.DeleteFunc(result.Resources, func(name string, _ capability.Sharding) bool { return name != c.Resource.GroupResource().String() })
+		maps.DeleteFunc(result.Resources, func(name string, _ capability.Sharding) bool {
+			return name != c.Resource.GroupResource().String()
+		})
 	}
 	return result, nil
 }
@@ -107,7 +109,8 @@ func (a *app) probe(ctx context.Context) (string, error) {
 	} else if pods, podsErr := client.CoreV1().Pods(namespace).List(ctx, options); podsErr == nil {
 		proof = pods.ShardInfo
 	} else {
-		return "", fmt.Errorf("the server advertises no sharding, and trying it needs a list of namespaces or pods: %w", errors.Join(err, podsErr))
+		return "", fmt.Errorf("the server advertises no sharding, and trying it needs a list of namespaces or pods: %w",
+			errors.Join(err, podsErr))
 	}
 	if proof == nil {
 		return "none", nil
@@ -123,7 +126,9 @@ func (a *app) printCheck(result checkResult) {
 		fmt.Fprintln(a.out, "Clients receive every object, and filter locally.")
 		return
 	case result.Sharding == "upstream":
-		fmt.Fprintf(a.out, "%s has upstream's sharding, which scans the collection for each shard.\nKeys:    %s\nHashes:  %s\nClients filter locally for anything else.\n",
+		fmt.Fprintf(a.out,
+			"%s has upstream's sharding, which scans the collection for each shard.\nKeys:    %s\nHashes:  %s\n"+
+				"Clients filter locally for anything else.\n",
 			server, shortKeyList(capability.Upstream.Keys), strings.Join(capability.Upstream.Hashes, ", "))
 		return
 	case len(result.Resources) == 0:
@@ -133,20 +138,25 @@ func (a *app) printCheck(result checkResult) {
 	names := slices.Sorted(maps.Keys(result.Resources))
 	first := result.Resources[names[0]]
 	common := slices.DeleteFunc(slices.Clone(first.Keys), func(key string) bool {
-		return slices.ContainsFunc(names, func(name string) bool { return !slices.Contains(result.Resources[name].Keys, key) })
+		return slices.ContainsFunc(names, func(name string) bool {
+			return !slices.Contains(result.Resources[name].Keys, key)
+		})
 	})
 	what := fmt.Sprint(len(names), " resources")
 	if len(names) == 1 {
 		what = plain(names[0])
 	}
-	fmt.Fprintf(a.out, "%s shards %s.\nKeys:    %s\nHashes:  %s\nRanges:  up to %d in a selector\n", server, what, plain(shortKeyList(common)), plain(strings.Join(first.Hashes, ", ")), first.MaxRanges)
+	fmt.Fprintf(a.out, "%s shards %s.\nKeys:    %s\nHashes:  %s\nRanges:  up to %d in a selector\n",
+		server, what, plain(shortKeyList(common)), plain(strings.Join(first.Hashes, ", ")), first.MaxRanges)
 	if len(names) == 1 {
 		fmt.Fprintf(a.out, "Indexed: %s\n", indexed(first))
 		return
 	}
 	rows := []row{{cells: []string{"RESOURCE", "INDEXED", "MORE KEYS"}}}
 	for _, name := range names {
-		more := slices.DeleteFunc(slices.Clone(result.Resources[name].Keys), func(key string) bool { return slices.Contains(common, key) })
+		more := slices.DeleteFunc(slices.Clone(result.Resources[name].Keys), func(key string) bool {
+			return slices.Contains(common, key)
+		})
 		rows = append(rows, row{cells: []string{name, indexed(result.Resources[name]), cmp.Or(shortKeyList(more), "-")}})
 	}
 	fmt.Fprintln(a.out)

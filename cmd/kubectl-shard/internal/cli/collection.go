@@ -44,13 +44,15 @@ func (c collection) listWatch(wholeObjects bool) (cache.ListerWatcherWithContext
 		if err != nil {
 			return nil, err
 		}
-		return cache.ToListerWatcherWithContext(informer.From(client.Resource(c.Resource).Namespace(c.namespace)).ListWatch), nil
+		return cache.ToListerWatcherWithContext(informer.From(client.Resource(c.Resource).Namespace(c.namespace)).ListWatch),
+			nil
 	}
 	client, err := metadata.NewForConfig(c.config)
 	if err != nil {
 		return nil, err
 	}
-	return cache.ToListerWatcherWithContext(informer.From(client.Resource(c.Resource).Namespace(c.namespace)).ListWatch), nil
+	return cache.ToListerWatcherWithContext(informer.From(client.Resource(c.Resource).Namespace(c.namespace)).ListWatch),
+		nil
 }
 
 // resolveNames reads TYPE NAME... or TYPE/NAME... as kubectl does. It fetches no object.

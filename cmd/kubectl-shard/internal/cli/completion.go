@@ -18,7 +18,9 @@ func complete(cmd *cobra.Command, flag string, with cobra.CompletionFunc) {
 	}
 }
 
-func (a *app) completeResources(_ *cobra.Command, args []string, _ string) (names []string, _ cobra.ShellCompDirective) {
+func (a *app) completeResources(
+	_ *cobra.Command, args []string, _ string,
+) (names []string, _ cobra.ShellCompDirective) {
 	if client, err := a.flags.ToDiscoveryClient(); err == nil && len(args) == 0 {
 		lists, _ := client.ServerPreferredResources()
 		for _, list := range lists {
@@ -43,7 +45,8 @@ func (a *app) completeNames(cmd *cobra.Command, resource string) (names []string
 	if err != nil {
 		return nil, directive
 	}
-	if list, err := client.Resource(c.Resource).Namespace(c.namespace).List(cmd.Context(), metav1.ListOptions{Limit: 500}); err == nil {
+	if list, err := client.Resource(c.Resource).Namespace(c.namespace).
+		List(cmd.Context(), metav1.ListOptions{Limit: 500}); err == nil {
 		for _, item := range list.Items {
 			names = append(names, plain(item.Name))
 		}

@@ -83,7 +83,8 @@ func (a *app) drain(ctx context.Context, name string, o drainOptions) error {
 		if err != nil {
 			return false, err
 		}
-		if progress := plain(fmt.Sprintf("%s is %s, and owns %s", now.Identity, now.State, percent(now.Owns.Share))); progress != shown {
+		if progress := plain(fmt.Sprintf("%s is %s, and owns %s",
+			now.Identity, now.State, percent(now.Owns.Share))); progress != shown {
 			shown = progress
 			fmt.Fprintln(a.err, progress)
 		}
@@ -93,7 +94,8 @@ func (a *app) drain(ctx context.Context, name string, o drainOptions) error {
 		return now.State == groupstatus.Active && now.HasItsShare(), nil
 	})
 	if wait.Interrupted(err) && ctx.Err() == nil {
-		return fmt.Errorf("after %v, %s; the request stands, and `kubectl shard status` says what it waits for", o.timeout, shown)
+		return fmt.Errorf("after %v, %s; the request stands, and `kubectl shard status` says what it waits for",
+			o.timeout, shown)
 	}
 	if err == nil {
 		fmt.Fprintln(a.out, plain(replica.Identity), map[bool]string{true: "drained", false: "undrained"}[o.drain])
@@ -106,7 +108,8 @@ func checkDrain(group groupstatus.Group, replica groupstatus.Replica) error {
 		return errors.New("every replica of the group is of release 0.1.0, which cannot drain")
 	}
 	canTake := func(r groupstatus.Replica) bool {
-		return r.Lease != replica.Lease && slices.Contains([]string{groupstatus.Active, groupstatus.Joining, groupstatus.Standby}, r.State)
+		return r.Lease != replica.Lease &&
+			slices.Contains([]string{groupstatus.Active, groupstatus.Joining, groupstatus.Standby}, r.State)
 	}
 	if !slices.ContainsFunc(group.Replicas, canTake) {
 		return fmt.Errorf("no other replica of group %s could take the work", group.Name)
@@ -123,10 +126,13 @@ func (a *app) markDrained(ctx context.Context, namespace, lease string, drained 
 	if drained {
 		value = new("true")
 	}
-	patch, err := json.Marshal(map[string]map[string]map[string]*string{"metadata": {"annotations": {leases.DrainAnnotation: value}}})
+	patch, err := json.Marshal(map[string]map[string]map[string]*string{
+		"metadata": {"annotations": {leases.DrainAnnotation: value}},
+	})
 	if err != nil {
 		return err
 	}
-	_, err = client.CoordinationV1().Leases(namespace).Patch(ctx, lease, types.MergePatchType, patch, metav1.PatchOptions{})
+	_, err = client.CoordinationV1().Leases(namespace).Patch(ctx, lease, types.MergePatchType, patch,
+		metav1.PatchOptions{})
 	return err
 }

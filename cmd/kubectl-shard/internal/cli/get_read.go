@@ -30,7 +30,8 @@ type reading struct {
 func (o getOptions) narrow(s slice, options *metav1.ListOptions) {
 	options.LabelSelector, options.FieldSelector = o.labels, o.fields
 	if s.name != "" {
-		options.FieldSelector = strings.TrimPrefix(o.fields+","+fields.OneTermEqualSelector("metadata.name", s.name).String(), ",")
+		options.FieldSelector = strings.TrimPrefix(o.fields+","+fields.OneTermEqualSelector("metadata.name", s.name).String(),
+			",")
 	}
 }
 
@@ -94,7 +95,8 @@ func (a *app) watchSlice(ctx context.Context, s slice, o getOptions) error {
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
 	r, err := a.read(ctx, s, o, func(err error) {
-		if apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err) || apierrors.IsNotFound(err) || apierrors.IsMethodNotSupported(err) {
+		if apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err) || apierrors.IsNotFound(err) ||
+			apierrors.IsMethodNotSupported(err) {
 			end(err)
 		} else {
 			a.err.line(yellow, "Warning: "+err.Error())

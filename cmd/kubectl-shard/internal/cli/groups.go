@@ -35,7 +35,8 @@ func (a *app) groups(ctx context.Context, choice groupChoice) ([]groupstatus.Gro
 	selector := leases.GroupLabel
 	if choice.group != "" {
 		if len(validation.IsDNS1123Label(choice.group)) > 0 {
-			return nil, fmt.Errorf("%q is not the name of a group, which has only lower-case letters, digits and hyphens", choice.group)
+			return nil, fmt.Errorf("%q is not the name of a group, which has only lower-case letters, digits and hyphens",
+				choice.group)
 		}
 		selector += "=" + choice.group
 	}
@@ -43,7 +44,8 @@ func (a *app) groups(ctx context.Context, choice groupChoice) ([]groupstatus.Gro
 	if err != nil {
 		return nil, err
 	}
-	list, err := client.CoordinationV1().Leases(choice.groupNamespace).List(ctx, metav1.ListOptions{LabelSelector: selector})
+	list, err := client.CoordinationV1().Leases(choice.groupNamespace).List(ctx,
+		metav1.ListOptions{LabelSelector: selector})
 	if apierrors.IsForbidden(err) && choice.groupNamespace == "" {
 		return nil, fmt.Errorf("%w; say where the Leases are, with --group-namespace or for status with --namespace", err)
 	} else if err != nil {
@@ -54,7 +56,9 @@ func (a *app) groups(ctx context.Context, choice groupChoice) ([]groupstatus.Gro
 
 // findReplica returns the one replica with an identity, with a Lease of that name, or with an identity that
 // ends as status has shortened it. A stale replica counts only if no live one matches.
-func (a *app) findReplica(ctx context.Context, choice groupChoice, name string) (groupstatus.Group, groupstatus.Replica, error) {
+func (a *app) findReplica(
+	ctx context.Context, choice groupChoice, name string,
+) (groupstatus.Group, groupstatus.Replica, error) {
 	type match struct {
 		group   groupstatus.Group
 		replica groupstatus.Replica
@@ -85,7 +89,8 @@ func (a *app) findReplica(ctx context.Context, choice groupChoice, name string) 
 	for _, m := range matches {
 		names = append(names, m.replica.Lease)
 	}
-	err = fmt.Errorf("%q could be any of the Leases %s; name one of those, or give --group", name, strings.Join(names, ", "))
+	err = fmt.Errorf("%q could be any of the Leases %s; name one of those, or give --group",
+		name, strings.Join(names, ", "))
 	if len(matches) == 0 {
 		err = fmt.Errorf("there is no live replica %q %s; `kubectl shard status -A` lists them", name, choice.where())
 	}

@@ -70,12 +70,14 @@ func (s *selection) addFlags(cmd *cobra.Command) {
 	cmd.Flags().StringVarP(&s.labels, "selector", "l", "", "only objects with these labels")
 	cmd.Flags().BoolVarP(&s.allNamespaces, "all-namespaces", "A", false, "look in all namespaces")
 	complete(cmd, "key", cobra.FixedCompletions(keys[:len(shortKeys)], cobra.ShellCompDirectiveNoFileComp))
-	complete(cmd, "hash", cobra.FixedCompletions([]string{string(shard.FNV1a), string(shard.XXH64)}, cobra.ShellCompDirectiveNoFileComp))
+	complete(cmd, "hash", cobra.FixedCompletions([]string{string(shard.FNV1a), string(shard.XXH64)},
+		cobra.ShellCompDirectiveNoFileComp))
 }
 
 func (s *selection) locator() (shard.Locator, error) {
 	if _, err := shard.NewLocator(parseKey(s.key), ""); err != nil {
-		return shard.Locator{}, fmt.Errorf("--key %q is not valid; use %s, label:KEY or field:PATH", s.key, strings.Join(slices.Sorted(maps.Keys(shortKeys)), ", "))
+		return shard.Locator{}, fmt.Errorf("--key %q is not valid; use %s, label:KEY or field:PATH",
+			s.key, strings.Join(slices.Sorted(maps.Keys(shortKeys)), ", "))
 	}
 	return shard.NewLocator(parseKey(s.key), shard.Hash(strings.ToLower(s.hash)))
 }

@@ -107,7 +107,9 @@ func (t tally) skewed() bool {
 // candidates returns the chosen key and hash, and then what to suggest, the smallest change first.
 func candidates(chosen shard.Locator, shards int) []tally {
 	tallies := []tally{{chosen, make([]int, shards)}}
-	for _, c := range []alternative{{Key: chosen.Key(), Hash: shard.XXH64}, {Key: shard.NamespacedName}, {Key: shard.UID}} {
+	for _, c := range []alternative{
+		{Key: chosen.Key(), Hash: shard.XXH64}, {Key: shard.NamespacedName}, {Key: shard.UID},
+	} {
 		locator, _ := shard.NewLocator(c.Key, c.Hash) // These are all valid.
 		tallies = append(tallies, tally{locator, make([]int, shards)})
 	}
@@ -131,7 +133,8 @@ func (a *app) plan(ctx context.Context, resource string, o planOptions) (result 
 		return result, err
 	}
 	if !a.serverFilters(ctx, entry, locator) {
-		a.noteOnce(fmt.Sprintf("Warning: the server does not shard by %s, so clients would filter locally.", describe(locator)))
+		a.noteOnce(fmt.Sprintf("Warning: the server does not shard by %s, so clients would filter locally.",
+			describe(locator)))
 	}
 	parts, tallies := shard.All().Split(o.shards), candidates(locator, o.shards)
 	points := &histogram{counts: map[uint64]float64{}}
@@ -139,7 +142,14 @@ func (a *app) plan(ctx context.Context, resource string, o planOptions) (result 
 		return result, err
 	}
 	chosen := tallies[0]
-	result = planResult{Collection: c.String(), Key: locator.Key(), Hash: locator.Hash(), Objects: chosen.total(), Largest: chosen.largest(), Skewed: chosen.skewed()}
+	result = planResult{
+		Collection: c.String(),
+		Key:        locator.Key(),
+		Hash:       locator.Hash(),
+		Objects:    chosen.total(),
+		Largest:    chosen.largest(),
+		Skewed:     chosen.skewed(),
+	}
 	for i, part := range parts {
 		selector, err := shard.Selector{Key: result.Key, Hash: result.Hash, Ranges: part}.Text()
 		if err != nil {
@@ -169,7 +179,9 @@ func (a *app) serverFilters(ctx context.Context, entry *capability.Sharding, loc
 	return sharding != "none"
 }
 
-func (a *app) count(ctx context.Context, c collection, o planOptions, parts []shard.Set, tallies []tally, points *histogram) error {
+func (a *app) count(
+	ctx context.Context, c collection, o planOptions, parts []shard.Set, tallies []tally, points *histogram,
+) error {
 	lister, err := c.listWatch(needsWholeObjects(tallies[0].locator))
 	if err != nil {
 		return err
@@ -208,7 +220,12 @@ func (a *app) printPlan(result planResult) {
 	bars, selectors := []row{{cells: []string{"SHARD", "OBJECTS", "SHARE"}}}, []row{{cells: []string{"SHARD", "SELECTOR"}}}
 	for i, s := range result.Shards {
 		name := fmt.Sprintf("%d/%d", i, len(result.Shards))
-		bar := row{cells: []string{name, fmt.Sprint(s.Objects), percent(float64(s.Objects) / float64(max(1, result.Objects))), strings.Repeat("█", (s.Objects*width+most-1)/most)}}
+		bar := row{
+			cells: []string{
+				name, fmt.Sprint(s.Objects), percent(float64(s.Objects) / float64(max(1, result.Objects))),
+				strings.Repeat("█", (s.Objects*width+most-1)/most),
+			},
+		}
 		if result.Skewed && s.Objects == most {
 			bar.colour = yellow
 		}
@@ -218,7 +235,8 @@ func (a *app) printPlan(result planResult) {
 	fmt.Fprintln(a.out)
 	a.out.table(selectors)
 	if b := result.ByLoad; b != nil {
-		fmt.Fprintf(a.out, "\nThe largest share has %.2f times the mean by hash, and would have %.2f by load.\n", result.Largest, b.Largest)
+		fmt.Fprintf(a.out, "\nThe largest share has %.2f times the mean by hash, and would have %.2f by load.\n",
+			result.Largest, b.Largest)
 	}
 	if result.Skewed {
 		a.out.line(yellow, fmt.Sprintf("Warning: skewed. The largest shard has %.1f times the mean.", result.Largest))

@@ -15,7 +15,8 @@ import (
 	"sigs.k8s.io/yaml"
 )
 
-// escape spells out the characters that could drive a terminal or reorder its text. The spelling is also valid in a JSON string.
+// escape spells out the characters that could drive a terminal or reorder its text. The spelling is also
+// valid in a JSON string.
 func escape(text, keep string) string {
 	var escaped strings.Builder
 	for _, r := range text {

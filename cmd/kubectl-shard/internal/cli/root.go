@@ -30,7 +30,11 @@ type app struct {
 
 // Run returns the exit status.
 func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
-	a := &app{flags: genericclioptions.NewConfigFlags(true).WithDiscoveryBurst(300).WithDiscoveryQPS(50), out: newPrinter(stdout), err: newPrinter(stderr)}
+	a := &app{
+		flags: genericclioptions.NewConfigFlags(true).WithDiscoveryBurst(300).WithDiscoveryQPS(50),
+		out:   newPrinter(stdout),
+		err:   newPrinter(stderr),
+	}
 	a.flags.WithWrapConfigFn(func(config *rest.Config) *rest.Config {
 		config.QPS, config.Burst = 50, 300
 		config.WarningHandler = rest.NewWarningWriter(a.err, rest.WarningWriterOptions{Deduplicate: true})

@@ -64,7 +64,8 @@ It is 2 if --strict finds a fault, or --wait runs out of time.`,
 	cmd.Flags().BoolVar(&o.wait, "wait", false, "first wait until every range has a worker and nothing is moving")
 	cmd.Flags().IntVar(&o.replicas, "replicas", 0, "wait also until exactly this many replicas are active")
 	cmd.Flags().DurationVar(&o.timeout, "timeout", 5*time.Minute, "how long to wait")
-	cmd.Flags().BoolVar(&o.strict, "strict", false, "exit with 2 at a gap, a stale or unable replica, a damaged Lease, or no group")
+	cmd.Flags().BoolVar(&o.strict, "strict", false,
+		"exit with 2 at a gap, a stale or unable replica, a damaged Lease, or no group")
 	cmd.Flags().BoolVarP(&o.allNamespaces, "all-namespaces", "A", false, "look in all namespaces")
 	cmd.MarkFlagsMutuallyExclusive("watch", "wait")
 	cmd.MarkFlagsMutuallyExclusive("watch", "strict")
@@ -115,7 +116,9 @@ func firstOf(groups []groupstatus.Group, complain func(groupstatus.Group) string
 }
 
 // awaitSettled returns the groups as they were last seen.
-func (a *app) awaitSettled(ctx context.Context, groups []groupstatus.Group, o statusOptions) ([]groupstatus.Group, error) {
+func (a *app) awaitSettled(
+	ctx context.Context, groups []groupstatus.Group, o statusOptions,
+) ([]groupstatus.Group, error) {
 	ctx, cancel := context.WithTimeout(ctx, o.timeout)
 	defer cancel()
 	for {

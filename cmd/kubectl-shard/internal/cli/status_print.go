@@ -75,7 +75,8 @@ func replicaRows(g groupstatus.Group, wide bool) (rows []row) {
 		}
 		rows = append(rows, row{c, cells})
 	}
-	add(normal, []string{"REPLICA", "STATE", "SHARE", "OBJECTS", "LOAD", "VERSION", "FILTER"}, "WAITING", "RENEWED", "HASH SPACE")
+	add(normal, []string{"REPLICA", "STATE", "SHARE", "OBJECTS", "LOAD", "VERSION", "FILTER"},
+		"WAITING", "RENEWED", "HASH SPACE")
 	for _, r := range g.Replicas {
 		load := "-"
 		if r.Load != nil {
@@ -85,7 +86,9 @@ func replicaRows(g groupstatus.Group, wide bool) (rows []row) {
 			}
 		}
 		version, filter := cmp.Or(r.Version, "-"), cmp.Or(string(r.Filtering), "-")
-		add(stateColours[r.State], []string{r.Identity, r.State, percent(r.Owns.Share), count(r.Objects), load, version, filter},
+		add(stateColours[r.State], []string{
+			r.Identity, r.State, percent(r.Owns.Share), count(r.Objects), load, version, filter,
+		},
 			count(r.Waiting), age(r.Renewed)+" ago", drawSlots(r.Owns.Slots))
 	}
 	if !g.Gaps.Points.IsEmpty() {

@@ -34,7 +34,8 @@ func newTableSource(c collection, wholeObjects bool) (*tableSource, error) {
 		return nil, err
 	}
 	config := rest.CopyConfig(c.config)
-	config.GroupVersion, config.APIPath, config.NegotiatedSerializer = new(c.Resource.GroupVersion()), "/apis", serializer.NewCodecFactory(scheme).WithoutConversion()
+	config.GroupVersion, config.APIPath, config.NegotiatedSerializer = new(c.Resource.GroupVersion()),
+		"/apis", serializer.NewCodecFactory(scheme).WithoutConversion()
 	if c.Resource.Group == "" {
 		config.APIPath = "/api"
 	}
@@ -98,7 +99,10 @@ func (t *tableSource) WatchWithContext(ctx context.Context, options metav1.ListO
 		case event.Type == watch.Bookmark:
 			event.Object = &metav1.PartialObjectMetadata{ObjectMeta: metav1.ObjectMeta{ResourceVersion: table.ResourceVersion}}
 		case err != nil || len(objects) != 1:
-			event = watch.Event{Type: watch.Error, Object: &metav1.Status{Status: metav1.StatusFailure, Message: "a watch event is not one row of a table"}}
+			event = watch.Event{
+				Type:   watch.Error,
+				Object: &metav1.Status{Status: metav1.StatusFailure, Message: "a watch event is not one row of a table"},
+			}
 		default:
 			event.Object = &objects[0]
 		}

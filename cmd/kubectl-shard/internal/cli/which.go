@@ -42,7 +42,8 @@ func (a *app) whichCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "which (TYPE NAME | TYPE/NAME)",
 		Short: "Show which replica owns an object, and why",
-		Long:  "Show which replica owns an object, and why.\n\nThe object need not exist if its group's key is its name or its namespace.",
+		Long: "Show which replica owns an object, and why.\n\n" +
+			"The object need not exist if its group's key is its name or its namespace.",
 		Example: `  kubectl shard which bundle greeting -n shop
   kubectl shard which cm settings --group bundles --group-namespace bundle-system`,
 		Args: cobra.RangeArgs(1, 2),
@@ -106,7 +107,8 @@ func (a *app) which(ctx context.Context, args []string, o whichOptions) (owners 
 			return nil, err
 		}
 		if _, byName := locator.PointOfName(c.namespace, c.name); notFound != nil && !byName {
-			unplaced = append(unplaced, fmt.Errorf("%w, and group %s places them by %s, which a name does not give", notFound, g.Name, shortKey(key)))
+			unplaced = append(unplaced, fmt.Errorf("%w, and group %s places them by %s, which a name does not give",
+				notFound, g.Name, shortKey(key)))
 			continue
 		}
 		owner, err := ownershipIn(g, locator, obj)
@@ -125,15 +127,24 @@ func (a *app) which(ctx context.Context, args []string, o whichOptions) (owners 
 	case len(unplaced) > 0:
 		return nil, errors.Join(unplaced...)
 	default:
-		return nil, errors.Join(notFound, fmt.Errorf("no group says that it shards %s; `kubectl shard status -A` lists the groups, "+
-			"and --group asks one that does not say", c.resourceName()))
+		return nil, errors.Join(notFound,
+			fmt.Errorf("no group says that it shards %s; `kubectl shard status -A` lists the groups, "+
+				"and --group asks one that does not say", c.resourceName()))
 	}
 }
 
 func ownershipIn(g groupstatus.Group, locator shard.Locator, obj metav1.Object) (ownership, error) {
 	value, valueErr := locator.Value(obj)
 	point, pointErr := locator.Point(obj)
-	o := ownership{Group: g.Name, Namespace: g.Namespace, Key: locator.Key(), Hash: g.Hash, Value: value, Point: fmt.Sprintf("0x%016x", point), Slot: slots.Of(point)}
+	o := ownership{
+		Group:     g.Name,
+		Namespace: g.Namespace,
+		Key:       locator.Key(),
+		Hash:      g.Hash,
+		Value:     value,
+		Point:     fmt.Sprintf("0x%016x", point),
+		Slot:      slots.Of(point),
+	}
 	for _, r := range g.Replicas {
 		if r.Owns.Points.Contains(point) && (o.Replica == "" || r.Live()) {
 			o.Replica, o.State = r.Identity, r.State
@@ -160,7 +171,8 @@ func (a *app) printOwnership(o ownership) {
 	default:
 		a.out.line(normal, plain(o.Replica+", of "+group+", owns it."))
 	}
-	fmt.Fprintf(a.out, "  Its %s is %q.\n  That hashes with %s to %s, in slot %d of %d.\n", shortKey(o.Key), o.Value, o.Hash, o.Point, o.Slot, slots.Count)
+	fmt.Fprintf(a.out, "  Its %s is %q.\n  That hashes with %s to %s, in slot %d of %d.\n",
+		shortKey(o.Key), o.Value, o.Hash, o.Point, o.Slot, slots.Count)
 	if o.MovingTo != "" {
 		a.out.line(yellow, plain("  It is moving to "+o.MovingTo+"."))
 	}
