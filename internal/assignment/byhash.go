@@ -8,17 +8,19 @@ import (
 )
 
 const (
-	// tolerance is how far a share may be from the mean. Using it lets most members sit a change out.
+	// tolerance is how far a share may be from the mean, as a fraction of it. The slack lets most members keep their
+	// shares when one joins or leaves.
 	tolerance = 0.08
-	// tidyAbove is the number of runs above which a member hands its smallest to their neighbours.
+	// A member with more than tidyAbove runs of slots gives its shortest runs to the members that own adjacent slots.
 	tidyAbove = 48
 	nobody    = -1
 )
 
-// byHash divides all slots among members, given what each has now. A newcomer has the empty
-// set, and slots that no member has are free. Of two members that have a slot, the first keeps it.
-// It moves little more than it must, and keeps
-// each member's slots in few runs, since each run is a range in a selector.
+// byHash divides all slots about evenly among the members, starting from what each has now. A newcomer has the empty
+// set, and slots that no member has are free. If two members have the same slot, the first keeps it.
+//
+// It moves little more than it must, and keeps each member's slots in few runs, since each run is a range in a
+// selector.
 func byHash(current []slots.Set) []slots.Set {
 	if len(current) == 0 {
 		return nil
@@ -63,6 +65,8 @@ func byHash(current []slots.Set) []slots.Set {
 	return a.sets
 }
 
+// division is the working state of byHash. Members are identified by their indexes. fair is the mean number of slots,
+// and low and high are the bounds that tolerance allows.
 type division struct {
 	owners          [slots.Count]int
 	sets            []slots.Set
@@ -87,7 +91,7 @@ func (a *division) ownerOf(slot int) int {
 
 func (a *division) smallest() int { return slices.Index(a.sizes, slices.Min(a.sizes)) }
 
-// give hands over a run that has one owner.
+// give moves a run, all of whose slots have the same owner, to a member.
 func (a *division) give(r slots.Run, to int) {
 	from := a.owners[r.First]
 	var moved slots.Set
@@ -138,7 +142,8 @@ func (a *division) fill(member, size int) {
 	}
 }
 
-// neighbourWithRoom returns the smaller of the run's neighbours, if it can take n more slots.
+// neighbourWithRoom returns the member with the fewest slots among those that own a slot adjacent to the run and can
+// take n more, or nobody.
 func (a *division) neighbourWithRoom(r slots.Run, n int) int {
 	best := nobody
 	for _, neighbour := range []int{a.ownerOf(r.First - 1), a.ownerOf(r.Last + 1)} {

@@ -10,28 +10,33 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// These are in times the level: the load for each unit of weight at which all would be even.
+// These are multiples of the level, which is the load for each unit of weight that every member would have if the load
+// were spread evenly.
 const (
-	// A member sheds load once it has stayed above overloaded. None is filled beyond full, which leaves room for noise.
+	// A member gives up load once it has stayed above overloaded. Placement aims to fill none beyond full, which leaves
+	// room for noise.
 	overloaded, full = 1.08, 1.03
-	// A piece with several keys is halved until it is below fine. One key above heavy is placed before all else.
+	// A piece with several key values is halved until its load is below fine. A piece above heavy, which cannot be
+	// split, is placed before all others.
 	fine, heavy = 1.0 / 40, 1.0 / 16
-	// A key above hot gets a member to itself.
+	// A key value above hot gets a member to itself.
 	hot = 1.1
 )
 
-// moveBudget is the part of the load that one round may move for the sake of balance. One key may exceed it.
+// moveBudget is the fraction of the total load that one round may move to relieve overloaded members. Moving a single
+// heavy key value may exceed it.
 const moveBudget = 0.25
 
 // maxPieces bounds how finely load is cut for the sake of a member with a small weight.
 const maxPieces = 20000
 
-// A bin is one member of a pool.
+// A bin is one member of a pool, seen as a container for load in a bin-packing problem.
 type bin struct {
 	weight  float64
 	share   shard.Set
 	summary leases.Load
-	// sheds is set for one that is to give up what it has above the level. A settled one may be given what others shed.
+	// sheds is set if the member is to give up its load above the level. settled is set if it may receive what others
+	// give up.
 	sheds, settled bool
 
 	load, heavyLoad float64
@@ -45,19 +50,20 @@ type placed struct {
 	bin *bin // nil while it is free
 }
 
+// packing is the working state of byLoad.
 type packing struct {
 	bins   []*bin
 	pieces []*placed // in order
 	level  float64
-	// unit is the level of a member of average weight.
+	// unit is the even load of a member of average weight.
 	unit float64
-	// grain is the most load in a piece that can be split.
+	// grain is the load above which a piece is split, if it can be.
 	grain  float64
 	budget float64
 }
 
-// byLoad changes the bins' shares, so that they divide a space. It moves little more than it must, and keeps
-// ranges whole where it can.
+// byLoad changes the bins' shares so that together they cover space, with loads in proportion to their weights. It
+// moves little more than it must, and keeps ranges whole where it can.
 func byLoad(bins []*bin, space shard.Set, loads loadMap) {
 	k := &packing{bins: bins}
 	k.cut(space, loads)
@@ -79,7 +85,7 @@ func byLoad(bins []*bin, space shard.Set, loads loadMap) {
 	}
 }
 
-// cut makes the pieces, and finds the level.
+// cut divides the space into pieces that are small enough to move, and computes the level.
 func (k *packing) cut(space shard.Set, loads loadMap) {
 	var coarse []placed
 	var held []shard.Range
@@ -109,7 +115,8 @@ func (k *packing) cut(space shard.Set, loads loadMap) {
 	}
 }
 
-// add halves a piece on the guess that its keys are spread evenly. If they are not, the next summaries will tell.
+// add appends a piece, first halving it until it is small enough. It assumes that the load is spread evenly within the
+// piece. If it is not, the members' next summaries will show that.
 func (k *packing) add(p piece, to *bin) {
 	if p.oneKey || p.load <= k.grain || p.First == p.Last {
 		k.pieces = append(k.pieces, &placed{piece: p})
@@ -125,7 +132,7 @@ func (k *packing) add(p piece, to *bin) {
 
 func (k *packing) isHeavy(p *placed) bool { return p.load > heavy*k.unit }
 
-// give moves a piece. A nil bin frees it.
+// give moves a piece to a bin, or leaves it unassigned if the bin is nil.
 func (k *packing) give(p *placed, to *bin) {
 	heavyLoad := 0.0
 	if k.isHeavy(p) {
@@ -141,8 +148,8 @@ func (k *packing) give(p *placed, to *bin) {
 	}
 }
 
-// sheddingOrder has a bin's light pieces first, from the end of its lightest range on, and then its heavy
-// ones, the lightest first.
+// sheddingOrder returns a bin's pieces in the order in which it should give them up. Light pieces come first, starting
+// at the end of the bin's lightest range, so that ranges are not fragmented. Heavy pieces follow, lightest first.
 func (k *packing) sheddingOrder(b *bin) []*placed {
 	slices.SortFunc(b.pieces, func(x, y *placed) int { return cmp.Compare(y.First, x.First) })
 	rangeLoad := make(map[*placed]float64, len(b.pieces))
@@ -164,11 +171,11 @@ func (k *packing) sheddingOrder(b *bin) []*placed {
 	})
 }
 
-// freeDownTo frees a bin's pieces that are lighter than a limit, until its load is about a goal. It returns
-// the load freed.
+// freeDownTo takes pieces away from a bin until its load is about goal, and returns the load that it took. It takes
+// only pieces that are lighter than limit.
 func (k *packing) freeDownTo(b *bin, goal, limit float64) (freed float64) {
 	order := k.sheddingOrder(b)
-	// The heavy pieces that must go are chosen first, so that no light one goes in vain.
+	// Choose the heavy pieces that must go first, since that may make it unnecessary to move any light ones.
 	kept := 0.0
 	for _, p := range slices.Backward(order) {
 		switch {
@@ -193,7 +200,7 @@ func (k *packing) shed(b *bin) {
 	if k.budget <= 0 {
 		return
 	}
-	// A key that is too much for a small member goes to a larger one.
+	// A key value that alone overloads a member of small weight is freed, so that a larger member can take it.
 	largest := slices.MaxFunc(k.bins, func(x, y *bin) int { return cmp.Compare(x.weight, y.weight) }).weight
 	for _, p := range slices.Clone(b.pieces) {
 		if b.weight < largest && k.isHeavy(p) && p.load > overloaded*k.level*b.weight {
@@ -204,7 +211,8 @@ func (k *packing) shed(b *bin) {
 	k.budget -= k.freeDownTo(b, max(k.level*b.weight, b.load-k.budget), math.Inf(1))
 }
 
-// freeForNewcomers takes from the fullest members what the free pieces lack for those with no share.
+// freeForNewcomers takes load from the fullest members until the unassigned pieces are enough to fill the members that
+// have no share.
 func (k *packing) freeForNewcomers() {
 	lacking := 0.0
 	for _, b := range k.bins {
@@ -223,7 +231,8 @@ func (k *packing) freeForNewcomers() {
 		if lacking <= k.grain {
 			return
 		}
-		// In a large group each has next to nothing to spare, so a few give a little more.
+		// In a large group each member is barely above the level. Taking a little more from each means that fewer are
+		// affected.
 		goal := min(k.level*b.weight, b.load-(full-1)*k.level*b.weight)
 		lacking -= k.freeDownTo(b, max(goal, b.load-lacking), math.Inf(1))
 	}
@@ -238,8 +247,8 @@ func (k *packing) receivers() []*bin {
 	return settled
 }
 
-// placeHeavy places the heaviest free piece, where it displaces the least, until none is left. What it
-// displaces is lighter, so that ends.
+// placeHeavy assigns the unassigned heavy pieces, heaviest first, each to the bin that it overfills least. Lighter
+// pieces may be taken out of that bin to make room, and are placed later.
 func (k *packing) placeHeavy() {
 	heavies := slices.DeleteFunc(slices.Clone(k.pieces), func(p *placed) bool { return !k.isHeavy(p) })
 	slices.SortStableFunc(heavies, func(x, y *placed) int { return cmp.Compare(y.load, x.load) })
@@ -248,7 +257,8 @@ func (k *packing) placeHeavy() {
 		if p.bin != nil {
 			continue
 		}
-		// excess is by how much the piece, and what is too heavy to make way for it, would overfill a bin.
+		// excess is the load for each unit of weight that a bin would have from this piece and from those that are too
+		// heavy to make room for it. All values up to full count as equal.
 		excess := func(b *bin) float64 {
 			fixed := p.load
 			for i := 0; b.heavyLoad >= p.load && i < len(b.pieces); i++ {
@@ -268,7 +278,7 @@ func (k *packing) placeHeavy() {
 	}
 }
 
-// placeLight goes along the hash space, and fills one bin after another.
+// placeLight assigns the remaining pieces in the order of the hash space, filling one bin after another.
 func (k *packing) placeLight() {
 	receivers := k.receivers()
 	var current *bin
@@ -282,7 +292,7 @@ func (k *packing) placeLight() {
 			current = slices.MinFunc(receivers, func(x, y *bin) int {
 				return cmp.Compare((x.load+p.load)/x.weight, (y.load+p.load)/y.weight)
 			})
-			// A neighbour that is about as good makes no new range.
+			// Prefer the owner of an adjacent piece if it is about as empty, since that adds no range.
 			for _, neighbour := range k.neighbours(i, i) {
 				if neighbour.settled && hasRoom(neighbour) && neighbour.fill() < current.fill()+(full-1)*k.level {
 					current = neighbour

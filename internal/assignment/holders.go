@@ -11,7 +11,8 @@ import (
 	"github.com/kubeshard/kubeshard/internal/slots"
 )
 
-// chooseHolders returns the seats that are to have shares, and notes in the others why they stand by.
+// chooseHolders returns the members that are to have shares. For a member that could work and gets none, it records the
+// reason in Standby.
 func (p *planning) chooseHolders() []*seat {
 	var unreachable, sick, fit []*seat
 	for _, s := range p.seats {
@@ -24,7 +25,8 @@ func (p *planning) chooseHolders() []*seat {
 			sick = append(sick, s)
 		}
 	}
-	// When all fall sick together, the cause is outside. The first to recover must not be given everything.
+	// If all members become unable together, the cause is probably external. They keep their shares for a while, so
+	// that the first to recover is not given everything.
 	if len(fit) == 0 && len(sick) > 1 {
 		p.Memory.RecoveryFor = p.LeaseDuration
 	}
@@ -42,7 +44,8 @@ func (p *planning) chooseHolders() []*seat {
 	}
 	holders = append(holders, unreachable...)
 	for _, s := range sick {
-		// Members notice a common cause one after the other, and the last must not be given everything either.
+		// Members notice a common failure at slightly different times. One that has only just become unable keeps its
+		// share, so that the last to notice is not given everything.
 		sudden := p.Now.Sub(s.peer.StandingSince) < p.LeaseDuration/3 && s.peer.Record.Idle.IsEmpty()
 		if !p.hasWorkerFor(s.Pool, trusted) || sudden || p.Memory.RecoveryFor > 0 || p.afterOutage {
 			holders = append(holders, s)
@@ -52,8 +55,8 @@ func (p *planning) chooseHolders() []*seat {
 	return append(holders, p.admit(newcomers, holders)...)
 }
 
-// hasWorkerFor reports whether one of the seats could take a pool's keys. Those of no pool can, unless the
-// keys are to wait.
+// hasWorkerFor reports whether one of the seats could work on a pool's key values. A member in no pool can, unless the
+// key values are pinned with Wait.
 func (p *planning) hasWorkerFor(pool string, seats []*seat) bool {
 	inPool := func(name string) bool {
 		return slices.ContainsFunc(seats, func(s *seat) bool { return s.Pool == name })
@@ -61,8 +64,9 @@ func (p *planning) hasWorkerFor(pool string, seats []*seat) bool {
 	return inPool(pool) || inPool("") && !p.waitsFor(pool)
 }
 
-// lastResort returns the doubtful seats that are better than no worker. A member that is only
-// slow does better than one that has failed, and its share would have to be synced again.
+// lastResort returns the doubtful members that get a share all the same, because their pool would otherwise have no
+// worker. A holder that is unable only because it is slow counts as a worker here: it is a better bet than a member
+// that has failed, which would also have to sync the share from the start.
 func (p *planning) lastResort(doubtful, trusted, sick []*seat) []*seat {
 	slow := slices.DeleteFunc(slices.Clone(sick), func(s *seat) bool { return !s.peer.Record.Slow })
 	return slices.DeleteFunc(doubtful, func(s *seat) bool {
@@ -70,10 +74,12 @@ func (p *planning) lastResort(doubtful, trusted, sick []*seat) []*seat {
 	})
 }
 
-// drained is why a member stands by that was asked to.
+// drained is the Standby reason of a member whose Lease has the drain annotation.
 const drained = "it has been drained"
 
-// sortByTrust notes in each doubtful seat why it is. A member that has a share is trusted, unless it is drained.
+// sortByTrust splits the fit members into those that may have a share and doubtful ones that should be held back, and
+// records the reason in each doubtful one's Standby. A member that already has a share is trusted, unless it is
+// drained.
 func (p *planning) sortByTrust(fit, unreachable []*seat) (trusted, doubtful []*seat) {
 	holders := slices.DeleteFunc(slices.Concat(fit, unreachable), func(s *seat) bool { return !s.holds() })
 	lastHeard := lastHeardByIdentity(holders)
@@ -117,7 +123,7 @@ func (p *planning) admit(newcomers, holders []*seat) (admitted []*seat) {
 	return admitted
 }
 
-// surplus says why a newcomer is not needed beside so many holders, or returns "".
+// surplus says why a newcomer is not needed, given how many members already have shares. It returns "" if it is needed.
 func (p *planning) surplus(s *seat, holders int) string {
 	switch {
 	case holders >= slots.Count:
@@ -129,10 +135,12 @@ func (p *planning) surplus(s *seat, holders int) string {
 	}
 }
 
-// withAllDuties returns the seats that do all that any other does, and notes in the rest what they lack.
+// withAllDuties returns the members that run every controller that the reference member from mostDutiful runs. For the
+// others, it records in Standby what they lack.
 func (p *planning) withAllDuties(fit []*seat) []*seat {
 	model := mostDutiful(fit)
-	// Controllers that start while their replicas run do not start in all at one moment.
+	// A controller that is added at run time starts at a different moment in each replica, so holders get time to
+	// follow.
 	changing := !p.DutiesChangedAt.IsZero() && p.Now.Sub(p.DutiesChangedAt) < p.LeaseDuration
 	return slices.DeleteFunc(slices.Clone(fit), func(s *seat) bool {
 		record := s.peer.Record
@@ -140,7 +148,8 @@ func (p *planning) withAllDuties(fit []*seat) []*seat {
 			return false
 		}
 		lacks, extra := membership.Lacks(record, model.peer.Record), membership.Lacks(model.peer.Record, record)
-		// Between releases only resources can be compared, and a child type may have been swapped for another.
+		// With a member of release 0.1.0, only sharded resources can be compared. If each side has one that the other
+		// lacks, a child type may just have been swapped for another, so the member is accepted.
 		comparable := record.ReadsBulletin() && model.peer.Record.ReadsBulletin()
 		if len(lacks) == 0 || len(extra) > 0 && !comparable {
 			return false
@@ -160,8 +169,8 @@ func sameDuties(a, b leases.Member) bool {
 		maps.Equal(a.Resources, b.Resources)
 }
 
-// mostDutiful returns a seat whose duties no other's include. Of several it prefers one with a share, and
-// then the oldest.
+// mostDutiful returns the member that the others' duties are compared with: one whose duties are not a strict subset of
+// another's. Of several it prefers one that has a share, and then the oldest.
 func mostDutiful(fit []*seat) (model *seat) {
 	var kinds []*seat
 	for _, s := range fit {
@@ -182,7 +191,7 @@ func mostDutiful(fit []*seat) (model *seat) {
 		}
 	}
 	if model == nil && len(kinds) > 0 {
-		return kinds[0] // Across releases, inclusion can go round in a circle.
+		return kinds[0] // Members of different releases are compared differently, so "subset" can form a cycle.
 	}
 	return model
 }

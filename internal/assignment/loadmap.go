@@ -9,8 +9,8 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// emptySpace is the part of the load that is spread evenly over the hash space, so that space with no objects
-// is divided too.
+// emptySpace is a small extra load, as a fraction of the total, that is spread evenly over the hash space, so that
+// ranges with no objects are divided too.
 const emptySpace = 0.002
 
 // A piece is a range with its load.
@@ -25,7 +25,8 @@ func width(r shard.Range) float64 { return (float64(r.Last-r.First) + 1) / (1 <<
 // loadMap divides the whole hash space into pieces, in order.
 type loadMap []piece
 
-// newLoadMap joins summaries, the most trusted first. What none covers is taken to be as dense as what they do.
+// newLoadMap joins the members' summaries. Of two pieces that overlap it keeps the one that starts first, or on a tie
+// the one from the earlier summary. Ranges that no summary covers are assumed to have the average density of the rest.
 func newLoadMap(summaries []leases.Load) loadMap {
 	var measured []piece
 	for _, summary := range summaries {
@@ -74,7 +75,7 @@ func piecesOf(summary leases.Load) (pieces []piece) {
 	return pieces
 }
 
-// within returns the pieces of a set. A piece that the set cuts has its load divided by width.
+// within returns the pieces that lie in a set. A piece that lies partly in it is cut, with its load in proportion.
 func (m loadMap) within(set shard.Set) (pieces []piece) {
 	for _, r := range set.Ranges() {
 		for i := sort.Search(len(m), func(i int) bool {

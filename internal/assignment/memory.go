@@ -11,13 +11,15 @@ import (
 const (
 	// rolloutStep is the longest time between two steps of one rolling update.
 	rolloutStep = 4
-	// crashMemory outlasts the longest hold-back and a kubelet's longest back-off together.
+	// crashMemory is how long an identity's crashes are remembered. It is longer than longestHoldBack, the longest that
+	// a crashing member is denied a share, and a kubelet's longest restart back-off together.
 	crashMemory, longestHoldBack = 80, 20
 )
 
 // maxCrashes bounds the identities that are remembered.
 const maxCrashes = 32
 
+// aged returns the memory after some time has passed, without the entries that have run out.
 func aged(m leases.Memory, by time.Duration) leases.Memory {
 	for _, countdown := range []*time.Duration{&m.NewestFor, &m.RolloutFor, &m.RecoveryFor} {
 		*countdown = max(0, *countdown-by)
@@ -46,8 +48,8 @@ func (p *planning) noteGrowth(holders int, admitted []*seat) {
 	}
 }
 
-// noteRollout recognises a rolling update by its first step: a member joins, and an older one stops. A surge
-// pod that is given a share makes objects move twice, so later ones wait for the share of a member that stops.
+// noteRollout recognises a rolling update by its first step: a member joins, and an older one stops. Giving a surge pod
+// a share at once would move objects twice, so later surge pods wait and take the share of a member that stops.
 func (p *planning) noteRollout(holders int) {
 	newest := p.Members[p.Memory.Newest]
 	for _, s := range p.seats {
@@ -72,7 +74,8 @@ func (p *planning) noteCrashes() {
 	slices.Sort(expired)
 	for _, name := range expired {
 		identity := p.Peers[name].Record.Identity
-		// Several replicas may have one identity, which then says nothing of any.
+		// Identities need not be unique. If a live holder has this one too, it does not identify the replica that
+		// crashed.
 		if slices.ContainsFunc(p.seats, func(s *seat) bool {
 			return s.holds() && s.peer != nil && s.peer.Record.Identity == identity
 		}) {
@@ -98,7 +101,8 @@ func (p *planning) crashesOf(identity string) leases.Crashes {
 	return leases.Crashes{}
 }
 
-// lastHeardByIdentity returns, for each identity, the revision of the holder that has been silent for longest.
+// lastHeardByIdentity returns, for each identity, the revision of its holder's latest renewal. If several holders have
+// the same identity, it takes the earliest.
 func lastHeardByIdentity(holders []*seat) map[string]uint64 {
 	lastHeard := make(map[string]uint64, len(holders))
 	for _, s := range holders {
@@ -113,8 +117,8 @@ func lastHeardByIdentity(holders []*seat) map[string]uint64 {
 	return lastHeard
 }
 
-// distrust says why a newcomer might stall a share that a healthy member works on now, or returns "".
-// moving is set while some holder is not yet working on all of its share.
+// distrust says why a member with no share should not yet take ranges from healthy members, or returns "". moving is
+// set while some holder is not yet working on all of its share.
 func (p *planning) distrust(s *seat, lastHeard map[string]uint64, moving bool) string {
 	record := s.peer.Record
 	if s.is(leases.Reserve) {
@@ -124,7 +128,7 @@ func (p *planning) distrust(s *seat, lastHeard map[string]uint64, moving bool) s
 		return "it was unable to work a short while ago, and others are syncing"
 	}
 	if record.Replaces != "" {
-		return "" // Its process has not ended.
+		return "" // It only lost its Lease. Its process did not restart.
 	}
 	if revision, found := lastHeard[record.Identity]; found && revision < s.peer.FirstRevision {
 		return "it may be the restart of a replica that has not expired yet"

@@ -8,7 +8,8 @@ import (
 // minExcess is the least load that is worth a handoff.
 const minExcess = 2
 
-// levelOf leaves out each key that is too heavy to share a member, with the largest member that is left.
+// levelOf returns the load for each unit of weight at which the members would be even. keys holds the loads of single
+// key values. One that exceeds even the largest member's fair load needs that member to itself, so both are left out.
 func levelOf(total float64, keys, weights []float64) float64 {
 	slices.Sort(keys)
 	slices.Sort(weights)
@@ -23,14 +24,14 @@ func levelOf(total float64, keys, weights []float64) float64 {
 	return max(total/capacity, math.SmallestNonzeroFloat32)
 }
 
-// markOverloaded reports whether any member has stayed overloaded and has something to give up, while another
-// could take it.
+// markOverloaded sets sheds on each member that has stayed overloaded and has load that can be moved. It reports
+// whether there is such a member, and another that could take the load.
 func markOverloaded(bins []*bin) bool {
 	var total float64
 	var keys, weights []float64
 	for _, b := range bins {
 		if !b.summary.Of.Equal(b.share) {
-			return false // Some load is on its way, and is in no summary.
+			return false // The member has not measured its present share, so the summaries are incomplete.
 		}
 		load, largestKey := b.summary.Total()
 		total, keys, weights = total+load, append(keys, largestKey), append(weights, b.weight)

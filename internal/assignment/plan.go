@@ -1,5 +1,7 @@
-// Package assignment decides who should own what. It does no I/O and reads no clock.
-// A wrong plan can delay work and cannot double it, so nothing here bears on safety but who is listed.
+// Package assignment computes the plan: which member should own which ranges. It does no I/O and reads no clock.
+//
+// Wrong shares can delay work, but cannot give an object two owners. Safety depends only on which members the plan
+// lists.
 package assignment
 
 import (
@@ -24,10 +26,10 @@ type Input struct {
 	ReturnedAt time.Time
 }
 
-// A seat is one entry of the plan that is being made.
+// A seat is one member's entry in the plan that is being computed. A holder is a seat with a non-empty share.
 type seat struct {
 	name string
-	// peer is nil for someone whose Lease is missing, damaged or expired.
+	// peer is nil if the member's Lease is missing, damaged or expired.
 	peer *membership.Peer
 	leases.Share
 }
@@ -41,15 +43,16 @@ func (s *seat) is(standing leases.Standing) bool {
 type planning struct {
 	Input
 	seats []*seat
-	// underRelease is set while a member of release 0.1.0 is the oldest, and so plans too. It
-	// undoes any change to who is listed, and takes away the share of a member that is not able.
+	// underRelease is set while the oldest member is of release 0.1.0, and so writes plans too. That member would undo
+	// any change to who is listed, and take away the share of any member that is not Able, so our plan must agree.
 	underRelease bool
 	// afterOutage is set while the members of a group that lost its Leases together are coming back.
 	afterOutage bool
 	balanced    bool
 }
 
-// Next returns the plan for a census. Given its own result, it changes nothing until the group does or time passes.
+// Next returns the plan for the present membership, and the memory for the next call. It is stable: given its own plan,
+// it returns the same one until the group changes or time passes.
 func Next(in Input) (leases.Plan, leases.Memory) {
 	p := &planning{Input: in}
 	p.Memory = aged(in.Memory, in.Elapsed)
@@ -74,7 +77,8 @@ func Next(in Input) (leases.Plan, leases.Memory) {
 	return plan, p.Memory
 }
 
-// isAfterOutage is true until no member has come back for one Lease duration, and for three at most.
+// isAfterOutage reports whether the group is recovering from an outage in which the planner lost its Lease. That lasts
+// until no member has rejoined for one Lease duration, and for three at most.
 func (p *planning) isAfterOutage() bool {
 	if p.ReturnedAt.IsZero() || p.Now.Sub(p.ReturnedAt) > 3*p.LeaseDuration {
 		return false
@@ -88,6 +92,7 @@ func (p *planning) isAfterOutage() bool {
 	return p.Now.Sub(latest) < p.LeaseDuration
 }
 
+// fillSeats decides which members the plan lists, and starts each with its present share.
 func (p *planning) fillSeats() {
 	listed := map[string]bool{}
 	for name, share := range p.Planned() {
@@ -97,8 +102,8 @@ func (p *planning) fillSeats() {
 		}
 	}
 	for name, peer := range p.Members {
-		// A provisional Lease of this release has no claims, and is listed once it has been updated.
-		// One of release 0.1.0 refuses a plan by load, and never has claims under it.
+		// A member that reads the bulletin has no claims until its Lease has been updated, so it is listed only then. A
+		// member of release 0.1.0 refuses a plan by load and never has claims under one, so it is not listed in one.
 		isReady := peer.Record.ReadsBulletin() && !peer.Provisional || !peer.Record.ReadsBulletin() && !p.balanced
 		if isReady && !p.underRelease {
 			listed[name] = true
@@ -108,7 +113,8 @@ func (p *planning) fillSeats() {
 		share, planned := p.Planned()[name]
 		s := &seat{name: name, peer: p.Members[name], Share: leases.Share{Slots: share.Slots, Duration: share.Duration}}
 		if s.peer != nil && !planned {
-			// It goes on with what it has, if the plan was lost, or with what it had under its last name.
+			// A member that the plan does not list starts with what it claims, in case the plan was lost, and with the
+			// share of its previous Lease.
 			record := s.peer.Record
 			s.Slots.Set, s.Duration = record.Claims.Union(p.Planned()[record.Replaces].Slots.Set), record.Duration
 		}
@@ -164,8 +170,9 @@ func isDivided(holders []*seat) bool {
 	return total == slots.Count && all.Len() == slots.Count
 }
 
-// startingPoints returns the holders' shares. When one is back from an outage or a sickness,
-// all who remember a share that is not too large start from that.
+// startingPoints returns the slots that each holder starts from in byHash, which are normally its present share. When a
+// member returns after losing its share, every holder that asks for an earlier share back starts with that too, unless
+// it is well above the mean.
 func startingPoints(holders []*seat) []slots.Set {
 	had := func(s *seat) shard.Set {
 		if s.peer == nil || s.peer.Record.Had.Fraction()*float64(len(holders)) > 1+2*tolerance {

@@ -10,8 +10,8 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// isBalanced reports whether the plan is to be by load, in format 2. Every member must have asked for that. One of
-// release 0.1.0 that arrives afterwards cannot read the plan and refuses to join, so it does not count.
+// isBalanced reports whether the plan is to divide by load, which needs format 2. Every member must have asked for
+// that. A member of release 0.1.0 that arrives afterwards cannot read the plan and refuses to join, so it is ignored.
 func (p *planning) isBalanced() bool {
 	wasBalanced, wanted := p.HasPlan() && p.Plan.Record.Balanced, false
 	for _, peer := range p.Members {
@@ -33,7 +33,8 @@ func (p *planning) isBalanced() bool {
 	return wanted || len(p.Members) == 0
 }
 
-// spaces returns what each pool is to work on, and the pools that keys wait for. The general pool has no name.
+// spaces returns the part of the hash space that each pool is to work on, and the empty pools that pinned key values
+// are waiting for. The members that are in no pool form the pool "".
 func (p *planning) spaces(pools map[string][]*seat) (spaces map[string]shard.Set, waiting []string) {
 	var pinners []*membership.Peer
 	for _, s := range p.seats {
@@ -41,7 +42,7 @@ func (p *planning) spaces(pools map[string][]*seat) (spaces map[string]shard.Set
 			pinners = append(pinners, s.peer)
 		}
 	}
-	// Of two pins of one key, the younger member's holds, so that a rolling update can move it.
+	// If two members pin the same key value, the younger one wins, so that a rolling update can change a pin.
 	slices.SortFunc(pinners, func(a, b *membership.Peer) int { return b.Compare(a) })
 	spaces = map[string]shard.Set{}
 	unpinned, decided := shard.All(), shard.None()
@@ -66,14 +67,14 @@ func (p *planning) spaces(pools map[string][]*seat) (spaces map[string]shard.Set
 	return spaces, waiting
 }
 
-// waitsFor reports whether any key is to wait while a pool is empty.
+// waitsFor reports whether any key value is pinned to a pool with Wait set.
 func (p *planning) waitsFor(pool string) bool {
 	return slices.ContainsFunc(p.seats, func(s *seat) bool {
 		return slices.ContainsFunc(s.pins(), func(pin leases.Pin) bool { return pin.Pool == pool && pin.Wait })
 	})
 }
 
-// pins returns those of a member that are in force.
+// pins returns a member's pins. Those of a member that is stopping no longer apply.
 func (s *seat) pins() []leases.Pin {
 	if s.peer == nil || s.peer.Record.Balance == nil || s.is(leases.Stopping) {
 		return nil
@@ -81,7 +82,8 @@ func (s *seat) pins() []leases.Pin {
 	return s.peer.Record.Balance.Pins
 }
 
-// divideByLoad returns the pools that keys wait for, and those keys.
+// divideByLoad sets the holders' shares, pool by pool. It returns the empty pools that pinned key values are waiting
+// for, and the points of those key values.
 func (p *planning) divideByLoad(holders []*seat) (waiting []string, withheld shard.Set) {
 	pools := map[string][]*seat{}
 	for _, s := range holders {
@@ -112,7 +114,8 @@ func (p *planning) divideByLoad(holders []*seat) (waiting []string, withheld sha
 
 const noKeys = "its pool has too few keys to give it one"
 
-// summaries includes those of members that have stopped or expired, which say what their ranges will cost others.
+// summaries returns the members' load summaries. Those of members that have stopped or expired come last. They are
+// included because they show how much load their ranges will bring to the next owners.
 func (p *planning) summaries() (summaries []leases.Load) {
 	for _, present := range []bool{true, false} {
 		for _, name := range slices.Sorted(maps.Keys(p.Peers)) {
@@ -124,7 +127,8 @@ func (p *planning) summaries() (summaries []leases.Load) {
 	return summaries
 }
 
-// binsOf also reports whether anything needs to move. It runs at every census, so it looks only at totals.
+// binsOf returns a bin for each member of a pool, and whether anything needs to move. It runs each time the plan is
+// computed, so it looks only at total loads.
 func (p *planning) binsOf(seats []*seat, space shard.Set) (bins []*bin, needed bool) {
 	var held []shard.Range
 	for _, s := range seats {
@@ -145,7 +149,7 @@ func (p *planning) binsOf(seats []*seat, space shard.Set) (bins []*bin, needed b
 	if needed || !shard.NewSet(held...).Equal(space) {
 		return bins, !space.IsEmpty()
 	}
-	// The budget is for one Lease duration.
+	// Relieve overload only once the plan has stood for a Lease duration, so that moveBudget limits the rate of moves.
 	if !p.HasPlan() || p.Now.Sub(p.Plan.SeenAt) < p.LeaseDuration {
 		return bins, false
 	}

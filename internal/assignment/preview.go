@@ -9,10 +9,11 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// previewRounds is more than a steady load needs.
+// previewRounds is more rounds of balancing than a steady load needs to settle.
 const previewRounds = 12
 
-// Preview returns the loads at which n equal replicas that balance would come to rest, under a steady load by point.
+// Preview simulates n replicas of equal weight that balance by load, given a steady load at each point. It returns each
+// replica's load once nothing more moves.
 func Preview(loads map[uint64]float64, n int) []float64 {
 	points, totals := slices.Sorted(maps.Keys(loads)), make([]float64, n)
 	var bins []*bin

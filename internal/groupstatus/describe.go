@@ -139,7 +139,8 @@ func (g *Group) divide() {
 				continue
 			}
 			if !r.record.ReadsBulletin() {
-				// It does not say what it waits for. Of two claimants, that is the one that the plan names.
+				// A member of release 0.1.0 does not publish which of its claims are idle. Where two members claim a
+				// range, the one that the plan gives it to is still waiting.
 				owns = owns.Difference(r.planned.Intersect(other.record.Claims.Set))
 			}
 			if moving := leaving.Intersect(other.planned); r.Live() && !moving.IsEmpty() {
@@ -165,7 +166,7 @@ func (g *Group) readReports() {
 			total += r.report.Load
 		}
 	}
-	// A part of the group's load says nothing unless every working replica is counted.
+	// A replica's fraction of the group's load is meaningless unless every working replica has reported.
 	partial := slices.ContainsFunc(g.Replicas, func(r Replica) bool {
 		return r.Live() && r.Owns.Share > 0 && !r.hasCurrentReport()
 	})
@@ -185,7 +186,7 @@ func (g *Group) readReports() {
 	}
 }
 
-// weigh describes the weights, the pools and the hot keys.
+// weigh fills in the replicas' weights, pools and hot key values.
 func (g *Group) weigh() {
 	var balancing []*Replica
 	loads, weights := map[string]float64{}, map[string]float64{} // by pool

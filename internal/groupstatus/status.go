@@ -1,5 +1,5 @@
-// Package groupstatus describes groups of replicas from their Leases, for people.
-// It judges age by the renewal times in them, and so trusts clocks as the replicas themselves never do.
+// Package groupstatus describes groups of replicas from their Leases, for people. It compares the Leases' renewal times
+// with the local clock, so clock skew can mislead it. The replicas themselves never compare clocks.
 package groupstatus
 
 import (
@@ -38,7 +38,7 @@ func (g Group) KeyOf(resource string) shard.Key {
 // Part is some of the hash space.
 type Part struct {
 	Share float64 `json:"share"`
-	// Slots are those that it touches. In a group that balances, it may not fill them.
+	// Slots are the slots that the part overlaps. In a group that balances by load, it may cover them only partly.
 	Slots  slots.Set `json:"slots"`
 	Points shard.Set `json:"-"`
 }
@@ -52,7 +52,7 @@ const (
 	Leaving = "leaving"
 	Left    = "left"
 	Stale   = "stale"
-	// Unable is a replica that is starting or sick, and Standby one that could work and has no share.
+	// Unable is a replica that is starting or unhealthy, and Standby one that could work and has no share.
 	Unable   = "unable"
 	Standby  = "standby"
 	Draining = "draining"
@@ -70,16 +70,16 @@ type Replica struct {
 	Owns    Part      `json:"owns"`
 
 	Version string `json:"version,omitempty"`
-	// These are left out until the replica has measured its present share. Load is its part of the group's.
+	// These are left out until the replica has measured its present share. Load is its fraction of the total.
 	Objects   *int             `json:"objects,omitempty"`
 	Waiting   *int             `json:"waiting,omitempty"`
 	Load      *float64         `json:"load,omitempty"`
 	Filtering leases.Filtering `json:"filtering,omitempty"`
 
-	// The rest is set for a replica that balances.
+	// The rest is set only for a replica that asks for balancing by load.
 	Weight float64 `json:"weight,omitempty"`
 	Pool   string  `json:"pool,omitempty"`
-	// HotKey is a key that is more than the replica's fair share by itself.
+	// HotKey is a key value whose load alone is more than the replica's fair share.
 	HotKey string `json:"hotKey,omitempty"`
 
 	record  leases.Member
@@ -97,7 +97,7 @@ func (r Replica) hasCurrentReport() bool {
 // HasItsShare reports whether the replica works on exactly what the plan gives it.
 func (r Replica) HasItsShare() bool { return r.Owns.Points.Equal(r.planned) }
 
-// KnowsDrains is false for a replica of release 0.1.0.
+// KnowsDrains reports whether the replica supports the drain annotation. One of release 0.1.0 does not.
 func (r Replica) KnowsDrains() bool { return r.record.ReadsBulletin() }
 
 // Handoff is ranges that the plan gives to another replica than their owner.

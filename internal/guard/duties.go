@@ -18,7 +18,7 @@ func (g *Guard[T]) unservedSince() time.Time {
 	return g.madeAt
 }
 
-// Duties returns the duty of each guard, in order.
+// Duties returns the Config.Duty of each guard, sorted.
 func (s *Set) Duties() (duties []string) {
 	for _, g := range s.members() {
 		duties = append(duties, g.duty())

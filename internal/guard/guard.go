@@ -1,8 +1,8 @@
-// Package guard keeps a work queue to the objects that its replica owns, without losing a request.
+// Package guard restricts a work queue to the objects that its replica owns, without losing a request in a handoff.
 //
-// A request for an object that exists needs no memory: whoever gains its range enqueues every object
-// there. The others, such as a deletion, are remembered until they are served. They are enqueued if
-// their range is gained, and sent to the next owner through the mailbox if it is lost.
+// A request for an object that exists cannot be lost, because the replica that gains a range enqueues every object in
+// it. Other requests, such as one for a deleted object, would be. So requests are remembered until they are served.
+// They are enqueued if their range is gained, and forwarded to the next owner through the mailbox if it is lost.
 package guard
 
 import (
@@ -23,24 +23,26 @@ import (
 type Config[T comparable] struct {
 	// Name is the same for this queue in every replica.
 	Name string
-	// Duty is what replicas are compared by, to see that none has a queue that another lacks.
+	// Duty names the work that the queue stands for. Replicas compare their duties, so that no share goes to one that
+	// lacks a controller which the others run.
 	Duty    string
 	Locator shard.Locator
 	// Stores returns the caches of the objects that the items name.
 	Stores func() []cache.Store
 	NameOf func(T) cache.ObjectName
 	ItemOf func(cache.ObjectName) T
-	// Add and AddGained put an item in the queue, past the guard.
+	// Add and AddGained put an item in the queue, bypassing the guard. AddGained is for the items of a gained range.
 	Add, AddGained func(T)
 
 	// Wanted, if set, says whether a gained object is to be enqueued.
 	Wanted func(metav1.Object) bool
 	// OnRelease, if set, is called for each object of a lost range.
 	OnRelease func(metav1.Object)
-	// Forget, if set, is called for the item of each such object, and for each request there that has not been served.
+	// Forget, if set, is called for the item of each object of a lost range, and for each unserved request in it.
 	Forget func(T)
-	// Find, if set, looks for an object that is not cached and whose name does not give its point. It
-	// returns nil if there is none. Retry is called if it fails. Without Find, such requests are dropped.
+	// Find, if set, looks up an object that is not cached and whose point cannot be computed from its name. It returns
+	// nil if the object does not exist. Retry is called if it fails. Without Find, requests for such objects are
+	// dropped.
 	Find  func(cache.ObjectName) (metav1.Object, error)
 	Retry func(T)
 }
@@ -57,7 +59,8 @@ type Guard[T comparable] struct {
 	mu      sync.Mutex
 	waiting map[T]request // requests that have not been served, in the queue or not
 	working map[T]work
-	// backlog holds the points of the items that a gain has enqueued, until they are worked on.
+	// backlog holds the items that were enqueued because their range was gained, with their points, until work on them
+	// starts.
 	backlog  map[T]uint64
 	gainedAt time.Time
 	sweptAt  time.Time
@@ -68,9 +71,11 @@ type request struct {
 	point uint64
 	// located is false if the object's point is unknown, and the point is that of its name.
 	located bool
-	// private is set if no other replica can be expected to know of the request.
+	// private is set if no other replica can be expected to know of the request, as when it came from a channel. Such a
+	// request must be forwarded if another replica owns the object.
 	private bool
-	// requeued is set if the work on the item asked for it, perhaps for much later.
+	// requeued is set if the request was made while the item was being worked on. It is then taken for a requeue, which
+	// may have a long delay.
 	requeued bool
 	madeAt   time.Time
 }
@@ -121,7 +126,7 @@ func (g *Guard[T]) OnClose(cleanup func()) {
 
 // Accept notes a request, and reports whether to add it to the queue.
 func (g *Guard[T]) Accept(item T) bool {
-	// Holding mu, either the range is seen to be owned, or the request is noted before gained reads it.
+	// Holding mu, either we see that the range is owned, or the request is in waiting before gained reads that map.
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.sweepLocked()
@@ -161,7 +166,7 @@ func (g *Guard[T]) Admit(item T) bool {
 			g.mu.Lock()
 			defer g.mu.Unlock()
 			delete(g.backlog, item)
-			return false // It was served, or its range has left.
+			return false // The request has been served already, or its range was lost.
 		}
 		obj, err := g.config.Find(g.config.NameOf(item))
 		if err == nil && obj != nil {
@@ -180,7 +185,7 @@ func (g *Guard[T]) Admit(item T) bool {
 	defer g.mu.Unlock()
 	ctx := context.Background()
 	if _, gained := g.backlog[item]; gained {
-		ctx = ownership.Unmeasured(ctx) // A handoff's own work must not cause the next.
+		ctx = ownership.Unmeasured(ctx) // Counting a handoff's work as load could cause another handoff.
 		delete(g.backlog, item)
 	}
 	ctx, done, owned := g.set.gate().Begin(ctx, r.point)
@@ -230,8 +235,8 @@ func (g *Guard[T]) AddAt(name cache.ObjectName, point uint64) {
 	}
 }
 
-// DeletionHandler returns the event handler that a guard needs if names do not give points: it
-// tells the guard where each deleted object was.
+// DeletionHandler returns the event handler that a guard needs if points cannot be computed from names. It enqueues
+// each deleted object at its last point, which can no longer be looked up in the cache.
 func (g *Guard[T]) DeletionHandler(wanted func(metav1.Object) bool) cache.ResourceEventHandler {
 	return cache.ResourceEventHandlerFuncs{DeleteFunc: func(deleted any) {
 		if tombstone, ok := deleted.(cache.DeletedFinalStateUnknown); ok {
@@ -244,6 +249,8 @@ func (g *Guard[T]) DeletionHandler(wanted func(metav1.Object) bool) cache.Resour
 	}}
 }
 
+// locateLocked finds an item's point: from its name, from the cached object, or from an earlier request or the work in
+// flight. Failing all those, it returns the hash of the name, with located false.
 func (g *Guard[T]) locateLocked(item T) request {
 	name := g.config.NameOf(item)
 	at := func(point uint64) request { return request{point: point, located: true, madeAt: time.Now()} }
@@ -265,7 +272,7 @@ func (g *Guard[T]) locateLocked(item T) request {
 	return request{point: point, madeAt: time.Now()}
 }
 
-// byName places the requests for objects that do not exist, under a key that needs an object.
+// byName chooses the replica for a request whose object cannot be found, when the key cannot be computed from a name.
 var byName, _ = shard.NewLocator(shard.NamespacedName, "")
 
 // Cached returns the object from the guard's stores, or nil.

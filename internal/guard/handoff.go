@@ -35,7 +35,8 @@ func (g *Guard[T]) wanted(obj metav1.Object) bool {
 	return obj != nil && (g.config.Wanted == nil || g.config.Wanted(obj))
 }
 
-// gained makes up for the requests that were not accepted while the ranges were another replica's.
+// gained enqueues the objects of newly owned ranges, and the requests remembered for them. That makes up for the
+// requests that were rejected while another replica owned the ranges.
 func (g *Guard[T]) gained(ranges shard.Set) {
 	items := map[T]uint64{}
 	for obj, point := range ObjectsIn(g.config.Stores(), g.config.Locator, ranges) {
@@ -57,8 +58,9 @@ func (g *Guard[T]) gained(ranges shard.Set) {
 	}
 }
 
-// lost calls the release hook. It returns a function to call once the caches have caught up with
-// the loss, which sends the next owner the requests that it will not make by itself.
+// lost calls the OnRelease and Forget hooks for the ranges. It returns a function to call once the caches have caught
+// up on those ranges. That function forwards the requests that the next owner will not enqueue by itself, because their
+// objects are deleted or not Wanted.
 func (g *Guard[T]) lost(ranges shard.Set) (handOver func()) {
 	existed := map[cache.ObjectName]uint64{}
 	for obj, point := range ObjectsIn(g.config.Stores(), g.config.Locator, ranges) {
@@ -75,8 +77,8 @@ func (g *Guard[T]) lost(ranges shard.Set) (handOver func()) {
 		}
 	}
 	return func() {
-		// An object that was deleted before the next owner listed it may be known only here,
-		// and its event may not have reached the queue yet.
+		// The next owner never hears of an object that was deleted before it listed the range. The deletion may not
+		// have reached our queue yet either, so objects that have left the cache are forwarded too.
 		unserved := map[T]request{}
 		for item, r := range g.takeWaiting(ranges) {
 			if !g.wanted(g.Cached(g.config.NameOf(item))) {
@@ -110,7 +112,7 @@ func (g *Guard[T]) itemsIn(ranges shard.Set, objects map[cache.ObjectName]uint64
 	return items
 }
 
-// takeWaiting removes the requests in ranges, unless they have been gained again.
+// takeWaiting removes and returns the unserved requests in ranges, except where the replica owns the point again.
 func (g *Guard[T]) takeWaiting(ranges shard.Set) map[T]request {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -135,7 +137,7 @@ func (g *Guard[T]) sendLocked(item T, r request) {
 	g.set.mailbox.send(g.letterOf(item, r))
 }
 
-// receive enqueues a letter's request, unless its range has left while the letter was being collected.
+// receive enqueues a forwarded request. It returns false if the range was lost while the letter was being collected.
 func (g *Guard[T]) receive(l letter) bool {
 	item := g.config.ItemOf(cache.NewObjectName(l.Namespace, l.Name))
 	g.mu.Lock()

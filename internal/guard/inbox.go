@@ -12,18 +12,19 @@ import (
 	"github.com/kubeshard/kubeshard/internal/leases"
 )
 
-// mailMemory is how long after the last letter the group goes on listening.
+// mailMemory is how long the whole group keeps watching for forwarded requests after the last one was seen.
 const mailMemory = time.Minute
 
-// Listen turns the watch for letters on or off. The server tests every renewal in the namespace against that
-// watch's selector, so only the planner and its deputies keep it on, and the planner tells the others when to.
+// Listen turns the watch for forwarded requests on or off. The server tests every Lease renewal in the namespace
+// against that watch's label selector, which is costly. So only the planner and its deputies watch all the time, and
+// the bulletin tells the other members when to.
 func (s *Set) Listen(on bool) {
 	if s.mailbox.listen.Swap(on) != on {
 		s.mailbox.wake()
 	}
 }
 
-// HasMail reports whether the watch for letters has seen any lately.
+// HasMail reports whether that watch has lately seen a Lease with forwarded requests or a notice.
 func (s *Set) HasMail() bool {
 	last := s.mailbox.lastMail.Load()
 	return last != nil && time.Since(*last) < mailMemory
@@ -34,7 +35,7 @@ func (m *mailbox) noteMail() {
 	m.onMail()
 }
 
-// inbox is the watch for letters. Its zero value is closed.
+// inbox is an informer of the Leases that hold forwarded requests and notices. Its zero value is closed.
 type inbox struct {
 	store   cache.Store
 	stop    context.CancelFunc

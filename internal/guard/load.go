@@ -8,7 +8,7 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// Stores is the caches of one type, and how its objects are placed.
+// Stores is the caches of one type, and the Locator of its objects.
 type Stores struct {
 	Stores  []cache.Store
 	Locator shard.Locator
@@ -50,7 +50,8 @@ func (g *Guard[T]) countWaiting(into map[uint64]int, gainedSince time.Time) (bac
 	return backlog
 }
 
-// Waiting counts the requests that wait for a worker: by point, and apart from them those that a recent gain has made.
+// Waiting counts the requests that wait for a worker, by point. Requests that were enqueued because their range was
+// gained are left out of that. They are counted in backlog instead, if their queue's last gain was after gainedSince.
 func (s *Set) Waiting(gainedSince time.Time) (byPoint map[uint64]int, backlog int) {
 	byPoint = map[uint64]int{}
 	for _, g := range s.members() {
@@ -77,7 +78,8 @@ func (g *Guard[T]) countQueued() int {
 	return count
 }
 
-// Queued counts all requests that wait for a worker, but for those that the work on an object has put off itself.
+// Queued counts all requests that wait for a worker, except those made while their item was being worked on, which are
+// taken for requeues.
 func (s *Set) Queued() (count int) {
 	for _, g := range s.members() {
 		count += g.countQueued()

@@ -19,22 +19,23 @@ import (
 )
 
 const (
-	// RequestsKey is the label that holds the group's name, and the annotation that holds the letters.
-	// These Leases do not have the group's label, so no replica takes one for a member.
+	// RequestsKey names both a label and an annotation on the Leases that carry forwarded requests. The label holds the
+	// group's name, and the annotation the requests. These Leases do not have leases.GroupLabel, so no replica mistakes
+	// one for a member's.
 	RequestsKey = "kubeshard.io/requests"
-	// lettersPerLease fit the limit on annotations even with the longest names.
+	// lettersPerLease keeps a Lease within the size limit on annotations, even with the longest names.
 	lettersPerLease = 300
-	// batchPeriod is the least time between two rounds of requests to the server, and retryPeriod that after a failure.
+	// batchPeriod is the least time between two rounds of API requests. retryPeriod replaces it after a failure.
 	batchPeriod, retryPeriod = 100 * time.Millisecond, time.Second
 )
 
-// A letter is a request for whichever replica owns its point.
+// A letter is a work-queue request that is forwarded to whichever replica owns its point.
 type letter struct {
 	Queue     string `json:"queue"`
 	Namespace string `json:"namespace,omitempty"`
 	Name      string `json:"name"`
 	Point     uint64 `json:"point,string"`
-	// Unlocated is set if Point is that of the name, and the object may exist elsewhere.
+	// Unlocated is set if the object's point is unknown, and Point is only the hash of its name.
 	Unlocated bool `json:"unlocated,omitempty"`
 }
 
@@ -44,15 +45,16 @@ type recipient interface {
 	hear(notice string)
 }
 
-// mailbox passes requests between replicas in Leases that exist only until their letters are
-// collected. A letter may be delivered twice. Once delivered it is as safe as any other request in a queue.
+// mailbox forwards work-queue requests between replicas. The sender stores them in a new Lease. Each owner removes its
+// own from that Lease, and the last one deletes it. A request may be delivered twice. Once delivered it is only in
+// memory, like any other request in a queue.
 type mailbox struct {
 	client    coordinationclient.LeaseInterface
 	group     string
 	recipient recipient
 	wakeUp    chan struct{}
 	onMail    func()
-	// listen says whether to watch for letters. lastMail is when a Lease was last seen there.
+	// listen says whether to watch for letters. lastMail is when that watch last held a Lease.
 	listen   atomic.Bool
 	lastMail atomic.Pointer[time.Time]
 

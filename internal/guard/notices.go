@@ -15,11 +15,13 @@ import (
 // noticeKey is the annotation that holds a notice's text.
 const noticeKey = "kubeshard.io/notice"
 
-// notices are facts that one replica has found, and that make every replica's earlier work doubtful.
-// Each is kept in a Lease until someone deletes that. A replica that hears of one enqueues all its objects again.
+// A notice is a fact that one replica has discovered and that may invalidate the earlier work of all replicas, such as
+// that an index is not what it was taken for. Each notice is kept in a Lease until someone deletes that. A replica that
+// hears of one enqueues all its objects again. notices holds those that this replica knows.
 type notices struct {
 	mu sync.RWMutex
-	// known holds each notice that was announced or heard here. It is true once the objects have been enqueued.
+	// known has an entry for each notice that was announced or heard here. Its value is true once the objects have been
+	// enqueued again.
 	known map[string]bool
 }
 
@@ -34,7 +36,7 @@ func (n *notices) note(notice string, enqueued bool) (wasKnown, wasEnqueued bool
 	return wasKnown, wasEnqueued
 }
 
-// Announce tells the group a notice. It does not block, and touches no store.
+// Announce publishes a notice to the group. It does not block and reads no store, so an index function may call it.
 func (s *Set) Announce(notice string) {
 	if wasKnown, _ := s.notices.note(notice, false); !wasKnown {
 		s.mailbox.announce(notice)

@@ -6,8 +6,8 @@ import (
 	"strings"
 )
 
-// sharedOrigins are the functions below which a request needs no forwarding. An informer's event reaches
-// the replica that needs it, and InEveryReplica is the caller's word that its event does too.
+// A request needs no forwarding if one of sharedOrigins is on its call stack. An informer's event also reaches the
+// replica that owns the object, and a caller of InEveryReplica promises the same of its own event.
 var sharedOrigins = []string{
 	"k8s.io/client-go/tools/cache.(*processorListener).",
 	"github.com/kubeshard/kubeshard/internal/guard.InEveryReplica",
@@ -15,9 +15,10 @@ var sharedOrigins = []string{
 
 const privateOrigin = "github.com/kubeshard/kubeshard/internal/guard.InOneReplica"
 
-// madeByEveryReplica tells the requests of event handlers from those that only this process knows of,
-// such as one from a channel. A queue's Add has no context, and controller-runtime's builders hide their
-// sources, so the call stack is the only evidence. If it is not recognised, the cost is a forwarded request.
+// madeByEveryReplica reports whether the request that is being added comes from an event that the object's owner gets
+// too, such as an informer's. A request from a channel, say, is known only to this process. A queue's Add has no
+// context, and controller-runtime's builders hide their sources, so the call stack is the only evidence. If a stack is
+// not recognised, the only cost is a request that is forwarded needlessly.
 func madeByEveryReplica() bool {
 	var callers [64]uintptr
 	frames := runtime.CallersFrames(callers[:runtime.Callers(2, callers[:])])

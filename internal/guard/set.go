@@ -14,7 +14,8 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// handOverTimeout bounds each of the two steps of handing requests over: catching up, and the last send.
+// handOverTimeout bounds each step of forwarding requests: the catch-up after a range is lost, one round of API
+// requests, and the last send at shutdown.
 const handOverTimeout = 5 * time.Second
 
 // Cache is the part of the coordinator's Cache that a Set drives.
@@ -23,8 +24,8 @@ type Cache interface {
 	CatchUp(context.Context, shard.Set) error
 }
 
-// Host is a coordinator's Cache that makes guards of its own. It gives the
-// controller-runtime adapter the coordinator's Set without that being public.
+// Host is a coordinator's Cache that creates guards of its own. Through it, the controller-runtime adapter gets the
+// coordinator's Set without the Set being part of the public API.
 type Host interface {
 	AttachGuards(*Set)
 	// CatchUpGuarded is CatchUp for the types that guarded queues name.
@@ -49,8 +50,8 @@ type member interface {
 	countQueued() int
 }
 
-// Set is the guards of one replica. It stands between the coordinator and its cache,
-// which keeps a lost range until the guards have handed its requests over.
+// Set is the guards of one replica. The coordinator sets its cache's ranges through the Set, so that a lost range stays
+// cached until the guards have forwarded its requests.
 type Set struct {
 	gate    func() *ownership.Gate
 	cache   Cache
@@ -70,8 +71,8 @@ type Set struct {
 	cached    shard.Set
 }
 
-// NewSet returns an empty set. gate returns the gate of the replica's current Lease. onMail is called when
-// HasMail may have become true.
+// NewSet returns an empty set. The first argument returns the Gate of the replica's current Lease. onMail is called
+// when HasMail may have become true.
 func NewSet(
 	gate func() *ownership.Gate, ranges Cache, leases coordinationclient.LeaseInterface, group string, onMail func(),
 ) *Set {
@@ -145,7 +146,7 @@ func (s *Set) Lost(ranges shard.Set) {
 	s.handing.Go(func() {
 		ctx, cancel := context.WithTimeout(s.ctx, handOverTimeout)
 		defer cancel()
-		_ = s.catchUp(ctx, ranges) // A replica that is cut off hands over what it knows.
+		_ = s.catchUp(ctx, ranges) // If the server cannot be reached, forward what is known.
 		for _, handOver := range handOvers {
 			handOver()
 		}

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// bulletinLabel is there in place of GroupLabel, so that no replica takes the bulletin for a member.
+	// The bulletin has bulletinLabel instead of GroupLabel, so that no replica mistakes it for a member's Lease.
 	bulletinLabel = "kubeshard.io/bulletin"
 	// ordersAnnotation has a line for each order: a member's name, a space, and JSON. A member decodes only its own.
 	ordersAnnotation = "kubeshard.io/orders"
@@ -27,10 +27,10 @@ const (
 // BulletinName names the bulletin's Lease.
 func BulletinName(group string) string { return group + ".bulletin" }
 
-// Bulletin is what the planner tells the members that do not watch the group. Writing it is also the
-// planner's heartbeat.
+// Bulletin is what the planner tells the members, most of which watch no other Lease. Writing it is also the planner's
+// heartbeat.
 type Bulletin struct {
-	// Planner and Deputies are the members that watch every Lease, by name.
+	// Planner and Deputies are the Lease names of the members that watch all of the group's Leases.
 	Planner  string     `json:"planner"`
 	Deputies []string   `json:"deputies,omitempty"`
 	Key      shard.Key  `json:"key"`
@@ -42,28 +42,32 @@ type Bulletin struct {
 	Members      int           `json:"members"`
 	// Unowned is the share of the hash space that nobody works on.
 	Unowned float64 `json:"unowned"`
-	// Mail is set while requests are being passed between replicas.
+	// Mail is set while work-queue requests are being forwarded between replicas. It tells every member to watch for
+	// them.
 	Mail   bool   `json:"mail,omitempty"`
 	Memory Memory `json:"memory,omitzero"`
 
 	OrdersChecksum uint32 `json:"ordersChecksum"`
 }
 
-// Memory is what a planner passes on to the next. Clocks do not agree, so each time is a countdown.
+// Memory is the state that a planner passes on to its successor. Their clocks may not agree, so each deadline is stored
+// as the time that remains.
 type Memory struct {
-	// Newest is the last member that made the group grow, and SizeBefore the number that had shares until then.
+	// Newest is the last member whose joining made the group grow, and SizeBefore is how many members had shares before
+	// that. Both are forgotten when NewestFor runs out.
 	Newest     string        `json:"newest,omitempty"`
 	NewestFor  time.Duration `json:"newestFor,omitempty"`
 	SizeBefore int           `json:"sizeBefore,omitempty"`
 	// While RolloutFor lasts, a rolling update is replacing RolloutSize members.
 	RolloutFor  time.Duration `json:"rolloutFor,omitempty"`
 	RolloutSize int           `json:"rolloutSize,omitempty"`
-	// While RecoveryFor lasts, all members were unable a moment ago.
+	// RecoveryFor starts when all members are unable to work at once. While it lasts, unable members keep their shares.
 	RecoveryFor time.Duration `json:"recoveryFor,omitempty"`
 	Crashes     []Crashes     `json:"crashes,omitempty"`
 }
 
-// Crashes counts the Leases of one identity that have expired.
+// Crashes counts the Leases of one identity that have expired. Last names the latest of them, and For is how much
+// longer the count is remembered.
 type Crashes struct {
 	Identity string        `json:"identity"`
 	Count    int           `json:"count"`
@@ -71,24 +75,27 @@ type Crashes struct {
 	For      time.Duration `json:"for"`
 }
 
-// Order is all that one member needs to know of the others. It is harmless however late it arrives.
+// Order is the planner's instruction to one member, and all that the member needs to know about the others. Obeying it
+// is safe however late it arrives.
 type Order struct {
-	// Share, Standby and Refused are the member's entry in the plan of this revision. It is zero if there is none.
+	// Plan is the revision of the plan from which Share, Standby and Refused are copied. It is zero if no plan lists
+	// the member.
 	Plan    uint64 `json:"plan,omitempty"`
 	Share   Ranges `json:"share,omitzero"`
 	Standby string `json:"standby,omitempty"`
 	Refused bool   `json:"refused,omitempty"`
-	// Give is what the member claims and its next owner is ready for.
+	// Give is the ranges that the member should stop working on, usually because their next owner is ready for them.
 	Give Ranges `json:"give,omitzero"`
-	// Clear is what nobody else claimed, at some moment when the member's Lease was at the revision AsOf.
+	// Clear is the ranges that the member may start on: no other member claimed them at some moment when this member's
+	// Lease was at the revision AsOf.
 	Clear Ranges `json:"clear,omitzero"`
 	AsOf  uint64 `json:"asOf,omitempty"`
-	// WaitsFor names, for people, those who still hold some of what the member is ready for.
+	// WaitsFor names the members that still claim ranges which this one is waiting for. It is for logs and Events.
 	WaitsFor string `json:"waitsFor,omitempty"`
 }
 
-// WriteBulletin puts a bulletin into a Lease that already has its name, with as many
-// of the orders as fit. It returns their size. The others fit once these have been obeyed.
+// WriteBulletin puts a bulletin into a Lease that already has its name, with as many of the orders as fit, and returns
+// their size in bytes. Orders that are left out will fit in a later bulletin, once these have been obeyed.
 func WriteBulletin(lease *coordinationv1.Lease, group string, bulletin Bulletin, orders map[string]Order) int {
 	lines := []byte("\n")
 	for _, name := range slices.Sorted(maps.Keys(orders)) {

@@ -1,8 +1,8 @@
 // Package leases is the stored form of a group of replicas: one Lease for each member, one for the plan,
 // and one for the planner's bulletin.
 //
-// A Lease holds its record as JSON in an annotation, beside the format's version and a checksum.
-// The checksum makes a hand edit count as corruption, which is safe, and not as a statement.
+// A Lease holds its record as JSON in an annotation, beside the format's version and a checksum. A record that was
+// edited by hand fails the checksum and is treated as corrupt, which is safer than believing it.
 package leases
 
 import (
@@ -29,7 +29,8 @@ const (
 	checksumAnnotation = "kubeshard.io/checksum"
 )
 
-// ErrFormat is the error for a Lease of another version. Any other error of Read means corruption.
+// ErrFormat is the error for a Lease in a later format than this program reads. Any other error of Read means that the
+// Lease is corrupt.
 var ErrFormat = errors.New("unknown format")
 
 // PlanName names the plan's Lease. Members' Leases are named GROUP.RANDOM, and a group's name has no dot.
@@ -40,7 +41,7 @@ type record interface {
 	format() int
 }
 
-// Listed is a record whose Lease has the group's label.
+// Listed is a record whose Lease has GroupLabel, and so appears in a list of the group's Leases.
 type Listed interface {
 	record
 	Member | Plan
@@ -62,8 +63,8 @@ func (p Plan) format() int {
 	return 1
 }
 
-// checksum covers the UID, so that a copy restored from a backup is no statement either. A Lease has none
-// until it is created.
+// checksum covers the UID, so a Lease that is recreated from a backup has a new UID, fails the checksum, and is treated
+// as corrupt. The UID is not known before the Lease is created, so the first record is summed without one.
 func checksum(name string, uid types.UID, record string) string {
 	return fmt.Sprintf("%08x", crc32.ChecksumIEEE([]byte(name+string(uid)+"\n"+record)))
 }
@@ -121,8 +122,8 @@ func IsAsCreated(lease *coordinationv1.Lease) bool {
 		"", lease.Annotations[recordAnnotation])
 }
 
-// Placeholder returns the Lease that is created for a plan. It holds no record, so it says nothing if the request
-// takes effect late. The plan is then written by an update, which is conditional.
+// Placeholder returns the empty Lease that is created before a plan is written. A Create cannot be made conditional and
+// may take effect late, so it must carry no record. The plan follows in an update, which is conditional.
 func Placeholder(group string) *coordinationv1.Lease {
 	return &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{
 		Name:        PlanName(group),
@@ -136,7 +137,7 @@ func IsPlaceholder(lease *coordinationv1.Lease) bool {
 	return Fingerprint(lease) == "1"
 }
 
-// Revision returns a Lease's resourceVersion as a number. The protocol needs the server to number its writes in order.
+// Revision returns a Lease's resourceVersion as a number. The protocol relies on later writes having larger ones.
 func Revision(lease *coordinationv1.Lease) uint64 {
 	revision, _ := strconv.ParseUint(lease.ResourceVersion, 10, 64)
 	return revision

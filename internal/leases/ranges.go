@@ -10,9 +10,9 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// Ranges is a set of points. Whole slots are stored as runs, as in "0-15,40-40", which is all that format 1 has. Any
-// other set is stored as "@" and half-open ranges of hexadecimal fractions, as in "@0:8,a3f:", where no end
-// is the last point.
+// Ranges is a set of points with a text encoding. A set of whole slots is stored as runs of slots, as in "0-15,40-40",
+// which is the only encoding of format 1. Any other set is stored as "@" and half-open ranges whose bounds are
+// hexadecimal fractions of the hash space, as in "@0:8,a3f:". A range with no end reaches to the last point.
 type Ranges struct{ shard.Set }
 
 // IsZero lets JSON leave an empty set out.
@@ -60,7 +60,7 @@ func (r *Ranges) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// fraction writes a point in 16 hexadecimal digits, less the zeros at its end.
+// fraction writes a point as 16 hexadecimal digits, and drops the trailing zeros.
 func fraction(point uint64) string {
 	digits := fmt.Sprintf("%016x", point)
 	return digits[:max(1, len(strings.TrimRight(digits, "0")))]

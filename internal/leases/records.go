@@ -10,34 +10,34 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// State is all that release 0.1.0 reads of whether a member wants a share.
+// State says whether a member wants a share. Release 0.1.0 reads only this, and not the finer Standing.
 type State string
 
-// A member with no state wants one.
+// A member with an empty State wants a share.
 const (
-	Leaving State = "leaving" // It wants none, and works on until others are ready for its ranges.
+	Leaving State = "leaving" // It wants no share, and keeps working until others are ready for its ranges.
 	Left    State = "left"    // It has stopped all work for good.
 )
 
-// Standing says whether a member can work. Any but Able goes with the State Leaving or Left.
+// Standing says whether a member can work. With any standing but Able, the member's State is Leaving or Left.
 type Standing string
 
 // The standings.
 const (
 	Able     Standing = "able"
 	Reserve  Standing = "reserve" // It was unable a short while ago, and wants a share only if nobody else can take it.
-	Unable   Standing = "unable"  // It is starting, or sick.
+	Unable   Standing = "unable"  // It is starting, or unhealthy.
 	Stopping Standing = "stopping"
 )
 
-// Member is what one replica says of itself.
+// Member is the record in one replica's own Lease.
 type Member struct {
 	Identity string     `json:"identity"`
 	Key      shard.Key  `json:"key"`
 	Hash     shard.Hash `json:"hash"`
 	// Duration is how long after a renewal the member may still be working.
 	Duration metav1.Duration `json:"duration"`
-	// Claims are the ranges that it works on, or is ready to once nobody else claims them.
+	// Claims are the ranges that the member works on, or is ready to work on once nobody else claims them.
 	Claims Ranges `json:"claims"`
 	State  State  `json:"state,omitempty"`
 	// Replaces names this process's previous Lease, under which it has stopped all work.
@@ -45,23 +45,23 @@ type Member struct {
 	// Resources gives the key of each sharded resource, for people and tools.
 	Resources map[string]shard.Key `json:"resources,omitempty"`
 
-	// Release 0.1.0 neither writes nor reads the rest.
+	// Release 0.1.0 neither writes nor reads the fields below.
 
 	Standing Standing `json:"standing,omitempty"`
-	// Reason says why it is not able.
+	// Reason explains the standings Unable and Reserve.
 	Reason string `json:"reason,omitempty"`
-	// Slow is set if it is unable only because its cache is taking long.
+	// Slow is set if the member is Unable only because its cache is slow to sync or catch up, and nothing has failed.
 	Slow bool `json:"slow,omitempty"`
-	// Duties names its guarded queues, in order. A name may repeat.
+	// Duties says which controllers the member runs: a name for each guarded work queue, sorted. A name may repeat.
 	Duties []string `json:"duties,omitempty"`
-	// Target and Standby repeat its latest order, which the planner then need not.
+	// Target and Standby acknowledge the member's latest order, so that the planner can stop repeating it.
 	Target  Ranges `json:"target,omitzero"`
 	Standby bool   `json:"standby,omitempty"`
-	// Idle is the part of Claims in which it admits no work.
+	// Idle is the part of Claims in which the member starts no work, because it is still waiting or already draining.
 	Idle Ranges `json:"idle,omitzero"`
-	// Had is the share that it lost a short while ago, and would like back.
+	// Had is the share that the member lost a short while ago, and would like back.
 	Had Ranges `json:"had,omitzero"`
-	// Balance is nil unless it asks for a plan by load.
+	// Balance is nil unless the member asks for the hash space to be divided by load.
 	Balance *Balance `json:"balance,omitempty"`
 }
 
@@ -80,10 +80,11 @@ func (m Member) EffectiveStanding() Standing {
 // may hold a claim, so that a member whose Lease was deleted is not overlooked.
 type Plan struct {
 	Members map[string]Share `json:"members"`
-	// Balanced is set if the shares are by load. Waiting names the empty pools that keys wait for.
+	// Balanced is set if the shares are by load. Waiting names the empty pools that pinned key values are waiting for.
 	Balanced bool     `json:"balanced,omitempty"`
 	Waiting  []string `json:"waiting,omitempty"`
-	// Withheld is those keys. Whoever has them gives them up, though nobody is to take them.
+	// Withheld is the points of those key values. Their present owners must give them up, although there is no next
+	// owner.
 	Withheld Ranges `json:"withheld,omitzero"`
 }
 
@@ -100,9 +101,9 @@ type Share struct {
 	Duration metav1.Duration `json:"duration"`
 	// Standby says why a member that could work has no share.
 	Standby string `json:"standby,omitempty"`
-	// Refused is set if that reason will not pass.
+	// Refused is set if that reason is permanent, so that the member should exit with an error.
 	Refused bool `json:"refused,omitempty"`
-	// Pool and Weight are the member's own, in case its Lease is lost. A weight of 1 is left out.
+	// Pool and Weight are copied from the member's Lease, in case that is lost. A weight of 1 is left out.
 	Pool   string  `json:"pool,omitempty"`
 	Weight float64 `json:"weight,omitempty"`
 }

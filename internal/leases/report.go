@@ -7,10 +7,11 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// reportAnnotation is apart from the record, so that a renewal which changes only the report is news to no replica.
+// reportAnnotation is separate from the record, so that other replicas treat a write that changes only the report as a
+// plain renewal.
 const reportAnnotation = "kubeshard.io/report"
 
-// Filtering says where the objects of other shards are left out.
+// Filtering says where the objects of other shards are filtered out.
 type Filtering string
 
 // The values of Filtering. If a replica's caches differ, it reports the one that costs most.
@@ -23,16 +24,16 @@ const (
 	OwnsAll Filtering = "none"
 )
 
-// Report is what a member says of itself to people. No decision depends on it.
+// Report is the status that a member publishes for people to read. No replica's decision depends on it.
 type Report struct {
 	Version string `json:"version"`
-	// Share is the part of the hash space that the member owned when it measured the rest.
+	// Share is the fraction of the hash space that the member owned when it measured the other fields.
 	Share float64 `json:"share"`
 	// Objects is nil if the member does not know its program's caches.
 	Objects *int `json:"objects,omitempty"`
 	// Waiting counts the requests that wait for a worker.
 	Waiting int `json:"waiting"`
-	// Load is in the unit of Load's pieces.
+	// Load is in the same unit as the type Load, in which one cached object counts as 1.
 	Load      float64   `json:"load"`
 	Filtering Filtering `json:"filtering,omitempty"`
 }

@@ -14,19 +14,19 @@ import (
 )
 
 const (
-	// BusyWorker is the load of one worker that is never idle. That of one cached object is 1.
+	// BusyWorker is the load of one worker that is never idle. The load of one cached object is 1.
 	BusyWorker = 10000
 	// SamplesInLease is how often in a Lease duration a replica measures.
 	SamplesInLease = 3
-	// steadySamples is how many must agree before the planner acts on them.
+	// steadySamples is for how many samples in a row an overload must last before the planner acts on it.
 	steadySamples = 4
-	// jitterSamples is how many changes from one sample to the next tell how noisy the load is.
+	// jitterSamples is how many changes between consecutive samples are kept to estimate how noisy the load is.
 	jitterSamples = 12
-	// smoothing is the weight of the latest sample in a key's load.
+	// smoothing is the weight of the latest sample in the moving average of a point's load.
 	smoothing = 0.4
-	// resolution bounds a summary: it has at most twice as many pieces, and one more for each range.
+	// resolution bounds a summary's size: it has at most 2 × resolution pieces, and one more for each range.
 	resolution = 32
-	// backlogHorizon is the time in which waiting work should be done. That makes a rate of it.
+	// backlogHorizon turns queued work into a rate: it counts as the workers needed to finish it in this time.
 	backlogHorizon = time.Minute
 )
 
@@ -35,12 +35,14 @@ type Sample struct {
 	// Load is by point.
 	Load    map[uint64]float64
 	Objects int
-	// Absorbing is set while the replica is working off the objects that it has gained. That work is not in Load.
+	// Absorbing is set while the replica is still working through the objects that it enqueued when it gained ranges.
+	// That work is not in Load.
 	Absorbing bool
 }
 
-// AddWork adds the time that was spent in work during a period, and the requests that are waiting. Without
-// those a replica whose workers are all busy would show neither how far behind it is, nor where.
+// AddWork adds the time spent working during a period, and an estimate for the requests that are still queued. Without
+// the estimate, a replica whose workers are all busy would not show how far behind it is, nor at which points. pieces
+// is the number of units of work that finished in the period.
 func (s *Sample) AddWork(spent map[uint64]time.Duration, pieces int, period time.Duration, waiting map[uint64]int) {
 	var total time.Duration
 	for point, d := range spent {
@@ -56,8 +58,8 @@ func (s *Sample) AddWork(spent map[uint64]time.Duration, pieces int, period time
 type Meter struct {
 	owned    shard.Set
 	smoothed map[uint64]float64
-	totals   []float64 // of the last samples of owned
-	changes  []float64 // between those, as parts of the total
+	totals   []float64 // the total loads of the last samples of the same owned ranges
+	changes  []float64 // the differences between consecutive totals, as fractions of the total
 }
 
 // Observe returns the summary after a sample, and the point with the most load.
@@ -96,7 +98,8 @@ func (m *Meter) Observe(sample Sample, owned shard.Set) (summary leases.Load, he
 	return summary, heaviest
 }
 
-// jitter is a large change that is still an ordinary one. The largest two are left out, as they may be real steps.
+// jitter estimates the noise in the total load, as a fraction of it. It is the third largest recent change, since the
+// two largest may be real changes in load.
 func (m *Meter) jitter() float64 {
 	const steps, most = 2, 0.25
 	if len(m.changes) <= steps {
@@ -105,7 +108,8 @@ func (m *Meter) jitter() float64 {
 	return min(slices.Sorted(slices.Values(m.changes))[len(m.changes)-1-steps], most)
 }
 
-// Summarize cuts ranges into pieces of about equal load, between the points. A heavy point gets a piece to itself.
+// Summarize cuts ranges into pieces of about equal load, with the cuts between the loaded points. A heavy point gets a
+// piece to itself. It also returns the point with the most load.
 func Summarize(loads map[uint64]float64, of shard.Set) (pieces leases.Pieces, heaviest uint64) {
 	points := slices.DeleteFunc(slices.Sorted(maps.Keys(loads)), func(point uint64) bool { return !of.Contains(point) })
 	total := 0.0

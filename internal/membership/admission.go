@@ -7,8 +7,9 @@ import (
 	"github.com/kubeshard/kubeshard/internal/leases"
 )
 
-// Admission says whether the observer, as a newcomer, may take part. It must wait while a replica
-// that disagrees with it and came first may be dead. Once that one is seen to be alive, there is an error.
+// Admission reports whether the observer, as a newcomer, may take part in the group. It may not while an earlier
+// replica uses another key, hash or format. That replica may be dead, so the observer waits for it to expire, and gets
+// an error only if it sees the replica renew its Lease. A plan in an unknown format is an error at once.
 func (c *Census) Admission() (admitted bool, err error) {
 	if c.Plan != nil && errors.Is(c.Plan.Err, leases.ErrFormat) {
 		return false, fmt.Errorf("%w; upgrade this program, or stop all replicas and delete the group's Leases", c.Plan.Err)

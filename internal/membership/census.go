@@ -11,35 +11,36 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// Observer is the replica that takes a census.
+// Observer is the replica from whose point of view a Census is computed.
 type Observer struct {
 	Name          string
 	Key           shard.Key
 	Hash          shard.Hash
 	LeaseDuration time.Duration
-	// AsOf is when the observer sent the latest of its own writes that the view shows. Silence is judged up
-	// to then, and not up to now, so a watch that has fallen behind makes nobody look dead.
+	// AsOf is when the observer sent the latest of its own writes that its watch has delivered. The view is complete up
+	// to that time. Expiry is judged at AsOf and not at the present, so a lagging watch makes nobody look dead.
 	AsOf time.Time
 }
 
-// Census is what one replica concludes from a view. Use it before the view changes.
+// Census is the group's membership as one replica computes it from a View: who may be working, and whose claims
+// overlap. It is valid only until the View changes.
 type Census struct {
 	*View
 	Observer
 
-	// Present holds the names of all who may still be working, whether or not they have a Lease.
+	// Present holds the Lease names of all replicas that may still be working, even if the Lease itself is gone.
 	Present map[string]bool
-	// Members are those of them with a readable Lease and the observer's key and hash.
+	// Members are the present replicas whose Lease is readable and has the observer's key and hash.
 	Members map[string]*Peer
-	// Ended holds those who have said that they stopped all work, under that name or a later one.
+	// Ended holds the Leases under which all work has stopped: their state is Left, or a later Lease replaces them.
 	Ended map[string]bool
-	// Unknown is set if someone may be working on ranges that cannot be told.
+	// Unknown is set if some replica may be working and we cannot tell on which ranges. No range is cleared then.
 	Unknown bool
-	// NextExpiry is when someone's silence will next be long enough, or zero.
+	// NextExpiry is when the next present replica expires unless it renews, or zero if there is none.
 	NextExpiry time.Time
 
-	// contested is what two members claim, and awaited what the member that the plan gives it to claims, or the
-	// plan withholds.
+	// contested is the ranges that two or more members claim. awaited is the ranges that any other holder should give
+	// up: those that their planned owner already claims, and those that the plan withholds from everyone.
 	contested, awaited shard.Set
 	// givers are the members that claim more than the plan gives them.
 	givers []*Peer
@@ -47,7 +48,7 @@ type Census struct {
 	staying int
 }
 
-// Take makes a census.
+// Take computes a Census.
 func Take(view *View, observer Observer) *Census {
 	c := &Census{
 		View: view, Observer: observer, Ended: map[string]bool{},
@@ -84,6 +85,7 @@ func (c *Census) durationOf(p *Peer) time.Duration {
 	return p.Record.Duration.Duration
 }
 
+// notePresence marks a replica as present, unless it has ended or expired.
 func (c *Census) notePresence(name string, expiry time.Time) {
 	if c.Ended[name] || !c.AsOf.Before(expiry) {
 		return
@@ -102,7 +104,8 @@ func (c *Census) classify(name string, p *Peer) {
 		c.Unknown = c.Unknown || !p.Record.Claims.IsEmpty()
 	default:
 		c.Members[name] = p
-		// Release 0.1.0 retries a Create under one name. A late one can stand in for a deleted Lease that had claims.
+		// Release 0.1.0 retries a Create under the same name. If one takes effect late, it can recreate a deleted Lease
+		// without the claims that the replica is still working on.
 		if _, planned := c.Planned()[name]; planned && !p.Record.ReadsBulletin() && p.Provisional {
 			c.Unknown = true
 		}
@@ -180,7 +183,7 @@ func (c *Census) nameHolders(ranges shard.Set, waiter *Peer) string {
 	return strings.Join(names, ", ")
 }
 
-// Orders returns those that would tell their members something new.
+// Orders returns the orders that belong in the bulletin: those that a member has not yet acknowledged or carried out.
 func (c *Census) Orders() map[string]leases.Order {
 	orders := map[string]leases.Order{}
 	for name, p := range c.Members {
@@ -197,7 +200,8 @@ func (c *Census) Orders() map[string]leases.Order {
 	return orders
 }
 
-// Unowned returns the share of the hash space that no healthy member with a renewal since then works on.
+// Unowned returns the fraction of the hash space that has no worker. Only members that are healthy and have renewed
+// after since count as workers.
 func (c *Census) Unowned(since time.Time) float64 {
 	var worked []shard.Range
 	for _, p := range c.Members {

@@ -6,8 +6,8 @@ import (
 	"github.com/kubeshard/kubeshard/internal/leases"
 )
 
-// Lacks returns what other works on and member does not. Members that do not both name
-// their duties are compared by the resources that they place by the group's own key.
+// Lacks returns the duties (guarded controllers) that other has and member does not. If either is of release 0.1.0, or
+// neither lists any duty, it compares instead the resources that each shards by the group's key.
 func Lacks(member, other leases.Member) []string {
 	own, wanted := member.Duties, other.Duties
 	if !member.ReadsBulletin() || !other.ReadsBulletin() || len(own)+len(wanted) == 0 {

@@ -1,5 +1,5 @@
-// Package membership concludes from a group's Leases who may be working, and on what. It does no I/O and
-// reads no clock.
+// Package membership works out from a group's Leases which replicas may be working, and on which ranges. It does no I/O
+// and reads no clock.
 package membership
 
 import (
@@ -24,14 +24,15 @@ type Observed[Record leases.Listed] struct {
 	SeenAt time.Time
 }
 
-// Peer is a version of a member's Lease, with what earlier ones showed.
+// Peer is the latest version of a member's Lease, with what was learnt from earlier versions.
 type Peer struct {
 	Observed[leases.Member]
 	// Renewed is set if an earlier version was seen too.
 	Renewed bool
-	// Provisional is set if the Lease may come from a request that its sender gave up on. Such a Lease is never updated.
+	// Provisional is set while the Lease has not been updated since its creation. It may then come from a Create that
+	// its sender gave up on, in which case it never will be.
 	Provisional bool
-	// Drained is set if someone has asked that the member be given nothing.
+	// Drained is set if the Lease has the drain annotation, which asks that the member be given no share.
 	Drained       bool
 	FirstRevision uint64
 	FirstSeenAt   time.Time
@@ -52,16 +53,17 @@ type View struct {
 	Plan  *Observed[leases.Plan] // nil if there is none
 	// Revision is that of the latest write seen. The view shows every earlier one too.
 	Revision uint64
-	// Changes counts what has been seen besides mere renewals.
+	// Changes counts the changes seen, other than plain renewals.
 	Changes uint64
-	// DamagedAt is when information may last have been lost: at a list, or when a Lease went or broke.
+	// DamagedAt is the last time that information may have been lost: at a list, or when a Lease was deleted or found
+	// unreadable.
 	DamagedAt time.Time
 	// DutiesChangedAt is when a member that was able last changed its duties.
 	DutiesChangedAt time.Time
 	// LongestLease is the longest duration that any Lease has shown, even one that is gone.
 	LongestLease time.Duration
 
-	// missingSince holds those whom the plan names and who have no Lease.
+	// missingSince holds, for each member that the plan lists and that has no Lease, when that was first seen.
 	missingSince map[string]time.Time
 }
 
@@ -182,7 +184,7 @@ func (v *View) Remove(lease *coordinationv1.Lease, now time.Time) {
 	v.Changes++
 }
 
-// Replace applies a list. It counts as damage, since Leases may have come and gone unseen.
+// Replace applies a list. It sets DamagedAt, since Leases may have been created and deleted while we were not watching.
 func (v *View) Replace(list []*coordinationv1.Lease, now time.Time) {
 	listed := map[string]bool{}
 	v.Revision = 0

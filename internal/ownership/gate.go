@@ -1,4 +1,4 @@
-// Package ownership follows a range's life in one replica, and admits work on it.
+// Package ownership tracks the state of each range in one replica, and decides whether work on an object may start.
 package ownership
 
 import (
@@ -35,8 +35,11 @@ func (SystemClock) Now() time.Time { return time.Now() }
 // AfterFunc implements Clock.
 func (SystemClock) AfterFunc(d time.Duration, f func()) func() bool { return time.AfterFunc(d, f).Stop }
 
-// Gate admits work under one Lease. Once that Lease has run out the gate never opens again,
-// even if a late renewal succeeds: another replica may have taken over in between.
+// Gate decides whether work may start at a point, and tracks the work in flight. It has nothing to do with feature
+// gates. A point is open while new work may start there, and closed otherwise.
+//
+// A Gate belongs to one Lease. Once that Lease has expired the Gate never opens again, even if a late renewal succeeds:
+// another replica may have taken over in between.
 type Gate struct {
 	clock Clock
 	// wake is called when the Lease runs out, and when work ends at a point that is closed.
@@ -52,16 +55,17 @@ type Gate struct {
 	expired   bool
 	// usage is nil unless work is being measured.
 	usage *Usage
-	// tenureShift is how many low bits of a point its tenure does not depend on.
+	// tenureShift says which points share a tenure (see Tenure): those that are equal after this shift to the right.
 	tenureShift int
 }
 
+// grant is an open range with its fencing token.
 type grant struct {
 	shard.Range
 	token uint64
 }
 
-// NewGate returns a gate that admits nothing yet.
+// NewGate returns a Gate that admits nothing yet.
 func NewGate(clock Clock, wake func()) *Gate {
 	return &Gate{
 		clock: clock, wake: wake, stopTimer: func() bool { return false },
@@ -71,7 +75,7 @@ func NewGate(clock Clock, wake func()) *Gate {
 
 // Begin starts work at a point, if it is open. The point is busy until done is called.
 func (g *Gate) Begin(ctx context.Context, point uint64) (_ context.Context, done func(), owned bool) {
-	w := g.newWork(ctx, point) // before the lock, as ctx may be other work
+	w := g.newWork(ctx, point) // Not under mu: if ctx is itself a work context, its Done method takes mu.
 	g.mu.Lock()
 	owned = g.validLocked() && g.open.Contains(point)
 	if owned {
@@ -144,7 +148,7 @@ func (g *Gate) Valid() bool {
 	return valid
 }
 
-// Expire closes the gate for good, and cancels all work.
+// Expire closes the Gate for good, and cancels all work.
 func (g *Gate) Expire() {
 	g.mu.Lock()
 	g.expired, g.open, g.grants = true, shard.None(), nil
@@ -154,7 +158,7 @@ func (g *Gate) Expire() {
 	g.wake()
 }
 
-// Expired reports whether the gate is closed for good.
+// Expired reports whether the Gate is closed for good.
 func (g *Gate) Expired() bool {
 	g.Valid()
 	g.mu.Lock()
@@ -174,7 +178,7 @@ func (g *Gate) Extend(deadline time.Time) {
 	g.stopTimer = g.clock.AfterFunc(deadline.Sub(g.clock.Now()), func() { g.Valid() })
 }
 
-// Open admits work in ranges that are closed, with a fencing token.
+// Open starts admitting work in the ranges, which must be closed now, and gives that work the fencing token.
 func (g *Gate) Open(set shard.Set, token uint64) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -188,7 +192,7 @@ func (g *Gate) Open(set shard.Set, token uint64) {
 	slices.SortFunc(g.grants, func(a, b grant) int { return cmp.Compare(a.First, b.First) })
 }
 
-// Close admits no more work in the ranges.
+// Close stops admitting work in the ranges. Work in flight goes on, but its contexts from UntilHandoff end.
 func (g *Gate) Close(set shard.Set) {
 	g.mu.Lock()
 	g.open = g.open.Difference(set)
@@ -232,7 +236,8 @@ func (g *Gate) Busy() shard.Set {
 	return busy.Ranges()
 }
 
-// Cancel ends the contexts of all work and all tenures in the ranges. See Bystanders.
+// Cancel ends the contexts of all work and all tenures in the ranges. A tenure may cover a whole slot, so this can also
+// end tenures outside them; see Bystanders.
 func (g *Gate) Cancel(set shard.Set, cause error) {
 	if set.IsEmpty() {
 		return

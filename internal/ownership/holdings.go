@@ -7,23 +7,23 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// Holdings is where each range stands on its way through one replica, under one Lease. It does no I/O and
-// reads no clock.
+// Holdings is the state of each range in one replica, under one Lease. It does no I/O and reads no clock. A range goes
+// through these states:
 //
 //	target → warm → claimed → exclusive → active → draining
 type Holdings struct {
 	target    shard.Set // the plan gives it to us
 	warm      shard.Set // the cache holds it
 	claims    []Claim   // our Lease has listed it without a break
-	exclusive shard.Set // nobody else claimed it, at some moment since
+	exclusive shard.Set // at some moment since we claimed it, nobody else did
 	active    shard.Set // the cache has caught up since that moment, and work is admitted
 	drains    []drain   // no more work is admitted, and some is in flight
 
-	// catchingUp has been exclusive ever since the present catch-up began.
+	// catchingUp is the ranges of the running catch-up that have stayed cached and exclusive ever since it began.
 	catchingUp shard.Set
 }
 
-// Claim is ranges that one write added to our Lease. Its revision is their fencing token.
+// Claim is the ranges that one write added to our Lease. The revision of that write is their fencing token.
 type Claim struct {
 	Ranges   shard.Set
 	Revision uint64
@@ -69,7 +69,7 @@ func (h *Holdings) ToClaim() shard.Set {
 	return h.warm.Intersect(h.target).Union(h.active).Union(h.Draining())
 }
 
-// ToCatchUp returns the ranges that wait only for the cache.
+// ToCatchUp returns the ranges that will become active as soon as the cache has caught up on them.
 func (h *Holdings) ToCatchUp() shard.Set {
 	return h.exclusive.Intersect(h.warm).Intersect(h.target).Difference(h.active).Difference(h.Draining())
 }
@@ -88,7 +88,8 @@ func (h *Holdings) forgetUncached() {
 // Warmed notes that the cache holds some ranges.
 func (h *Holdings) Warmed(ranges shard.Set) { h.warm = h.warm.Union(ranges.Intersect(h.target)) }
 
-// Sending forgets all claims but these, before a write that may drop them even if it seems to fail.
+// Sending is called before a write of our Lease that lists these claims. It forgets all other claims at once, because
+// the write may take effect even if it seems to fail.
 func (h *Holdings) Sending(claims shard.Set) {
 	for i := range h.claims {
 		h.claims[i].Ranges = h.claims[i].Ranges.Intersect(claims)
@@ -105,8 +106,8 @@ func (h *Holdings) Stored(write Claim) {
 	}
 }
 
-// Cleared notes that nobody else claimed some ranges while our Lease was at a revision.
-// That says nothing of a claim that was made, or made again, after it.
+// Cleared notes that nobody else claimed the ranges at some moment when our Lease was at the revision asOf. It does not
+// apply to a claim that we made, or dropped and made again, after that revision.
 func (h *Holdings) Cleared(ranges shard.Set, asOf uint64) {
 	for _, c := range h.claims {
 		if c.Revision <= asOf {
@@ -118,7 +119,8 @@ func (h *Holdings) Cleared(ranges shard.Set, asOf uint64) {
 // BeginCatchUp notes that the cache is asked to catch up on some ranges of ToCatchUp.
 func (h *Holdings) BeginCatchUp(ranges shard.Set) { h.catchingUp = ranges }
 
-// CaughtUp makes the ranges of the catch-up active, as far as they are still ours to start on. It returns their claims.
+// CaughtUp is called when the catch-up has succeeded. It activates those of its ranges that we are still entitled to
+// start on, and returns their claims.
 func (h *Holdings) CaughtUp() (gained []Claim) {
 	ready := h.catchingUp.Intersect(h.ToCatchUp())
 	h.active, h.catchingUp = h.active.Union(ready), shard.None()
@@ -137,7 +139,7 @@ func (h *Holdings) Drain(ranges shard.Set, cancelAt time.Time) {
 	h.drains = append(h.drains, drain{ranges, cancelAt})
 }
 
-// Hurry makes all work in draining ranges overdue by then.
+// Hurry brings the deadline of every draining range forward to cancelAt, if it was later.
 func (h *Holdings) Hurry(cancelAt time.Time) {
 	for i, d := range h.drains {
 		if cancelAt.Before(d.cancelAt) {
@@ -146,7 +148,7 @@ func (h *Holdings) Hurry(cancelAt time.Time) {
 	}
 }
 
-// Overdue returns the draining ranges whose work was due to be cancelled by then.
+// Overdue returns the draining ranges whose deadline is no later than the given time.
 func (h *Holdings) Overdue(by time.Time) (overdue shard.Set) {
 	for _, d := range h.drains {
 		if !by.Before(d.cancelAt) {

@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// Usage is the time that was spent in work at each point, and the number of pieces of work that ended.
+// Usage is the time spent working at each point. Pieces counts the units of work that finished.
 type Usage struct {
 	Spent  map[uint64]time.Duration
 	Pieces int
@@ -13,12 +13,12 @@ type Usage struct {
 
 type unmeasuredKey struct{}
 
-// Unmeasured marks the context of work that says nothing of its range's load.
+// Unmeasured marks a context so that work begun with it does not count towards its range's load.
 func Unmeasured(ctx context.Context) context.Context {
 	return context.WithValue(ctx, unmeasuredKey{}, true)
 }
 
-// TakeUsage returns the usage since the last call. Work is not measured before the first.
+// TakeUsage returns the usage since the last call. Measuring starts with the first call.
 func (g *Gate) TakeUsage() (usage Usage) {
 	g.mu.Lock()
 	defer g.mu.Unlock()

@@ -8,16 +8,16 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// work is the context of one piece of work, or of a tenure.
+// work is the context that Begin returns for one unit of work. It also underlies the contexts of Tenure.
 type work struct {
 	context.Context
 	cancel context.CancelCauseFunc
 	gate   *Gate
 	point  uint64
 	token  uint64
-	// measuredFrom is zero for work that is not measured. The gate's lock guards it.
+	// measuredFrom is zero for work that is not measured. Gate.mu guards it.
 	measuredFrom time.Time
-	// interrupts end the contexts from UntilHandoff. The gate's lock guards them.
+	// interrupts end the contexts from UntilHandoff. Gate.mu guards them.
 	interrupts []context.CancelCauseFunc
 }
 
@@ -27,13 +27,13 @@ func (g *Gate) newWork(ctx context.Context, point uint64) *work {
 	return w
 }
 
-// Err looks at the clock first, because after a pause it may run before the gate's timer does.
+// Err checks the Lease's deadline first. After the process was paused, Err may run before the Gate's timer fires.
 func (w *work) Err() error {
 	w.checkLease()
 	return w.Context.Err()
 }
 
-// Done does the same.
+// Done checks the Lease's deadline first, as Err does.
 func (w *work) Done() <-chan struct{} {
 	w.checkLease()
 	return w.Context.Done()
@@ -74,15 +74,16 @@ func UntilHandoff(ctx context.Context) context.Context {
 	return ctx
 }
 
-// tenureKey lets all parents that end together share one tenure of a slot.
-// A context for each call would stay registered with its parent until the slot is released.
+// tenureKey identifies a shared tenure: there is one for each slot (or point) and each parent Done channel. If every
+// call made a context of its own, they would pile up in the parent until the slot is released.
 type tenureKey struct {
 	span       uint64
 	parentDone <-chan struct{}
 }
 
-// Tenure returns a context with parent's values that outlasts a piece of work. It ends when parent does,
-// or when the slot of the work is cancelled. inFlight is a context from Begin, whose done has not been called.
+// Tenure returns a context that lasts for as long as the replica owns the work's point, and so outlives the work
+// itself. It has parent's values. It ends when parent does, or when Cancel is called for any part of the point's slot.
+// inFlight is a context from Begin, whose done has not been called.
 func Tenure(parent, inFlight context.Context) context.Context {
 	w := inFlight.(*work)
 	g, key := w.gate, tenureKey{w.point >> w.gate.tenureShift, parent.Done()}
@@ -99,7 +100,7 @@ func Tenure(parent, inFlight context.Context) context.Context {
 }
 
 func (g *Gate) startTenure(parent context.Context, key tenureKey, first *work) *work {
-	started := g.newWork(parent, first.point) // before the lock, as parent may be other work
+	started := g.newWork(parent, first.point) // Not under mu: the Done method of a work context takes mu.
 	g.mu.Lock()
 	existing := g.tenures[key]
 	if existing == nil {
@@ -120,11 +121,12 @@ func (g *Gate) startTenure(parent context.Context, key tenureKey, first *work) *
 	return started
 }
 
-// TenureForEachPoint is for a key with few values. It must be called before the gate is used.
+// TenureForEachPoint gives each point a tenure of its own, instead of one for each slot. That is affordable only if the
+// key has few values. It must be called before the Gate is used.
 func (g *Gate) TenureForEachPoint() { g.tenureShift = 0 }
 
-// Bystanders returns the open points whose tenures have ended with those of some ranges,
-// because they share a slot. Their objects must be worked on again, to be given new ones.
+// Bystanders returns the points that are still open, but whose tenures ended because they share a slot with the
+// cancelled ranges. Their objects must be enqueued again, so that they get new tenures.
 func (g *Gate) Bystanders(cancelled shard.Set) shard.Set {
 	if g.tenureShift == 0 {
 		return shard.None()
@@ -132,8 +134,8 @@ func (g *Gate) Bystanders(cancelled shard.Set) shard.Set {
 	return slots.Touching(cancelled).Ranges().Intersect(g.Opened())
 }
 
-// tenure is a shared context with one caller's values. Its token is that of the caller's own
-// work, because the parts of a slot can be gained at different times.
+// tenure combines the cancellation of a shared context with one caller's values. The fencing token comes from the
+// caller's own work, because the parts of a slot can be gained at different times and so have different tokens.
 type tenure struct {
 	*work
 	inFlight *work

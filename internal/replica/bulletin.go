@@ -14,10 +14,11 @@ import (
 )
 
 const (
-	// deputies is how many members watch every Lease beside the planner. Each adds an event to every renewal.
+	// deputies is how many members watch every Lease besides the planner. Each costs the server one more watch event
+	// for every renewal.
 	deputies = 2
-	// Every member receives every bulletin. So the pause after one is, for each
-	// member, bulletinCost and byteCost for each byte of orders. That bounds the load on the server.
+	// Every member receives every bulletin. To bound the load on the server, the planner pauses after writing one, for
+	// members × (bulletinCost + bytes of orders × byteCost).
 	bulletinCost, byteCost = 300 * time.Microsecond, 20 * time.Nanosecond
 )
 
@@ -28,8 +29,8 @@ type publication struct {
 	orders   map[string]leases.Order
 }
 
-// contendForBulletin creates a group's first bulletin. So of any number that start together, one plans and
-// the rest watch only that.
+// contendForBulletin tries to create the group's first bulletin. When many replicas start together, the one whose
+// Create succeeds becomes the planner, and the others need not watch every Lease.
 func (r *Replica) contendForBulletin() {
 	s, n := r.session, &r.session.news
 	if s.lease.stored == nil || r.stopping() || !n.bulletinWatch.listed || n.stored != nil || n.bulletin.Planner != "" {
@@ -40,7 +41,7 @@ func (r *Replica) contendForBulletin() {
 	}
 }
 
-// noticeMail has the planner publish a change at once.
+// noticeMail makes the planner publish a bulletin at once when the forwarding of requests starts or stops.
 func (r *Replica) noticeMail() {
 	if p := &r.session.planner; r.isPlanner() && r.host.HasMail() != p.hadMail {
 		p.hadMail, p.dueAt = !p.hadMail, r.now
@@ -72,7 +73,7 @@ func (r *Replica) newBulletin() leases.Bulletin {
 	}
 }
 
-// publish writes the bulletin if it has news, and once in each period.
+// publish writes the bulletin if it has something new to say, and otherwise once in each RenewPeriod.
 func (r *Replica) publish(c *membership.Census) {
 	p, n := &r.session.planner, &r.session.news
 	bulletin, orders := r.newBulletin(), c.Orders()
@@ -110,7 +111,7 @@ func (r *Replica) writeBulletin(bulletin leases.Bulletin, orders map[string]leas
 	if n.stored == nil {
 		verb, lease = Create, &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: leases.BulletinName(r.Group)}}
 	}
-	// A write that changes nothing is not stored, and so would be no heartbeat.
+	// The server does not store an update that changes nothing, so RenewTime must change for this to be a heartbeat.
 	lease.Spec.HolderIdentity, lease.Spec.RenewTime = &r.Identity,
 		new(metav1.NewMicroTime(r.now.Truncate(time.Microsecond)))
 	size := leases.WriteBulletin(lease, r.Group, bulletin, orders)

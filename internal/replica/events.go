@@ -29,13 +29,13 @@ func (r *Replica) noteStandby(reason string) {
 	r.host.Record(Event{Reason: "StandingBy", Message: "stands by: " + reason})
 }
 
-// waitNote is the last thing that a replica has said of its present wait for ranges.
+// waitNote records the last log line about the present wait for ranges: whom it named, and when.
 type waitNote struct {
 	whom string
 	at   time.Time
 }
 
-// noteWaiting speaks once in a period at most, so a handoff from many replicas takes one line.
+// noteWaiting logs at most once in a RenewPeriod, so that a handoff from many replicas does not log a line for each.
 func (r *Replica) noteWaiting(whom string) {
 	s := r.session
 	waiting := s.holdings.Claimed().Intersect(s.holdings.Target()).Difference(s.holdings.Active())

@@ -9,13 +9,13 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// hadMemory is for how many Lease durations a replica asks for a share back.
+// hadMemory is for how many Lease durations a replica asks to get back a share that it lost.
 const hadMemory = 20
 
-// obey applies an order, which may be older than the last.
+// obey applies an order. Orders come from both watches, so this one may be older than the previous one.
 func (r *Replica) obey(order leases.Order) {
 	s := r.session
-	// Without a plan we keep what we work on.
+	// Only an order from the same plan or a later one changes the target. If there is no plan, we keep what we have.
 	if order.Plan != 0 && order.Plan >= s.plan {
 		if order.Refused {
 			r.refuse(errors.New(order.Standby))
@@ -44,7 +44,7 @@ func (r *Replica) rememberShare(share shard.Set) {
 	}
 }
 
-// stopWork admits no more work in some ranges. What is in flight is cancelled at a time.
+// stopWork stops admitting work in the ranges. Work that is still in flight at cancelAt is cancelled then.
 func (r *Replica) stopWork(ranges shard.Set, cancelAt time.Time) {
 	s := r.session
 	ranges = ranges.Intersect(s.holdings.Active())
@@ -54,12 +54,12 @@ func (r *Replica) stopWork(ranges shard.Set, cancelAt time.Time) {
 	}
 }
 
-// release moves the ranges that are on their way out.
+// release advances the ranges that the replica is giving up: it cancels overdue work and releases what is idle.
 func (r *Replica) release() {
 	s := r.session
 	if r.stopping() {
 		s.holdings.SetTarget(shard.None())
-		// If no successor is ready, work in flight still gets some time to end by itself.
+		// Even if no successor is ready, stop starting work before the deadline, so that work in flight can finish.
 		if lastCall := r.leaveBy.Add(-r.ShutdownTimeout / 4); r.now.Before(lastCall) {
 			r.wakeAt(lastCall)
 		} else {
@@ -87,7 +87,7 @@ func (r *Replica) releaseIdle() {
 	}
 }
 
-// acquire moves the ranges that are on their way in.
+// acquire advances the ranges that the replica is gaining: it has the cache sync them and catch up, and starts work.
 func (r *Replica) acquire() {
 	s, h := r.session, &r.session.holdings
 	if s.plan == 0 {
@@ -124,13 +124,14 @@ func (r *Replica) startWork(claims []ownership.Claim) {
 	r.host.Gained(gained, r.now.Sub(claims[0].SentAt))
 }
 
-// cacheCall is the calls of one kind, of which one runs at a time.
+// cacheCall tracks the asynchronous calls of one kind, such as WaitForSync. Only one runs at a time.
 type cacheCall struct {
 	ranges    shard.Set
 	cancel    func() // nil if none is running
 	succeeded bool
 	retryAt   time.Time
-	// since is when the cache was first asked for what it has not done yet, or zero. err is its last failure since.
+	// since is when the cache was first asked for what is still outstanding, or zero. err is the error of the last
+	// attempt since then.
 	since time.Time
 	err   error
 }
@@ -142,7 +143,8 @@ func (c *cacheCall) stop() {
 	c.cancel = nil
 }
 
-// collect returns the wanted ranges of a call that has succeeded. It cancels a call for ranges that are not all wanted.
+// collect returns the ranges of a call that has succeeded, as far as they are still wanted. It cancels a running call
+// if some of its ranges are no longer wanted.
 func (c *cacheCall) collect(wanted shard.Set) (done shard.Set) {
 	if c.succeeded {
 		done = c.ranges.Intersect(wanted)

@@ -11,36 +11,39 @@ import (
 )
 
 const (
-	// firstCheckPause grows to RenewPeriod, so that a replica joins as soon as its program has started.
+	// firstCheckPause is the first pause after a failed check. It is short so that a replica joins as soon as its
+	// program has started, and grows to RenewPeriod.
 	firstCheckPause = 10 * time.Millisecond
-	// A replica that lost its share by sickness is in reserve for one Lease duration. Each relapse makes that four
-	// times as long, and gives its cache twice the time, in case it is only slow. Relapses are forgotten after
-	// relapseMemory.
+	// A replica that lost its share by being unhealthy has the standing Reserve for one Lease duration after it
+	// recovers. Each relapse quadruples that time, and doubles the time that its cache is allowed, in case the cache is
+	// only slow. Relapses are forgotten after relapseMemory Lease durations.
 	maxRelapses, relapseMemory = 4, 80
-	// maxReason bounds the text in a Lease.
+	// maxReason bounds the length of the Reason in a member's Lease.
 	maxReason = 400
 )
 
 var errBlind = errors.New("its watches of the group's Leases deliver nothing")
 
-// health is whether a replica can work.
+// health tracks whether a replica can work.
 type health struct {
 	check      cacheCall
 	checkErr   error
 	checkPause time.Duration
 	duties     []string
-	blind      bool
-	// blindings counts the Leases that were given up in a row for want of news.
+	// blind is set from when the replica gives up a Lease because its watches have stalled until they deliver again.
+	blind bool
+	// blindings counts the Leases in a row that were given up for that reason.
 	blindings int
 
-	// sick is what the last step concluded, and heldShare whether the replica had a share when it fell sick.
+	// sick is set if the last Step found the replica unable to work. heldShare is whether it had a share when that
+	// began.
 	sick, heldShare bool
 	relapses        int
 	reserveUntil    time.Time
 	logged          string // the last reason for taking no share
 }
 
-// checkProgram asks the program now and then whether it could work.
+// checkProgram runs the program's health check periodically.
 func (r *Replica) checkProgram() {
 	h := &r.health
 	if h.check.cancel != nil {
@@ -64,11 +67,13 @@ func (r *Replica) trouble() error {
 	if r.health.blind {
 		return errBlind
 	}
-	// Objects are paused while the cache catches up, and not while it syncs.
+	// Catching up has the shorter limit, because nobody works on the objects meanwhile. During a sync the old owner
+	// does.
 	return cmp.Or(r.health.checkErr, r.stall(&r.session.warming, "synced", r.SyncTimeout),
 		r.stall(&r.session.catching, "caught up", r.LeaseDuration))
 }
 
+// stall returns an error if a cache call has been outstanding for longer than the limit.
 func (r *Replica) stall(c *cacheCall, what string, limit time.Duration) error {
 	if c.err == nil {
 		limit <<= min(r.health.relapses, maxRelapses-1)
@@ -87,7 +92,7 @@ func (r *Replica) isOnlySlow() bool {
 	return !r.health.blind && cmp.Or(r.health.checkErr, r.session.warming.err, r.session.catching.err) == nil
 }
 
-// judgeHealth notes when the replica falls sick, and when it recovers.
+// judgeHealth notes when the replica becomes unable to work, and when it recovers.
 func (r *Replica) judgeHealth() {
 	h := &r.health
 	if r.hasNews() {
@@ -109,13 +114,14 @@ func (r *Replica) judgeHealth() {
 	case trouble == nil && h.sick:
 		h.sick = false
 		r.logger.Info("Able to work")
-		// With no share, what failed is no longer being tried, and may well fail again.
+		// If the share was taken away, the replica may look healthy only because it no longer tries what failed.
 		if h.heldShare && !hasShare {
 			h.reserveUntil = r.now.Add(r.LeaseDuration << (2 * h.relapses))
 			h.relapses = min(h.relapses+1, maxRelapses)
 		}
 	}
-	// A replica that has never been able is slow to start, or never will.
+	// Report a replica that is unable and had no share, but only once the check has backed off fully: until then it is
+	// probably just starting.
 	if trouble != nil && h.checkPause == r.RenewPeriod && !h.heldShare && trouble.Error() != h.logged {
 		h.logged = trouble.Error()
 		r.noteUnable(trouble, "taking no share")

@@ -41,40 +41,43 @@ type Timings struct {
 	SkipFirstWait   bool
 }
 
-// RequestTimeout is how long a Host waits for the answer to a request, or to a check.
-// A write whose answer is lost can then be confirmed and repeated within the deadline.
+// RequestTimeout is how long a Host waits for the answer to a request, or to a check. It is short enough that a write
+// whose answer is lost can be read back and repeated within RenewDeadline.
 func (t Timings) RequestTimeout() time.Duration { return t.RenewDeadline / 3 }
 
-// Host is a replica's world. It calls the replica from one goroutine, never from within one of
-// these methods, and calls Step after each callback. It calls none that has been stopped or cancelled.
+// Host does all I/O for a replica, and connects it to the program. It must call the replica from one goroutine, never
+// from within one of these methods, and must call Step after it has run callbacks. It must not run the callback of a
+// watch that was stopped, or of a call that was cancelled.
 type Host interface {
 	ownership.Clock
 	// Wake asks for a Step. It is the one method that other goroutines call.
 	Wake()
 	Random() uint64
 
-	// Send makes a request, and does not change the Lease. One that fails may still take effect, at any later time.
+	// Send makes an API request asynchronously, and does not modify its argument. A request that fails may still take
+	// effect, at any later time.
 	Send(verb Verb, lease *coordinationv1.Lease, done func(*coordinationv1.Lease, error))
-	// Watch follows the Lease of that name, or for "" those that have the group's label.
+	// Watch follows the Lease of that name or, if the name is empty, all Leases that have the group's label.
 	Watch(name string, sink Sink) (stop func())
 
-	// Call asks something of the program that may take long.
+	// Call starts an operation of the program that may take long, and does not wait for it.
 	Call(call Call, ranges shard.Set, done func(error)) (cancel func())
-	// Duties returns the names of what the program works on, in order.
+	// Duties returns a name for each of the program's guarded work queues, sorted.
 	Duties() []string
-	// Balance returns nil, or the latest that the replica has to say for a plan by load. The result never changes.
+	// Balance returns the replica's latest input for balancing by load, or nil if that is off. The value that it points
+	// to is never modified.
 	Balance() *leases.Balance
 	// Report returns what the replica's Lease should tell people.
 	Report() leases.Report
 	// Record must not block.
 	Record(Event)
-	// HasMail reports whether requests are being passed between replicas.
+	// HasMail reports whether work-queue requests have been forwarded between replicas lately.
 	HasMail() bool
 
-	// UseGate gives the program the gate of a new Lease.
+	// UseGate gives the program the Gate that admits work under a new Lease.
 	UseGate(*ownership.Gate)
 	SetRanges(shard.Set)
-	// Gained is called once work is admitted in ranges that were first claimed so long ago.
+	// Gained is called once work is admitted in the ranges. waited is the time since they were first claimed.
 	Gained(ranges shard.Set, waited time.Duration)
 	// Lost is called once all work in the ranges has ended.
 	Lost(ranges shard.Set)
@@ -91,7 +94,7 @@ const (
 	Delete
 )
 
-// Call is a kind of call.
+// Call is an operation that Host.Call can start.
 type Call int
 
 // The calls. Check fails if the program could not work now.

@@ -21,13 +21,14 @@ type ownLease struct {
 	stored    *coordinationv1.Lease // nil until it is created
 	record    leases.Member
 	createdAt time.Time
-	// attempts are the writes since the last that is known to be stored. One of them may take effect at any time.
+	// attempts are the updates sent since the last one that is known to be stored. Any one of them may yet take effect.
 	attempts []attempt
 	writes   writeLog
 
 	writing, reading bool
 	lastSent         time.Time
-	// nextRenewal keeps a phase of its own, so that writes which a handoff causes do not bring members into step.
+	// nextRenewal follows a fixed schedule that other writes do not reset. Otherwise a handoff, which makes many
+	// members write at once, would synchronise their renewals.
 	nextRenewal time.Time
 	// retryAt is set while the last write has failed.
 	retryAt time.Time
@@ -47,13 +48,15 @@ func (l *ownLease) name() string {
 	return l.stored.Name
 }
 
-// writeLog holds a replica's recent writes, oldest first. They are its yardstick for how far a watch is behind.
+// writeLog holds a replica's recent confirmed writes, oldest first. Comparing their revisions with the revision that a
+// watch has reached shows how far the watch is behind.
 type writeLog []write
 
 type write struct {
 	revision uint64
 	sentAt   time.Time
-	// uptime adds up the time between writes, leaving out the outages in which nobody else could write either.
+	// uptime is a clock that advances by the time between writes, but by one period at most. So it leaves out API
+	// server outages, in which nobody else could write either.
 	uptime time.Duration
 }
 
@@ -68,7 +71,7 @@ func (log *writeLog) add(revision uint64, sentAt time.Time, period time.Duration
 	*log = append((*log)[max(0, len(*log)-writeLogSize+1):], w)
 }
 
-// upTo returns the writes that a watch has passed once it has reached a revision.
+// upTo returns the writes at or before a revision.
 func (log writeLog) upTo(revision uint64) writeLog {
 	return log[:sort.Search(len(log), func(i int) bool { return log[i].revision > revision })]
 }
@@ -81,7 +84,7 @@ func (log writeLog) latest() write {
 	return log[len(log)-1]
 }
 
-// since returns for how long the replica has been making writes after a revision.
+// since returns the uptime between the first write after a revision and the latest write.
 func (log writeLog) since(revision uint64) time.Duration {
 	passed := len(log.upTo(revision))
 	if passed == len(log) {
@@ -98,7 +101,7 @@ func (r *Replica) record() leases.Member {
 		Duration: metav1.Duration{Duration: r.LeaseDuration},
 	}
 	if s.lease.stored == nil {
-		// A Create may take effect long after we gave up on it, so it asks for nothing and says nothing of other Leases.
+		// A Create may take effect long after we gave up on it, so its record asks for no share and replaces no Lease.
 		record.State, record.Standing, record.Reason = leases.Leaving, leases.Unable, "it is joining"
 		return record
 	}
@@ -120,7 +123,8 @@ func (r *Replica) record() leases.Member {
 	return record
 }
 
-// isUrgent reports whether others wait for a change. Any other goes out with the next renewal.
+// isUrgent reports whether the record has changed in a way that other members may be waiting for, and so must be
+// written at once. Any other change goes out with the next renewal.
 func isUrgent(stored, wanted leases.Member) bool {
 	return !stored.Claims.Equal(wanted.Claims.Set) || !stored.Idle.Equal(wanted.Idle.Set) ||
 		stored.State != wanted.State || stored.Standing != wanted.Standing || stored.Replaces != wanted.Replaces
@@ -165,7 +169,8 @@ func (r *Replica) write(record leases.Member) {
 	now := metav1.NewMicroTime(r.now.Truncate(time.Microsecond))
 	verb, lease := Update, l.stored.DeepCopy() // The UID in it keeps an update from creating the Lease again.
 	if l.stored == nil {
-		// Each attempt has a name of its own. A late one can then never take the place of a Lease that had claims.
+		// Each attempt uses a new name, so a Create that takes effect late cannot recreate a deleted Lease that had
+		// claims.
 		verb, lease = Create, &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: r.newName()}}
 		lease.Spec.AcquireTime = &now
 		if r.drained {
@@ -202,6 +207,7 @@ func (r *Replica) newName() string {
 	return r.Group + "." + strconv.FormatUint(tenDigits+r.host.Random()%tenDigits, 36)[1:]
 }
 
+// confirm records that a write has been stored, and extends the deadline for work from the time when it was sent.
 func (r *Replica) confirm(sent attempt, stored *coordinationv1.Lease) {
 	s, l := r.session, &r.session.lease
 	revision := leases.Revision(stored)
@@ -218,7 +224,8 @@ func (r *Replica) confirm(sent attempt, stored *coordinationv1.Lease) {
 	s.holdings.Stored(ownership.Claim{Ranges: sent.record.Claims.Set, Revision: revision, SentAt: sent.sentAt})
 }
 
-// retry writes again soon. It also reads the Lease, since the write may have been stored and only its answer lost.
+// retry schedules another write soon. After a failed update it also reads the Lease, since the update may have been
+// stored and only its response lost.
 func (r *Replica) retry(verb Verb, sent *coordinationv1.Lease, err error) {
 	s, l := r.session, &r.session.lease
 	r.logFailure(err, "Writing the replica's Lease failed; trying again")
@@ -239,7 +246,8 @@ func (r *Replica) retry(verb Verb, sent *coordinationv1.Lease, err error) {
 	})
 }
 
-// adopt accepts a Lease that was changed by a write of ours that seemed to fail, or only in its metadata.
+// adopt handles a read that found our Lease newer than we knew. That is fine if one of our seemingly failed writes was
+// stored, or if the record is unchanged. Otherwise someone else has written it, and the Lease counts as lost.
 func (r *Replica) adopt(found *coordinationv1.Lease) {
 	l := &r.session.lease
 	ours := slices.IndexFunc(l.attempts, func(a attempt) bool {

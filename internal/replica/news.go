@@ -13,31 +13,33 @@ import (
 )
 
 const (
-	// smallGroup is the size up to which a newcomer that gets no answer soon
-	// watches every Lease. If all the others are dead, it then learns so soonest.
+	// In a group of up to smallGroup members, a newcomer that sees no fresh bulletin soon starts to watch every Lease.
+	// If all the other members are dead, that is the quickest way to find out.
 	smallGroup = 8
-	// censusCost is the pause between two censuses for each member, which bounds their share of the processor.
+	// censusCost, times the number of members, is the least time between two computations of the Census. That bounds
+	// the CPU time spent on them.
 	censusCost = 20 * time.Microsecond
 )
 
-// news is how a session learns of the group. Every member watches the bulletin. The
-// planner and its deputies also watch every Lease, as any member does while the bulletin is silent.
+// news holds a session's watches and what they have delivered. Every member watches the bulletin. The planner and its
+// deputies also watch all of the group's Leases, as does any member once the bulletin has been silent for too long.
 type news struct {
 	bulletinWatch, groupWatch watch
 
-	// stored is the bulletin's Lease, or nil. bulletin is the last that could be read, and revision that of the last seen.
+	// stored is the bulletin's Lease, or nil. bulletin is the last one that was readable, and revision is that of the
+	// last one seen, readable or not.
 	stored     *coordinationv1.Lease
 	bulletin   leases.Bulletin
 	revision   uint64
 	unreadable bool
-	// order is that of the latest bulletin, until it has been obeyed.
+	// order is the latest order for this member from a bulletin. It is nil once it has been applied.
 	order *leases.Order
-	// wave spreads out the members that start to watch when the bulletin falls silent.
+	// wave is a random number that staggers when members start to watch every Lease if the bulletin falls silent.
 	wave uint64
 
-	// watchedFrom is the revision of our last write before the group's watch began.
+	// watchedFrom is the revision of our last write before groupWatch was started.
 	watchedFrom uint64
-	// These describe the last census.
+	// These describe the last Census, to tell when another is needed.
 	censusAt             time.Time
 	changes, ownRevision uint64
 	nextExpiry           time.Time
@@ -83,7 +85,7 @@ func (b bulletinSink) Replace(list []*coordinationv1.Lease, now time.Time) {
 func (b bulletinSink) Put(lease *coordinationv1.Lease, _ time.Time) {
 	s, n := b.session, &b.session.news
 	if n.stored != nil && leases.Revision(lease) <= n.revision {
-		return // It is the planner's own, which it had as the answer to its write.
+		return // The planner has already seen this version, in the response to its own write.
 	}
 	n.stored, n.revision = lease, leases.Revision(lease)
 	bulletin, order, err := leases.ReadBulletin(lease, s.lease.name())
@@ -110,7 +112,8 @@ func (b bulletinSink) Remove(lease *coordinationv1.Lease, _ time.Time) {
 	}
 }
 
-// bulletinSilence returns for how many of its periods the bulletin has been silent while our own writes went through.
+// bulletinSilence returns how many bulletin periods have passed without a new bulletin. It counts only time in which
+// our own writes succeeded.
 func (r *Replica) bulletinSilence() int {
 	n := &r.session.news
 	period := n.bulletin.Period
@@ -120,8 +123,8 @@ func (r *Replica) bulletinSilence() int {
 	return int(r.session.lease.writes.since(n.revision) / period)
 }
 
-// patience is the silence after which a member stands in for the planner. The deputies go first, in
-// turn. The others follow in waves, each twice as large as the last, so that a few do if any is alive.
+// patience returns after how many periods without a bulletin this member tries to replace the planner. The deputies go
+// first, in turn. The others follow in waves, each twice as large as the last, so that only a few try at once.
 func (r *Replica) patience() int {
 	s, n := r.session, &r.session.news
 	if rank := slices.Index(n.bulletin.Deputies, s.lease.name()); rank >= 0 {
@@ -167,7 +170,7 @@ func (r *Replica) chooseWatches() {
 	}
 }
 
-// viewLag returns for how long the group's watch has failed to show our writes.
+// viewLag returns how far the watch of all Leases is behind, measured by our own writes that it has not delivered.
 func (r *Replica) viewLag() time.Duration {
 	n := &r.session.news
 	reached := n.watchedFrom
@@ -181,13 +184,13 @@ func (r *Replica) viewLag() time.Duration {
 func (r *Replica) newsLag() time.Duration {
 	s := r.session
 	if !s.news.groupWatch.running() {
-		return 0 // It starts as soon as the bulletin lags.
+		return 0 // If the bulletin lagged for long, groupWatch would have been started.
 	}
 	return min(r.viewLag(), s.lease.writes.since(s.news.revision))
 }
 
-// isBlind reports whether the replica has long been able to write, and has had no news from
-// either watch. It grows more patient each time, since the server may lag for everyone.
+// isBlind reports whether both watches have stalled: our writes have long been succeeding, and neither watch has kept
+// up with them. The limit doubles each time that happens, since the server's watches may be lagging for everyone.
 func (r *Replica) isBlind() bool { return r.newsLag() > r.LeaseDuration<<r.health.blindings }
 
 // hasNews reports whether either watch has shown anything since this session's Lease was created.
@@ -197,13 +200,15 @@ func (r *Replica) hasNews() bool {
 		s.news.groupWatch.listed && len(s.lease.writes.upTo(r.view.Revision)) > 0
 }
 
-// takeCensus returns nil if there is no view, or no reason to look at it again yet.
+// takeCensus computes the membership from the view. It returns nil if the view is not ready, if nothing has changed, or
+// if the last Census is too recent.
 func (r *Replica) takeCensus() *membership.Census {
 	s, n := r.session, &r.session.news
 	if !n.groupWatch.listed {
 		return nil
 	}
-	// The view shows everything that anyone wrote before this write was sent.
+	// own is our latest write that the view has reached, so the view shows every write that finished before own was
+	// sent.
 	own := s.lease.writes.upTo(r.view.Revision).latest()
 	if own.revision == 0 {
 		return nil
@@ -228,7 +233,8 @@ func (r *Replica) takeCensus() *membership.Census {
 func (r *Replica) useCensus(c *membership.Census) {
 	s := r.session
 	r.unowned = c.Unowned(r.now.Add(-r.RenewDeadline))
-	// Until a plan has named us, a replica that disagrees may yet turn out to be the older.
+	// Check again until a plan lists us, because a replica with another key or hash may yet turn out to have come
+	// first.
 	if !s.admitted || s.plan == 0 {
 		var err error
 		s.admitted, err = c.Admission()

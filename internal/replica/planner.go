@@ -17,14 +17,15 @@ import (
 )
 
 const (
-	// planCost is the pause between two plans for each member. It gathers the changes of a large group into one.
+	// planCost, times the number of members, is the pause after a write of the plan. In a large group it batches many
+	// changes into one write.
 	planCost = 500 * time.Microsecond
 	// maxDeletions is how many Leases are deleted at once.
 	maxDeletions = 4
 )
 
-// planner is the extra duty of the member that wrote the latest bulletin. Two members
-// may both think that they are it: each write is conditional on the version that it was based on.
+// planner is the extra state of the member that wrote the latest bulletin. It is safe for two members to believe that
+// they are the planner, because each write is conditional on the version that it was based on.
 type planner struct {
 	// active is set once memory has been taken over from the last planner.
 	active       bool
@@ -32,18 +33,18 @@ type planner struct {
 	rememberedAt time.Time
 	hasSuccessor bool
 	hadMail      bool
-	// dueAt is when a census is needed even if nothing has changed, or zero.
+	// dueAt is when the Census must be computed again even if no Lease has changed, or zero.
 	dueAt time.Time
 
 	plan, bulletin pace
-	// tried holds when each Lease version was last written over or deleted, so that nothing is sent twice while
-	// the watch catches up.
+	// tried holds when we last sent a request for each version of a Lease, so that we do not repeat the request while
+	// its result is still on its way through the watch.
 	tried     map[string]time.Time
 	deletions int
 	published publication
 }
 
-// pace spaces the writes of one Lease.
+// pace limits the rate of writes to one Lease, and allows one at a time.
 type pace struct {
 	busy   bool
 	nextAt time.Time
@@ -54,7 +55,7 @@ func (r *Replica) isPlanner() bool {
 	return s.lease.stored != nil && s.news.bulletin.Planner == s.lease.name()
 }
 
-// lookAgainAt asks for a census at a time.
+// lookAgainAt asks for the Census to be computed again no later than t.
 func (r *Replica) lookAgainAt(t time.Time) {
 	if p := &r.session.planner; p.dueAt.IsZero() || t.Before(p.dueAt) {
 		p.dueAt = t
@@ -62,7 +63,7 @@ func (r *Replica) lookAgainAt(t time.Time) {
 	r.wakeAt(t)
 }
 
-// mayWrite reports whether a write is allowed now. If not, there will be a census when it is.
+// mayWrite reports whether a write is allowed now. If not, the Census is computed again once it is.
 func (r *Replica) mayWrite(p *pace) bool {
 	if r.now.Before(p.nextAt) {
 		r.lookAgainAt(p.nextAt)
@@ -71,7 +72,7 @@ func (r *Replica) mayWrite(p *pace) bool {
 	return !p.busy
 }
 
-// sendPaced makes a request, after which the next of its kind waits for a pause, or for longer if it fails.
+// sendPaced sends a request, and holds back the next one of the same pace for the pause, or for longer if it fails.
 func (r *Replica) sendPaced(
 	p *pace, pause time.Duration, verb Verb, lease *coordinationv1.Lease, done func(*coordinationv1.Lease, error),
 ) {
@@ -91,7 +92,8 @@ func (r *Replica) sendPaced(
 
 func (r *Replica) leadOrFollow(c *membership.Census) {
 	p := &r.session.planner
-	// A planner whose watch is behind falls silent, so that a deputy takes over. If none does, theirs are behind too.
+	// A planner whose watch is behind stops writing the bulletin, so that a deputy takes over. If none has after a few
+	// periods, their watches must be behind too, and it goes on.
 	if r.viewLag() > r.RenewPeriod && r.bulletinSilence() < 3+deputies || r.session.lost != nil {
 		return
 	}
@@ -126,7 +128,9 @@ func (r *Replica) plan(c *membership.Census) {
 	r.deleteUnlisted(c)
 }
 
-// mayStartPlan waits out anyone whose Lease was lost along with the plan. A group's first start looks just the same.
+// mayStartPlan reports whether a plan may be written when there is no readable one. A replica whose Lease was lost
+// along with the plan may still be working, so the planner waits until any such replica has expired. It cannot tell a
+// group's first start from that case, so it waits then too.
 func (r *Replica) mayStartPlan(c *membership.Census) bool {
 	n := &r.session.news
 	switch {
@@ -158,7 +162,8 @@ func hasHistory(c *membership.Census) bool {
 	return false
 }
 
-// firstTry reports whether a version of a Lease has had no request in the last period, and notes one.
+// firstTry reports whether no request has been sent for this version of a Lease in the last RenewPeriod. If so, it
+// records that one is being sent now.
 func (r *Replica) firstTry(lease *coordinationv1.Lease) bool {
 	p := &r.session.planner
 	if p.tried == nil {
@@ -198,7 +203,8 @@ func (r *Replica) createPlaceholder() {
 	})
 }
 
-// relabelPlan brings a plan that has lost its label back into view, to be judged like any other.
+// relabelPlan restores the group's label on a plan that has lost it. The watch then delivers the plan, and it is
+// validated as usual.
 func (r *Replica) relabelPlan(found *coordinationv1.Lease, err error) {
 	switch {
 	case err != nil || found.Labels[leases.GroupLabel] == r.Group:
@@ -212,8 +218,8 @@ func (r *Replica) relabelPlan(found *coordinationv1.Lease, err error) {
 	}
 }
 
-// deleteUnlisted deletes the Leases of those who are gone, once the plan has dropped them.
-// In the other order, the members would wait for a Lease that is missing.
+// deleteUnlisted deletes the Leases of members that have left or expired, but only once the plan no longer lists them.
+// If a listed member's Lease were missing, all handoffs would wait for it to expire.
 func (r *Replica) deleteUnlisted(c *membership.Census) {
 	p := &r.session.planner
 	var gone []string

@@ -20,7 +20,7 @@ type Replica struct {
 	logger klog.Logger
 
 	health health
-	// view outlasts its watch, because it remembers the longest Lease.
+	// view is replaced when its watch stops, but its LongestLease is carried over.
 	view    *membership.View
 	session *session
 
@@ -30,17 +30,17 @@ type Replica struct {
 	unowned float64
 	// unownedSince is zero while every range has a worker.
 	unownedSince time.Time
-	// drained is set while our Lease has the annotation, which the next Lease then has too.
+	// drained is set while our Lease has the drain annotation, so that it can be copied to our next Lease.
 	drained bool
 	leaveBy time.Time // zero until the replica is told to stop
 
-	// now is the time of the present step, and next the latest time for the one after it.
+	// now is the time of the present Step, and next is when the following Step is due.
 	now, next time.Time
 	exit      exit
 }
 
-// session is the life of one Lease. A replica that loses its Lease starts
-// a new session under a new name, so no old claim can come back to life.
+// session is the state that belongs to one Lease. A replica that loses its Lease starts a new session under a new Lease
+// name, so that no old claim can become valid again.
 type session struct {
 	lease    ownLease
 	gate     *ownership.Gate
@@ -51,20 +51,20 @@ type session struct {
 	catching cacheCall
 
 	replaces string
-	// plan is the revision of the latest plan that an order has told of, and standby what that said.
+	// plan is the revision of the latest plan that we have had an order from, and standby is that order's Standby.
 	plan    uint64
 	standby string
 	waiting waitNote
-	// admitted is set once no replica that disagrees with this one is known to have come first.
+	// admitted is set once the replica may take part: no earlier replica is known to use another key, hash or format.
 	admitted bool
 	synced   bool
-	// lost says why the Lease is no longer renewed. The session ends when its work has.
+	// lost says why the Lease is no longer renewed. The session ends once all its work has returned.
 	lost error
-	// stuckAt is when work that has long been cancelled ends the replica, or zero.
+	// stuckAt is when the replica will end with ErrStuck unless its cancelled work has returned, or zero.
 	stuckAt time.Time
 }
 
-// exit is the end of a replica, which waits for its last requests.
+// exit is the state of a replica that is ending. It has ended once its last API requests have returned.
 type exit struct {
 	begun    bool
 	err      error
@@ -162,8 +162,8 @@ func (r *Replica) noticeLoss() {
 	case s.gate.Expired():
 		s.lost = fmt.Errorf("%w: there was no renewal for %v", ownership.ErrLeaseLost, r.RenewDeadline)
 	case r.isBlind():
-		// It could not hand a range over. Under a new name it is also the youngest, so release 0.1.0 does not wait
-		// for its plans.
+		// Without a working watch the replica would never learn that it should hand a range over, so it gives up its
+		// Lease. Its next Lease is also the youngest, so replicas of release 0.1.0 stop expecting it to plan.
 		r.health.blind, r.health.blindings = true, min(r.health.blindings+1, maxRelapses)
 		s.lost = fmt.Errorf("%w: %w", ownership.ErrLeaseLost, errBlind)
 	}
@@ -189,7 +189,7 @@ func (r *Replica) windDown() {
 	default:
 		r.noteLeaseLost(s.lost)
 		r.rememberShare(s.holdings.Target())
-		r.unowned = 1 // What it last heard must not hide a gap that the others report.
+		r.unowned = 1 // The last value is stale, and must not hide a gap that other replicas report.
 		// The cache keeps its ranges, which are likely to come back.
 		if len(s.lease.writes) > 1 {
 			r.startSession(s.lease.stored.Name)
@@ -212,8 +212,9 @@ func (r *Replica) closeSession() {
 	s.news.groupWatch.stop()
 }
 
-// noticeOverdueWork starts or stops the last part of the time that cancelled work has. That part counts
-// from now, and not from the cancellation, because a process that was paused has not run in between.
+// noticeOverdueWork sets or clears stuckAt. Cancelled work has one LeaseDuration to return. Once RenewDeadline of that
+// has passed, the rest is counted from now and not from the cancellation, because the process may have been paused in
+// between and the work may have had no chance to run.
 func (r *Replica) noticeOverdueWork() {
 	switch s := r.session; {
 	case s.holdings.Overdue(r.now.Add(-r.RenewDeadline)).IsEmpty():
@@ -224,7 +225,8 @@ func (r *Replica) noticeOverdueWork() {
 	r.wakeAt(r.session.stuckAt)
 }
 
-// isStuck reports whether work has outlasted its cancellation by a Lease duration. Only the process's end can stop it.
+// isStuck reports whether work is still running one LeaseDuration after it was cancelled. Only ending the process can
+// stop such work.
 func (r *Replica) isStuck() bool {
 	return !r.session.stuckAt.IsZero() && !r.now.Before(r.session.stuckAt)
 }
@@ -237,7 +239,7 @@ func (r *Replica) stuckError() error {
 func (r *Replica) end(err error) {
 	r.exit.begun, r.exit.err = true, err
 	if r.isPlanner() && !r.session.planner.hasSuccessor {
-		r.deleteOnExit(r.session.news.stored) // The next replica to start then need not wait for this one's silence.
+		r.deleteOnExit(r.session.news.stored) // The next replica to start can then become the planner at once.
 	}
 	r.closeSession()
 	r.health.check.stop()
@@ -245,13 +247,13 @@ func (r *Replica) end(err error) {
 
 // Status is what the program may know of its replica.
 type Status struct {
-	// NotReady is nil once the replica has synced its first share or stands by, while it could work.
+	// NotReady is nil if the replica is able to work, and has either synced its first share or been told to stand by.
 	NotReady error
 	Owned    shard.Set
 	Unowned  float64
 	// UnownedFor is how long Unowned has been above zero.
 	UnownedFor time.Duration
-	// WantsMail is set if requests from other replicas are to be listened for.
+	// WantsMail is set if the replica should watch for work-queue requests that other replicas forward.
 	WantsMail bool
 }
 

@@ -1,4 +1,5 @@
-// Package slots divides the hash line into the equal pieces that Lease format 1 counts in.
+// Package slots divides the hash space into equal ranges, called slots. Format 1 of the Leases stores shares and claims
+// as sets of slots.
 package slots
 
 import (
@@ -13,9 +14,10 @@ import (
 )
 
 const (
-	// Count gives each of 256 replicas 16 slots, so that one more is within a tenth of the mean.
+	// Count is the number of slots. It gives each of 256 replicas 16, so a replica that has one slot more than the
+	// others is still within a tenth of the mean.
 	Count = 1 << (64 - Shift)
-	// Shift is how many low bits of a point its slot does not depend on.
+	// Shift is how far a point is shifted to the right to get its slot.
 	Shift = 52
 )
 
@@ -50,7 +52,7 @@ func (s Set) Len() (n int) {
 	return n
 }
 
-// Fraction returns the set's share of the line.
+// Fraction returns the set's share of the hash space.
 func (s Set) Fraction() float64 { return float64(s.Len()) / Count }
 
 // Or returns the union.
@@ -85,7 +87,7 @@ func (s Set) All() iter.Seq[int] {
 	}
 }
 
-// A Run is the slots from First to Last.
+// A Run is the consecutive slots from First to Last, both included.
 type Run struct{ First, Last int }
 
 // Len returns the number of slots.

@@ -16,35 +16,35 @@ import (
 
 // Balancing makes a group divide its objects by load. The zero value is fine.
 //
-// By default a key's load is its cached objects, the time spent in work on them, and the work that waits. A
-// worker that is always busy counts as 10,000 objects. Objects and waiting work are seen through GuardQueue,
-// or the sharded manager.
+// By default the load of a key value is the sum of its cached objects, the time spent working on them, and its queued
+// work. A worker that is always busy counts as 10,000 objects. Cached objects and queued work are counted only if the
+// program uses GuardQueue or the sharded manager.
 type Balancing struct {
-	// Weight is this replica's capacity beside the others'. The default is 1, and a small one makes a canary.
+	// Weight is this replica's capacity relative to the others. The default is 1. A small weight suits a canary.
 	Weight float64
-	// Measure, if set, replaces the default. It is called three times in a Lease duration, and adds the load of
-	// each key that the replica owns, in any unit in which 2 is too little to move. A key is the value that is
-	// hashed, such as a namespace.
+	// Measure, if set, replaces the default measure of load. It is called three times in a Lease duration, and should
+	// call add for each key value (such as a namespace) that the replica owns. Any unit will do, as long as a load of 2
+	// is too small to be worth a handoff.
 	Measure func(add func(key string, load float64))
 
-	// Pool, if set, gives this replica the keys that are pinned to that pool, and nothing else.
+	// Pool, if set, gives this replica only key values that are pinned to that pool.
 	Pool string
-	// Pins of all the replicas hold together. Of two pins of one key, the younger replica's holds.
+	// The Pins of all replicas are combined. If two replicas pin the same key value, the younger replica wins.
 	Pins []Pin
 }
 
-// Pin gives some keys to a pool alone.
+// Pin reserves some key values for the replicas of one pool.
 type Pin struct {
 	Pool string
-	// Keys are values that are hashed: namespaces under shard.Namespace, or "namespace/name" under shard.NamespacedName.
+	// Keys are key values: namespaces under shard.Namespace, or "namespace/name" under shard.NamespacedName.
 	Keys []string
-	// WaitIfEmpty leaves the keys without a worker while no replica of the pool can work. Otherwise they go to
-	// the replicas that are in no pool. Give such a pin to those replicas too, since it ends with the last
-	// replica that has it.
+	// WaitIfEmpty leaves the key values without a worker while no replica of the pool can work. Otherwise they go to
+	// the replicas that are in no pool. Configure such a pin on those replicas too, because a pin applies only while
+	// some running replica has it.
 	WaitIfEmpty bool
 }
 
-// maxPinnedKeys keeps the ranges around them within one selector.
+// Each pinned key value splits another replica's range in two. maxPinnedKeys keeps those ranges within one selector.
 const maxPinnedKeys = 200
 
 func (b *Balancing) validate() error {
@@ -124,7 +124,7 @@ func (c *Coordinator) summarize(meter *load.Meter, sample load.Sample, owned sha
 	return total
 }
 
-// keyAt returns the key of any cached object at a point, or "".
+// keyAt returns the key value of any cached object at a point, or "".
 func keyAt(point uint64, stores []guard.Stores) string {
 	for _, s := range stores {
 		for obj := range guard.ObjectsIn(s.Stores, s.Locator, shard.NewSet(shard.Range{First: point, Last: point})) {

@@ -1,4 +1,4 @@
-// Package coordinator lets the replicas of a controller divide the hash line among
+// Package coordinator lets the replicas of a controller divide the hash space among
 // themselves through Leases, so that each object is worked on by one of them.
 //
 // What it does not guarantee: a process that is paused (by SIGSTOP, a frozen VM, or a long
@@ -9,10 +9,10 @@
 // It compares no clocks between machines. It assumes only that they run at about the same
 // rate: within the ratio of LeaseDuration to RenewDeadline.
 //
-// Each replica lists its claims in a Lease of its own. It starts on a range only after it, or the
-// planner on its behalf, has seen that claim at a moment when no other live replica claimed the
-// range. Of two claims the later is never seen without the earlier, so safety rests on the API
-// server's order of writes alone. The plan only says who should try.
+// Each replica lists the ranges that it claims in a Lease of its own. It starts on a range only after it, or the
+// planner on its behalf, has seen that claim at a moment when no other live replica claimed the range. A watch that
+// shows the later of two claims has shown the earlier one too, so safety rests only on the order in which the API
+// server stores writes. The plan only says which replica should try to claim a range.
 package coordinator
 
 import (
@@ -36,8 +36,8 @@ import (
 
 // The errors of Run.
 var (
-	// ErrIncompatible means that the group's live replicas use another key, hash or
-	// format, or that each of them and this replica has a guarded queue that the other lacks.
+	// ErrIncompatible means that the group's live replicas use another key, hash or format. It is also returned if they
+	// have a guarded queue that this replica lacks, and this replica has one that they lack.
 	ErrIncompatible = replica.ErrIncompatible
 	// ErrStuck means that work went on for LeaseDuration after it was cancelled. End the process.
 	ErrStuck = replica.ErrStuck
@@ -134,9 +134,10 @@ func (c *Coordinator) BeginObject(
 // owner has a larger token. A system that remembers the largest can refuse a replica that was paused.
 func Token(ctx context.Context) (token uint64, ok bool) { return ownership.Token(ctx) }
 
-// UntilHandoff is for long work that can stop part of the way. Given a context from Begin or Queue.Context, it returns
-// one that also ends as soon as a handoff waits for that work, with the cause ErrReleased, or when the work is done.
-// Wait with it, but send requests with ctx: one that is cancelled in flight may take effect after the handoff.
+// UntilHandoff is for long work that can be interrupted. Given a context from Begin or Queue.Context, it returns one
+// that also ends when the work is done, or, with the cause ErrReleased, as soon as a handoff is waiting for the work.
+// Use the result for waiting, but send requests with ctx: a request that is cancelled in flight may still take effect
+// after the handoff.
 func UntilHandoff(ctx context.Context) context.Context { return ownership.UntilHandoff(ctx) }
 
 // Owned returns the ranges for which Begin succeeds now.

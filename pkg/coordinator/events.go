@@ -16,11 +16,12 @@ import (
 )
 
 const (
-	// A replica writes eventBurst Events of each type at once, and then one every ten seconds. Its log has them all.
+	// A replica may write a burst of eventBurst Events of each type, and then one every ten seconds. The rest are only
+	// logged.
 	eventBurst, eventsPerSecond = 25, 0.1
 	// eventTimeout bounds each request, and the time that the last Events may delay the end of Run.
 	eventTimeout = 2 * time.Second
-	// After a refusal, no Event is sent for refusalPause.
+	// After the server answers Forbidden, no Event is sent for refusalPause.
 	refusalPause = 10 * time.Minute
 )
 
@@ -52,7 +53,8 @@ func (r *recorder) Record(event replica.Event) {
 	plan := leases.PlanName(o.Group)
 	select {
 	case r.queue <- &corev1.Event{
-		// Events of one second are listed by name, so the name has the exact time.
+		// Timestamps have a resolution of one second, and ties are listed by name. The exact time in the name keeps
+		// them in order.
 		ObjectMeta: metav1.ObjectMeta{GenerateName: fmt.Sprintf("%.36s.%x.", o.Group, now.UnixNano())},
 		InvolvedObject: corev1.ObjectReference{
 			APIVersion: "coordination.k8s.io/v1", Kind: "Lease", Namespace: o.Namespace, Name: plan,

@@ -33,7 +33,7 @@ func (h *host) SetRanges(ranges shard.Set) { h.guards.SetRanges(ranges) }
 
 func (h *host) UseGate(gate *ownership.Gate) {
 	if h.options.Balancing != nil && h.options.Key == shard.Namespace {
-		gate.TenureForEachPoint() // With FNV1a, many namespaces share a slot and not a replica.
+		gate.TenureForEachPoint() // With FNV1a, namespaces of different replicas often share a slot.
 	}
 	h.gate.Store(gate)
 }

@@ -52,7 +52,7 @@ func (l *loop) callPosted() {
 	}
 }
 
-// takePart returns when the replica has ended, which it is asked to when stop is closed.
+// takePart runs the replica until it has ended. Closing stop asks it to leave the group.
 func (c *Coordinator) takePart(logger klog.Logger, stop <-chan struct{}) error {
 	ctx, cancel := context.WithCancel(klog.NewContext(context.Background(), logger))
 	defer c.loop.running.Wait()

@@ -11,8 +11,9 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// absorbingLimit is for how many Lease durations the objects of a gain excuse a replica from shedding.
-// They wait behind real changes, so an overloaded replica may never reach them.
+// A replica that is still working through the objects of a gained range is not treated as overloaded. absorbingLimit
+// ends that exemption after so many Lease durations, because those objects may be queued behind real changes, and an
+// overloaded replica may never reach them.
 const absorbingLimit = 4
 
 // measure keeps the replica's report up to date, and the summary of its load if it balances. The next renewal

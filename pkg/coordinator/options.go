@@ -16,9 +16,10 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// Cache is what must be ready before work on a range starts. *informer.Shard is one.
-// If it also has a method Check(context.Context) error, that is used as Options.Check is.
-// A method FiltersLocally() bool is used for `kubectl shard status`.
+// Cache is the cache that must hold a range before work on the range starts. *informer.Shard implements it.
+//
+// Two more methods are optional. Check(context.Context) error is called along with Options.Check, to the same effect.
+// The result of FiltersLocally() bool is shown by `kubectl shard status`.
 type Cache interface {
 	// SetRanges must not block.
 	SetRanges(shard.Set)
@@ -32,10 +33,10 @@ type Cache interface {
 type Timings struct {
 	// RenewPeriod is the time between renewals. The default is 2s.
 	RenewPeriod time.Duration
-	// RenewDeadline is how long a replica works on without a renewal. The default is 10s.
+	// RenewDeadline is how long a replica keeps working without a successful renewal. The default is 10s.
 	RenewDeadline time.Duration
 	// LeaseDuration is how long the others wait before they take over. The default is 15s.
-	// What it has over RenewDeadline is the time that cancelled work has to stop.
+	// The difference from RenewDeadline is the time that cancelled work has to stop.
 	LeaseDuration time.Duration
 	// DrainTimeout is how long work may hold up a handoff before it is cancelled. The default is 30s.
 	DrainTimeout time.Duration
@@ -44,8 +45,8 @@ type Timings struct {
 	ShutdownTimeout time.Duration
 	// SyncTimeout is how long the Cache may take to sync a share before the replica gives that up. The default is 2m.
 	SyncTimeout time.Duration
-	// SkipFirstWait lets a new group start at once, for tests and local runs. Otherwise it waits one
-	// LeaseDuration, in case its Leases were deleted while a replica that is cut off works on.
+	// SkipFirstWait lets a new group start at once, for tests and local runs. Otherwise it waits one LeaseDuration, in
+	// case the group is not new: its Leases may have been deleted while a partitioned replica is still working.
 	SkipFirstWait bool
 }
 
@@ -68,12 +69,13 @@ type Options struct {
 
 	// Cache, if set, is given the ranges that the replica owns or is about to. Start it with none.
 	Cache Cache
-	// Check, if set, says whether the program could work now. It is called once in each RenewPeriod, and must
-	// return when its context ends. While it fails the replica gives its share to any other that can take it.
+	// Check, if set, says whether the program could work now. It is called once in each RenewPeriod, more often at the
+	// start, and must return when its context ends. While it fails, the replica gives its share to any other that can
+	// take it.
 	Check func(context.Context) error
 	// OnGain is called when Begin starts to succeed for some ranges: enqueue their objects.
 	// OnLoss is called when all work on some ranges has ended, before the Cache drops them.
-	// Both run between renewals, so they must be quick.
+	// Both run on the goroutine that renews the Lease, so they must be quick.
 	OnGain, OnLoss func(shard.Set)
 
 	// Balancing, if set, divides the objects by load and not by hash, once every replica has it set.

@@ -18,18 +18,19 @@ type QueueItem interface {
 	string | cache.ObjectName | types.NamespacedName
 }
 
-// Queue is a work queue whose Get returns only the objects that this replica owns. An object's range
-// is not handed over between Get and Done. The objects of a gained range are added to it, and a request
-// for a deleted object follows its range to the next owner.
+// Queue is a work queue whose Get returns only the objects that this replica owns. An object's range is not handed over
+// between Get and Done. When a range is gained, its objects are added to the queue. When a range is lost, pending
+// requests for deleted objects are forwarded to the next owner.
 type Queue[T comparable] struct {
 	workqueue.TypedRateLimitingInterface[T]
 	guard *guard.Guard[T]
 }
 
-// GuardQueue wraps a controller's queue. Use only the result from then on. The items name objects of
-// the informer, which must be sharded by the Coordinator's key and hash, or not at all. The name
-// identifies the queue among the replicas: one that lacks it gets no share while another has it.
-// The replica gets none either until a worker has called Get.
+// GuardQueue wraps a controller's queue. Use only the result from then on. The items name objects of the informer,
+// which must be sharded by the Coordinator's key and hash, or not at all.
+//
+// The name identifies the queue across replicas. A replica that lacks a queue which another has gets no share. Nor does
+// a replica get a share before a worker has called Get.
 func GuardQueue[T QueueItem](
 	c *Coordinator, name string, objects cache.SharedInformer, queue workqueue.TypedRateLimitingInterface[T],
 ) *Queue[T] {
@@ -38,14 +39,15 @@ func GuardQueue[T QueueItem](
 
 // QueueOptions describes the items of a queue. NameOf and ItemOf are required.
 type QueueOptions[T comparable] struct {
-	// NameOf says which object an item is about, and so whose it is. ItemOf is its inverse: items travel between
-	// replicas by name.
+	// NameOf says which object an item is about, and so which replica owns it. ItemOf is its inverse. It is needed
+	// because only the object's name is sent when an item is forwarded to another replica.
 	NameOf func(T) cache.ObjectName
 	ItemOf func(cache.ObjectName) T
 	// Wanted, if set, says which objects of a gained range are added to the queue. By default all are.
 	Wanted func(metav1.Object) bool
-	// OnRelease, if set, drops what the controller remembers of an item whose range has left, such as its expectations.
-	// It is called after the last work there, while the objects are still cached, and must be quick.
+	// OnRelease, if set, should drop what the controller remembers about an item whose range was lost, such as its
+	// expectations. It is called after the last work in the range, while the objects are still cached, and must be
+	// quick.
 	OnRelease func(T)
 }
 
@@ -82,8 +84,9 @@ func GuardQueueWith[T comparable](
 	return &Queue[T]{guard.Queue[T]{TypedRateLimitingInterface: queue, Guard: g}, g}
 }
 
-// Context returns the context in which to work on an item from Get. It carries the fencing token, and
-// lasts until ctx ends or the replica stops owning the object, even after Done.
+// Context returns the context in which to work on an item from Get. It carries the fencing token, and lasts until ctx
+// ends or the replica stops owning the object, even after Done. With Balancing it may also end when a nearby range is
+// lost, and the object is then enqueued again.
 func (q *Queue[T]) Context(ctx context.Context, item T) context.Context {
 	ctx, _, _ = q.guard.Context(ctx, item)
 	return ctx

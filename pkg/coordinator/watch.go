@@ -18,7 +18,7 @@ func (h *host) Watch(name string, sink replica.Sink) (stop func()) {
 	ctx, stop := context.WithCancel(h.ctx)
 	group := h.options.Group
 	store := &watchStore{ctx: ctx, loop: h.loop, sink: sink}
-	// The server finds the watchers of one name by an index, so other Leases' renewals cost them nothing.
+	// The API server indexes watchers by metadata.name, so renewals of other Leases cost nothing for this watch.
 	selectors := metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector("metadata.name", name).String()}
 	store.selects = func(lease *coordinationv1.Lease) bool { return lease.Name == name }
 	if name == "" {
@@ -28,7 +28,7 @@ func (h *host) Watch(name string, sink replica.Sink) (stop func()) {
 	reflector := cache.NewReflectorWithOptions(leases.ListWatch(h.client, selectors), &coordinationv1.Lease{}, store,
 		cache.ReflectorOptions{
 			Name: "leases of " + group,
-			// No range changes hands while a watch is behind, so the usual 30 seconds are too long.
+			// No handoff can proceed while this watch is down, so the default back-off of up to 30 seconds is too long.
 			Backoff: &wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 1, Steps: 5, Cap: time.Second},
 		})
 	h.running.Go(func() { reflector.RunWithContext(ctx) })
@@ -41,7 +41,7 @@ type watchStore struct {
 	ctx  context.Context
 	loop *loop
 	sink replica.Sink
-	// selects repeats the selector, which a fake client ignores.
+	// selects applies the selector again in the client, because a fake client ignores it.
 	selects func(*coordinationv1.Lease) bool
 }
 
