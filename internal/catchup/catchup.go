@@ -17,7 +17,8 @@ import (
 
 const (
 	pollPeriod = 10 * time.Millisecond
-	// relistPeriod matters where versions cannot be ordered: the store may then have skipped the listed one.
+	// relistPeriod is how long to wait before listing again. That matters where resourceVersions cannot be ordered: the
+	// store must then show exactly the listed version, and may already have moved past it.
 	relistPeriod = 5 * time.Second
 )
 
@@ -43,7 +44,8 @@ func Wait(ctx context.Context, lister cache.ListerWithContext, store cache.Store
 			reached := store.LastStoreSyncResourceVersion()
 			maps.DeleteFunc(behind, func(key, version string) bool { return shows(store, key, version, listedAt, reached) })
 			if len(behind) == 0 {
-				// On its way here the watch may have added objects that were deleted before the list.
+				// While we waited, the watch may have added objects that were deleted before the list. Wait for those
+				// to go too.
 				for _, key := range store.ListKeys() {
 					if listed[key] == "" && !shows(store, key, "", listedAt, reached) && isOrdered(listedAt) {
 						behind[key] = ""
@@ -92,7 +94,8 @@ func list(
 	return versions, listedAt, nil
 }
 
-// shows reports whether the store, which has reached a revision, has an object as it was listed or later.
+// shows reports whether the store has an object at its listed version or a later one, or has seen its deletion. An
+// empty version means that the list did not contain the object. reached is the store's own resourceVersion.
 func shows(store cache.Store, key, version, listedAt, reached string) bool {
 	obj, found, _ := store.GetByKey(key)
 	if !found {

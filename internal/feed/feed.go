@@ -1,5 +1,5 @@
-// Package feed turns the requests of a shard whose ranges change into what a Reflector
-// expects: one list, then one watch that never ends.
+// Package feed lists and watches a shard whose ranges change, and presents it as a Reflector expects: one list, then
+// one watch that never ends.
 //
 // There is one watch on the server, over all the ranges, and every event on it is applied in
 // order. To gain ranges at revision r, the watch is reopened from r with the wider selector,
@@ -7,8 +7,8 @@
 // after r arrive on that watch. A list of the gained part, made beside it, supplies the others.
 // Because no object comes from both, nothing has to be merged by version.
 //
-// An expired revision is also handled here. A Reflector's own relist would report
-// the objects of a range lost at the same time as deleted.
+// The feed also does its own relist when a resourceVersion has expired. If the Reflector relisted while a range was
+// being lost, it would report that range's objects as deleted.
 package feed
 
 import (
@@ -29,14 +29,15 @@ import (
 // ErrNotOwned is the error for ranges that are not, or no longer, the feed's.
 var ErrNotOwned = errors.New("not in this replica's shard")
 
-// Consumer is what the feed knows of its reader. It must be set before the first List.
+// Consumer describes the Reflector and store that read the feed. It must be set before the first List.
 type Consumer struct {
-	// Retain keeps each object, for a store that keeps them too. Otherwise a removal
-	// that the feed makes up carries only the object's name and UID.
+	// Retain makes the feed keep a reference to each object, which is cheap if the store keeps them too. Without it, a
+	// Deleted event that the feed generates, such as an eviction, carries only the object's name and UID.
 	Retain bool
 	// Transform, if set, is applied once to each object from the server.
 	Transform func(runtime.Object) (runtime.Object, error)
-	// AwaitMarker, if set, returns once the store has taken the Marker of that number.
+	// AwaitMarker, if set, returns once the store has processed the relay.Marker event of that number, and so every
+	// event before it.
 	AwaitMarker func(context.Context, uint64) error
 	// OnError is given the errors that the feed recovers from, one at a time.
 	OnError func(context.Context, error)
@@ -49,16 +50,16 @@ type Feed struct {
 	state  state // belongs to the List or the Watch that is running
 	poke   chan struct{}
 	errMu  sync.Mutex
-	// markers counts those sent. Like state, it belongs to the Watch that is running.
+	// markers counts the marker events sent. Like state, it belongs to the Watch that is running.
 	markers uint64
 	health  health
 
 	mu       sync.Mutex
 	desired  shard.Set
 	asked    uint64    // counts changes of desired
-	applied  uint64    // the change up to which lost objects have left the store
+	applied  uint64    // the latest value of asked whose evictions have reached the store
 	synced   shard.Set // what the store holds in full
-	barriers []*job    // not yet seen by the loop
+	barriers []*job    // CatchUp calls that the loop has not taken yet
 	position string
 	closed   bool
 	changed  chan struct{} // closed and replaced at each change
@@ -91,7 +92,7 @@ func (f *Feed) SetRanges(ranges shard.Set) {
 	f.wake()
 }
 
-// Close releases all who wait, for a feed that will not run again.
+// Close makes all waiting calls return. It is for a feed that will not run again.
 func (f *Feed) Close() { f.update(func() { f.closed = true }) }
 
 // Ranges returns the ranges that were set, and the part of them that the store holds in full.
@@ -108,7 +109,8 @@ func (f *Feed) ResourceVersion() string {
 	return f.position
 }
 
-// await returns once done, which runs under the lock, reports true. It returns nil for a closed feed.
+// await returns once done, which runs under the lock, reports true. It fails if the ranges are lost first, and returns
+// nil if the feed is closed.
 func (f *Feed) await(ctx context.Context, ranges shard.Set, done func() bool) error {
 	for {
 		f.mu.Lock()
@@ -147,7 +149,8 @@ func (f *Feed) CatchUp(ctx context.Context, ranges shard.Set) error {
 	f.update(func() { f.barriers = append(f.barriers, barrier) })
 	f.wake()
 	defer barrier.abandoned.Store(true)
-	// If some of it was lost and gained again meanwhile, that part has been listed since.
+	// A range that is lost meanwhile drops out of the job. If it is gained again it is listed anew, so it is enough to
+	// wait until it has synced.
 	return f.await(ctx, ranges, func() bool { return barrier.done && f.synced.Covers(ranges) })
 }
 

@@ -10,13 +10,14 @@ import (
 )
 
 const (
-	// lastingFailure is how long requests must have been failing before Check does.
+	// lastingFailure is how long requests must have been failing before Check reports it.
 	lastingFailure = 5 * time.Second
-	// retryGap is longer than the pause between two attempts. After that long without a failure, none is being made.
+	// retryGap is longer than any pause between retries. If nothing has failed for that long, the failing request is
+	// taken to be no longer retried.
 	retryGap = 12 * time.Second
 	// probeTimeout allows for a selector that the server has to scan a large collection for.
 	probeTimeout = time.Minute
-	// steadyTime is how long after a success nothing must fail, for earlier failures to be forgotten.
+	// Earlier failures are forgotten once a success has been followed by steadyTime without a failure.
 	steadyTime = time.Second
 )
 
@@ -24,7 +25,7 @@ const (
 type health struct {
 	mu  sync.Mutex
 	err error
-	// first and last are the times of the present run of failures.
+	// first and last are the times of the first and the latest failure in the present series.
 	first, last time.Time
 	// workedAt is when a request first succeeded after the failure.
 	workedAt time.Time
@@ -54,7 +55,8 @@ func (h *health) worked() {
 	}
 }
 
-// Check fails if the feed could not hold its ranges now, or any if it has none.
+// Check fails if the feed's requests have been failing for some seconds. A feed with no ranges makes no requests, so
+// Check then lists one object to see whether it could.
 func (f *Feed) Check(ctx context.Context) error {
 	h := &f.health
 	desired, _ := f.Ranges()
@@ -70,7 +72,7 @@ func (f *Feed) Check(ctx context.Context) error {
 	if probed {
 		return nil
 	}
-	// The probe outlasts this call, which may be shorter.
+	// The probe may take longer than ctx allows, so it runs on, and a later call can use its result.
 	probe := h.probes.DoChan("", func() (any, error) { return nil, f.probe(context.WithoutCancel(ctx)) })
 	select {
 	case result := <-probe:

@@ -17,9 +17,10 @@ import (
 type jobKind int
 
 const (
-	// backfill supplies the objects of gained ranges that the watch will not bring.
+	// backfill lists gained ranges, to add the objects that have not changed since the gain and so will not arrive on
+	// the watch.
 	backfill jobKind = iota
-	// catchUp only learns how far the watch has to get.
+	// catchUp adds no objects. It only finds out how far the watch must get for the store to be up to date.
 	catchUp
 	// relist replaces the contents of ranges, when there is no revision to watch from.
 	relist
@@ -33,9 +34,10 @@ type job struct {
 
 	listed *listing // nil until the list has returned
 	need   uint64   // the latest revision among the listed items in ranges
-	// stale holds the objects in the store that the list did not find. It is made once the watch reaches need.
+	// stale holds the stored objects that the list did not find, whose Deleted events are still to come. It is computed
+	// once the watch has reached need.
 	stale []cache.ObjectName
-	// replaced is set on a catch-up if the store is replaced, by a list made after the job began, before the job ends.
+	// replaced is set on a catch-up if a relist began after the job did, so that the store will be recent enough.
 	replaced bool
 
 	abandoned atomic.Bool
@@ -45,12 +47,13 @@ type job struct {
 type listing struct {
 	items           []source.Item
 	resourceVersion string
-	// changesOnly is set if there are no items, but every event between the watch's position and resourceVersion.
+	// changesOnly is set if no list was made. Instead of items there are events: all those between the watch's position
+	// and resourceVersion.
 	changesOnly bool
 	events      []source.Change
 }
 
-// list reads ranges once, keeping the objects or only what is known about them.
+// list reads ranges once. Unless withObjects is set, it keeps only each object's name, UID, revision and point.
 func (f *Feed) list(ctx context.Context, ranges shard.Set, withObjects bool) (result listing, err error) {
 	collect := func(page source.Page) error {
 		result.resourceVersion = page.ResourceVersion
@@ -69,7 +72,7 @@ func (f *Feed) list(ctx context.Context, ranges shard.Set, withObjects bool) (re
 	}
 	err = f.source.List(ctx, ranges, source.PageSize, collect)
 	if apierrors.IsResourceExpired(err) {
-		// The pages took longer than the server keeps history, and would again.
+		// The continue token expired before the last page, and probably would again, so list without paging.
 		result = listing{}
 		err = f.source.List(ctx, ranges, 0, collect)
 	}
@@ -79,6 +82,7 @@ func (f *Feed) list(ctx context.Context, ranges shard.Set, withObjects bool) (re
 	return result, nil
 }
 
+// narrow limits a job to the ranges that are still wanted, and recomputes the revision that it waits for.
 func (j *job) narrow(ranges shard.Set) {
 	if j.listed != nil && j.listed.changesOnly {
 		if ranges.Covers(j.ranges) {
@@ -143,7 +147,7 @@ func (l *loop) finishFetch(ctx context.Context, result *listing) error {
 		return ctx.Err()
 	}
 	if source.IsOpaque(result.resourceVersion) && j.kind != relist && !j.replaced {
-		l.startOver() // The list cannot be compared with the watch, so only a new start is known to be as recent.
+		l.startOver() // These resourceVersions cannot be ordered, so only a relist makes the store surely as recent.
 		return nil
 	}
 	if result.changesOnly {
@@ -202,8 +206,9 @@ func (l *loop) replace(ctx context.Context, result *listing) error {
 
 // caughtUp reports whether the store is as recent as the job's list, in the job's ranges.
 //
-// A quiet watch may not pass the list's revision for a minute. But each listed
-// version, and the end of each object that was not listed, is an event on that watch.
+// A quiet watch may not pass the list's revision for a minute, so the objects are compared instead. The store is as
+// recent once the watch has delivered the newest listed object, and the deletion of each stored object that the list
+// did not find.
 func (l *loop) caughtUp(j *job) bool {
 	if j.listed == nil || l.revision < j.need {
 		return false
@@ -219,7 +224,7 @@ func (l *loop) caughtUp(j *job) bool {
 	for len(j.stale) > 0 && !outdated(j.stale[0]) {
 		j.stale = j.stale[1:]
 	}
-	// The watch may have added others while these left.
+	// Look again before finishing: the watch may since have added other objects that were deleted before the list.
 	if len(j.stale) == 0 {
 		listed := make(map[cache.ObjectName]bool, len(j.listed.items))
 		for _, item := range j.listed.items {
@@ -234,7 +239,8 @@ func (l *loop) caughtUp(j *job) bool {
 	return len(j.stale) == 0
 }
 
-// settle ends the jobs that are done or unwanted, and publishes what is synced.
+// settle ends the jobs that are done or no longer wanted. Once the store has processed all events sent so far, it tells
+// waiting callers which ranges are synced.
 func (l *loop) settle(ctx context.Context) error {
 	var ended []*job
 	l.jobs = slices.DeleteFunc(l.jobs, func(j *job) bool {
@@ -273,8 +279,8 @@ func (l *loop) settle(ctx context.Context) error {
 	return nil
 }
 
-// needChanges makes a job wait for the last of the changes that concern its ranges. The feed's own watch
-// brings each of those.
+// needChanges makes a job wait for the last of the events that concern its ranges. The feed's own watch is sure to
+// deliver that event, whereas it may not reach the collection's revision for a long time.
 func (l *loop) needChanges(j *job, changes *listing) {
 	inRanges := map[cache.ObjectName]bool{}
 	for _, item := range changes.events {
@@ -282,7 +288,7 @@ func (l *loop) needChanges(j *job, changes *listing) {
 		if old, known := l.known[item.Name]; !changed && known {
 			was = j.ranges.Contains(old.Point) && old.Revision < item.Revision
 		}
-		// An object whose key has changed may have left the ranges with this event.
+		// An object whose key value has changed may have left the ranges with this event.
 		is := j.ranges.Contains(item.Point)
 		inRanges[item.Name] = is && !item.Deleted
 		if was || is {

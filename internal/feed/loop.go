@@ -15,7 +15,7 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// state is what the consumer has been given.
+// state records what the consumer has been sent: the ranges, the objects in them, and the revision reached.
 type state struct {
 	held  shard.Set
 	known map[cache.ObjectName]source.Item
@@ -27,12 +27,12 @@ type state struct {
 	resourceVersion string
 	revision        uint64
 
-	taken uint64 // the change of ranges that held reflects
-	dirty bool   // set if there is something to publish
+	taken uint64 // the value of Feed.asked that held reflects
+	dirty bool   // set if settle has something to tell waiting callers
 }
 
 func (s *state) restart(ranges shard.Set, resourceVersion string) {
-	// Those who wait to catch up must not be forgotten.
+	// Keep the catch-up jobs, because callers of CatchUp are waiting for them.
 	jobs := slices.DeleteFunc(s.jobs, func(j *job) bool { return j.kind != catchUp })
 	*s = state{
 		held: ranges, known: map[cache.ObjectName]source.Item{}, jobs: jobs, dirty: true,
@@ -40,7 +40,7 @@ func (s *state) restart(ranges shard.Set, resourceVersion string) {
 	}
 }
 
-// loop is one Watch of the consumer's.
+// loop is the watch.Interface that the consumer gets, and the goroutine behind it.
 type loop struct {
 	*Feed
 	*state
@@ -55,10 +55,10 @@ type loop struct {
 	dial     *task[connection] // set for as long as the connection lasts
 	conn     connection
 	failures int // connections in a row that brought nothing
-	refusals int // those of them that failed in a way that the next, from the same revision, may too
+	refusals int // those of them whose error may recur on a retry from the same revision
 }
 
-// maxRefusals is how often a watch is retried from one revision before the feed gets around the trouble.
+// maxRefusals is how often a watch is retried from the same revision before the feed skips the event or relists.
 const maxRefusals = 3
 
 type connection struct {
@@ -128,7 +128,7 @@ func (l *loop) step(ctx context.Context) error {
 	return nil
 }
 
-// takeRequests applies the latest ranges, and queues the barriers.
+// takeRequests applies the latest SetRanges, and queues a job for each new call of CatchUp.
 func (l *loop) takeRequests(ctx context.Context) error {
 	var desired shard.Set
 	var asked uint64
@@ -165,14 +165,16 @@ func (l *loop) reshard(ctx context.Context, desired shard.Set) error {
 	case !gained.IsEmpty():
 		l.jobs = append(l.jobs, &job{kind: backfill, ranges: gained, since: l.revision})
 	}
-	// An unfiltered watch already brings the new ranges, and a fake client's could not be resumed.
+	// Reopen the watch with the new selector, unless it is unfiltered. Such a watch already delivers the new ranges,
+	// and if it is a fake client's it could not be resumed.
 	if l.conn.stream == nil || !l.conn.stream.IsUnfiltered() {
 		l.disconnect()
 	}
 	return nil
 }
 
-// startOver gives up the revision, and queues a list of everything ahead of all other jobs.
+// startOver stops the watch, and queues a relist of all ranges ahead of the other jobs. The watch resumes from that
+// list.
 func (l *loop) startOver() {
 	l.disconnect()
 	l.stopFetch()
@@ -229,7 +231,8 @@ func (l *loop) connectionEnded(ctx context.Context, err error) {
 	if err != nil {
 		l.report(ctx, err)
 	}
-	// An event that cannot be decoded stays in the history after its object is gone. Only a list gets past it.
+	// Repeated errors also cause a relist. An event that cannot be decoded stays in the server's history even after its
+	// object is gone, and only a list gets past it.
 	if needsRelist(err) || l.refusals > maxRefusals {
 		l.refusals = 0
 		l.startOver()
@@ -279,7 +282,8 @@ func (l *loop) handle(ctx context.Context, event watch.Event) error {
 	case known && mine:
 		err = l.remove(ctx, old, item.Object)
 	case known:
-		// Its key changed. A server that filters would send the old state at this revision.
+		// Its key value changed, and it left the shard. Send what a filtering server would: the old state, at this
+		// revision.
 		last := l.lastState(old, relay.Deleted)
 		lastMeta, _ := meta.Accessor(last)
 		lastMeta.SetResourceVersion(resourceVersion)

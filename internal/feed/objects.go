@@ -69,8 +69,8 @@ func (l *loop) lastState(item source.Item, why relay.Removal) runtime.Object {
 	return l.maker.LastState(item, why, l.resourceVersion)
 }
 
-// bookmark tells the consumer the watch's revision, which listed and evicted objects would leave too old.
-// A Reflector takes it only after storing the event before.
+// bookmark tells the consumer the watch's revision. Otherwise it would keep the older resourceVersion of the last
+// listed or evicted object. A Reflector receives the bookmark only after it has passed the previous event to its store.
 func (l *loop) bookmark(ctx context.Context) error {
 	if !l.maker.HasLearnt() {
 		return nil

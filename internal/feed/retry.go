@@ -13,7 +13,8 @@ import (
 	"github.com/kubeshard/kubeshard/internal/source"
 )
 
-// pause waits longer for each failure in a row, and not at all for none. It returns false if ctx ends.
+// pause backs off exponentially with the number of failures, and returns at once if there were none. It returns false
+// if ctx ends.
 func pause(ctx context.Context, failures int) bool {
 	backoff := wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 1, Steps: failures, Cap: 5 * time.Second}
 	var delay time.Duration
@@ -33,7 +34,8 @@ func needsRelist(err error) bool {
 		apierrors.HasStatusCause(err, metav1.CauseTypeResourceVersionTooLarge)
 }
 
-// isRefusal tells an answer that cannot be used from a server that is away or busy.
+// isRefusal reports whether the server answered with something that cannot be used, as opposed to being unreachable or
+// busy. ErrNotFiltered does not count, since a relist would not help.
 func isRefusal(err error) bool {
 	var unreachable *url.Error
 	return err != nil && !errors.As(err, &unreachable) && !errors.Is(err, source.ErrNotFiltered) &&

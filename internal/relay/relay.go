@@ -1,5 +1,6 @@
-// Package relay says to a stock Reflector what no API server would: that an object has left the shard, or that
-// a point in the stream has been reached. It makes the objects for those events, in the type of the Reflector's store.
+// Package relay makes the synthetic watch events that tell a stock Reflector what no API server would: that an object
+// has left the shard, or that a position in the stream has been reached. Their objects have the Go type that the
+// Reflector's store holds.
 package relay
 
 import (
@@ -26,14 +27,15 @@ const (
 	Evicted Removal = "evicted"
 	// Vanished means that a relist did not find it.
 	Vanished Removal = "vanished"
-	// Marker is no object. It follows other events through the consumer's queue, numbered by its generation.
+	// Marker means that the event is not about a real object. It travels through the consumer's queue behind earlier
+	// events, to show when those have been processed. Its number is in metadata.generation.
 	Marker Removal = "marker"
 )
 
 // removalAnnotation has a random name, so that no object in a cluster can carry it.
 var removalAnnotation = "kubeshard.io/removal-" + rand.Text()
 
-// RemovalOf reads the object of a Deleted event.
+// RemovalOf returns why the object of a Deleted event left the store.
 func RemovalOf(obj metav1.Object) Removal { return Removal(obj.GetAnnotations()[removalAnnotation]) }
 
 // List returns objects of any type as the one page of a list.

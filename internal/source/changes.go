@@ -10,8 +10,9 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// A server that advertises sharding sends a watch of promptTimeout its bookmark at once. A stock
-// one sends it two seconds before the timeout, at its next tick. Neither is waited for beyond its patience.
+// These are the timeoutSeconds of the watch that ChangesSince opens, and how long it waits for that watch's bookmark. A
+// server that advertises sharding sends the bookmark at once if the timeout is promptTimeout. A stock server sends one
+// two seconds before the timeout, at its next bookmark tick.
 const (
 	promptTimeout, promptPatience = 1, 250 * time.Millisecond
 	stockTimeout, stockPatience   = 3, 3 * time.Second
@@ -29,9 +30,11 @@ type Change struct {
 	Deleted bool
 }
 
-// ChangesSince spares a catch-up its list. It finds the collection's present revision, and the events
-// from a resourceVersion up to that. It returns nil if a list would be quicker, or if anything fails.
-// reached returns the revision of the caller's own watch. Events up to that may be left out.
+// ChangesSince lets a catch-up avoid a full list. It lists one object to learn the collection's present revision, and
+// opens a short watch to collect the events between from and that revision. It returns nil if a list would be quicker,
+// or if anything fails.
+//
+// reached returns the revision that the caller's own watch has reached. Events up to that may be left out.
 func (s *Source) ChangesSince(ctx context.Context, ranges shard.Set, from string, reached func() uint64) *Changes {
 	if s.Discovery == nil || ParseRevision(from) == 0 {
 		return nil // A fake client keeps no history.
@@ -71,7 +74,8 @@ func (s *Source) ChangesSince(ctx context.Context, ranges shard.Set, from string
 	return changes
 }
 
-// collectChanges reports whether a watch has reached a revision.
+// collectChanges adds a watch's events up to the revision goal to changes. It reports whether that watch, or the
+// caller's own, reached the goal.
 func (s *Source) collectChanges(
 	ctx context.Context, stream watch.Interface, goal uint64, reached func() uint64, changes *Changes,
 ) bool {

@@ -16,14 +16,15 @@ import (
 // PageSize is the usual limit of a list.
 const PageSize = 500
 
-// Page is the wanted part of one response.
+// Page is the objects of one response that lie in the requested ranges.
 type Page struct {
 	Items           []Item
 	ResourceVersion string
 }
 
-// List reads the current objects in ranges, which must not be empty. It holds one page at a time, and each
-// item is a copy that keeps no page alive. A limit of zero asks for everything in one response.
+// List reads the current objects in ranges, which must not be empty. It holds one response in memory at a time, and
+// each item is a copy, so keeping an item does not keep its whole page. A limit of zero asks for everything in one
+// response.
 func (s *Source) List(ctx context.Context, ranges shard.Set, limit int64, each func(Page) error) (err error) {
 	defer func() {
 		if err != nil {
@@ -66,7 +67,7 @@ func (s *Source) List(ctx context.Context, ranges shard.Set, limit int64, each f
 	}
 }
 
-// Peek lists one object, for what the list says of the collection.
+// Peek lists one object, to get the list's metadata, such as the collection's present resourceVersion.
 func (s *Source) Peek(ctx context.Context) (metav1.ListInterface, error) {
 	list, err := send(ctx, s, &request{}, metav1.ListOptions{Limit: 1}, s.ListWatch.ListWithContext)
 	if err != nil {

@@ -1,5 +1,5 @@
-// Package source makes sharded requests to any API server. It reads discovery, writes selectors, checks
-// the proof in each response, and filters in the client where the server does not.
+// Package source makes sharded requests to any API server. It reads discovery, builds shard selectors, checks whether
+// each response repeats the selector as proof that it was applied, and filters in the client where the server does not.
 package source
 
 import (
@@ -31,19 +31,21 @@ const discoveryLifetime = time.Minute
 // Mode says who filtered the latest response.
 type Mode string
 
-// A stock server filters custom resources and metadata-only lists without saying so, hence Unproven.
+// Server means that the response carried the proof, and Local that it had to be filtered in the client. Unproven means
+// that it had no proof but held only requested objects: a stock server filters custom resources and metadata-only lists
+// without saying so.
 const (
 	Server   Mode = "server"
 	Unproven Mode = "unproven"
 	Local    Mode = "local"
 )
 
-// ErrNotFiltered is the error of a Source that may not fall back.
+// ErrNotFiltered is returned if RequireServer is set and the server does not filter.
 var ErrNotFiltered = errors.New("the API server does not filter by this shard selector")
 
-// Source makes sharded requests to any server. A selector only ever saves work:
-// each object that arrives is located and tested again, so it does not matter
-// which server behind a load balancer answers which page.
+// Source makes the sharded requests for one resource. Correctness never depends on the server applying a selector: the
+// client computes the point of each object that arrives, and filters again. So it does not matter which server behind a
+// load balancer answers which page.
 type Source struct {
 	ListWatch cache.ListerWatcherWithContext
 	Resource  schema.GroupVersionResource
@@ -63,7 +65,7 @@ type Source struct {
 	discoveredAt time.Time
 }
 
-// Item is an object that has been located.
+// Item is an object with its point.
 type Item struct {
 	Object   runtime.Object
 	Name     cache.ObjectName
@@ -105,6 +107,7 @@ type request struct {
 
 var unfiltered = request{covers: shard.All(), local: true}
 
+// plan chooses the selector to send for some ranges. The whole hash space needs none.
 func (s *Source) plan(ctx context.Context, ranges shard.Set) (request, error) {
 	if ranges.Equal(shard.All()) {
 		return request{covers: ranges}, nil
@@ -116,7 +119,7 @@ func (s *Source) plan(ctx context.Context, ranges shard.Set) (request, error) {
 	return r, err
 }
 
-// planSelector is plan with a selector even for the whole hash space, if the server takes one.
+// planSelector is like the method plan, but returns a selector even for the whole hash space, if the server takes one.
 func (s *Source) planSelector(ctx context.Context, ranges shard.Set) (request, error) {
 	sharding, err := s.discover(ctx)
 	if err != nil {
@@ -125,7 +128,7 @@ func (s *Source) planSelector(ctx context.Context, ranges shard.Set) (request, e
 	if !sharding.Supports(s.Locator) {
 		return unfiltered, nil
 	}
-	// A long label key reaches the limit on bytes before that on ranges.
+	// With a long label name, a selector can exceed the limit on bytes with fewer than MaxRanges ranges.
 	for limit := sharding.MaxRanges; limit > 0; limit /= 2 {
 		covers := coarsen(ranges, limit)
 		if text, err := (shard.Selector{Key: s.Locator.Key(), Hash: s.Locator.Hash(), Ranges: covers}).Text(); err == nil {
@@ -135,7 +138,7 @@ func (s *Source) planSelector(ctx context.Context, ranges shard.Set) (request, e
 	return unfiltered, nil
 }
 
-// coarsen fills the smallest gaps until the set has at most limit ranges.
+// coarsen merges the ranges that are closest together until the set has at most limit ranges.
 func coarsen(set shard.Set, limit int) shard.Set {
 	ranges := set.Ranges()
 	if len(ranges) <= limit {
@@ -162,7 +165,7 @@ func (s *Source) discover(ctx context.Context) (capability.Sharding, error) {
 	}
 	sharding, advertised := entries[s.Resource.Resource]
 	if !advertised {
-		// A server that does not apply these ignores them.
+		// Assume what a stock server supports. If its gate is off it ignores the selector, which is harmless.
 		sharding = capability.Upstream
 	}
 	s.mu.Lock()
@@ -178,13 +181,14 @@ func (s *Source) isAdvertised() bool {
 	return s.advertised
 }
 
-// ForgetServer is called when the next request may meet a different server.
+// ForgetServer drops the cached discovery. It is called when the next request may reach a different server.
 func (s *Source) ForgetServer() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.discoveredAt = time.Time{}
 }
 
+// note records who filtered a response. It fails if that was the client and RequireServer is set.
 func (s *Source) note(ctx context.Context, mode Mode) error {
 	s.ignoresSelectors.Store(mode == Local)
 	if mode == Local && s.RequireServer {

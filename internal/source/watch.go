@@ -41,14 +41,15 @@ func watchOptions(resourceVersion string, timeoutSeconds int64) metav1.ListOptio
 // IsUnfiltered reports whether the stream was opened without the selector that its ranges called for.
 func (w *Stream) IsUnfiltered() bool { return w.request.local }
 
-// NoteBookmark takes note of the proof on a bookmark.
+// NoteBookmark records that the server is filtering, if the bookmark repeats the stream's selector.
 func (w *Stream) NoteBookmark(ctx context.Context, bookmark metav1.Object) {
 	if proof := bookmark.GetAnnotations()[keyspace.ProofAnnotation]; proof != "" && proof == w.request.selector {
 		_ = w.source.note(ctx, Server) // Only Local can be an error.
 	}
 }
 
-// Locate finds the point of an event's object, and takes note if the server should have left that out.
+// Locate finds the point of an event's object. If that lies outside the selector, it records that the server is not
+// filtering.
 func (w *Stream) Locate(ctx context.Context, obj runtime.Object) (Item, error) {
 	item, err := w.source.Locate(obj)
 	if err == nil && !w.request.covers.Contains(item.Point) {

@@ -21,8 +21,8 @@ var (
 	ErrNotOwned = feed.ErrNotOwned
 	// ErrNotSynced means that an object's range is the Shard's, but has not been fetched yet.
 	ErrNotSynced = errors.New("this part of the shard is not synced yet")
-	// ErrNotInShard means that the shard has no such object, and that its key does not
-	// follow from its name. Only the API server can say whether it exists elsewhere.
+	// ErrNotInShard means that the shard has no such object, and that the object's point cannot be computed from its
+	// name. Only the API server can say whether it exists in another shard.
 	ErrNotInShard = errors.New("not found in this replica's shard")
 	// ErrNotFiltered is the error of RequireServerFiltering.
 	ErrNotFiltered = source.ErrNotFiltered
@@ -72,7 +72,7 @@ func From[List runtime.Object](client Client[List]) Source {
 	return source
 }
 
-// source checks a Config.
+// source validates a Config, and returns the Source that makes its requests.
 func (s *Shard) source(config Config) (*source.Source, error) {
 	example, ok := config.Source.Object.(metav1.Object)
 	switch {

@@ -24,8 +24,8 @@ type TypedFactory[NewFunc any] interface {
 // Register shards one type of a factory. The factory's informer and lister for that type then
 // hold the shard, and its other types stay whole. Call it before anything asks for the type.
 //
-// The factory's resync period and transform apply. Its namespace and TweakListOptions are private
-// to it and do not: give them again in the Config.
+// The factory's resync period and transform apply. Its namespace and TweakListOptions do not, because the factory does
+// not expose them: give them again in the Config.
 func Register[Clientset any, NewFunc ~func(Clientset, time.Duration) cache.SharedIndexInformer](
 	s *Shard, factory TypedFactory[NewFunc], config Config,
 ) (*Informer, error) {

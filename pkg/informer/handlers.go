@@ -10,7 +10,7 @@ import (
 	"github.com/kubeshard/kubeshard/internal/relay"
 )
 
-// EvictionHandler is an event handler that also wants to know when an object leaves with its range.
+// EvictionHandler is an event handler that also wants to know when an object's range is lost.
 // The object still exists, and is another replica's now: release local state, and touch nothing external.
 type EvictionHandler interface {
 	cache.ResourceEventHandler
@@ -30,7 +30,7 @@ func (h HandlerFuncs) OnEvict(obj runtime.Object) {
 	}
 }
 
-// removalSorter keeps evictions away from OnDelete.
+// removalSorter routes Deleted events: deletions go to OnDelete, evictions to OnEvict, and markers nowhere.
 type removalSorter struct{ cache.ResourceEventHandler }
 
 func (h removalSorter) OnDelete(obj any) {

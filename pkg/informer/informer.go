@@ -19,10 +19,9 @@ import (
 
 // Informer is a cache.SharedIndexInformer of one shard.
 //
-// When a range is lost its objects leave the store, but handlers' OnDelete is not called:
-// see EvictionHandler. An object whose key changes out of the shard is a deletion, as one
-// that stops matching a label selector is. HasSynced covers the first ranges only; for
-// later ones use Shard.WaitForSync.
+// When a range is lost its objects leave the store, but handlers' OnDelete is not called: see EvictionHandler. An
+// object that leaves the shard because its key value changed is reported as deleted, like one that stops matching a
+// label selector. HasSynced covers the first ranges only; for later ones use Shard.WaitForSync.
 type Informer struct {
 	// Embedding keeps Informer complete when client-go adds to the interface.
 	cache.SharedIndexInformer
@@ -77,8 +76,8 @@ func (i *Informer) beforeStart(change func()) error {
 	return nil
 }
 
-// SetTransform implements cache.SharedInformer. The transform runs once for each object from the
-// server, after the object has been located, so it may drop the key. It must return a runtime.Object.
+// SetTransform implements cache.SharedInformer. The transform runs once for each object from the server, after the
+// object's point has been computed, so it may drop the field that is hashed. It must return a runtime.Object.
 func (i *Informer) SetTransform(transform cache.TransformFunc) error {
 	return i.beforeStart(func() {
 		if transform == nil {
@@ -136,7 +135,8 @@ func (i *Informer) Owns(obj metav1.Object) (bool, error) {
 func (i *Informer) Get(namespace, name string) (runtime.Object, error) {
 	point, located := i.lw.locator.PointOfName(namespace, name)
 	objectName := cache.NewObjectName(namespace, name)
-	// The range must be synced on both sides of the lookup, or a reshard could explain a miss.
+	// The range must be synced both before and after the lookup. Otherwise the object may be missing only because its
+	// range was being gained or lost.
 	_, before := i.lw.feed.Ranges()
 	item, found, err := i.GetStore().GetByKey(objectName.String())
 	desired, after := i.lw.feed.Ranges()

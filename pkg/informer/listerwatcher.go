@@ -16,9 +16,9 @@ import (
 
 // ListerWatcher feeds one shard to one cache.Reflector, for programs with a store of their own.
 //
-// It keeps no objects. When it evicts one, or finds one gone that the server did not report,
-// the store's Delete gets only the namespace, name and UID. IsEviction tells which.
-// Errors after the first list go to cache.DefaultWatchErrorHandler, and are retried.
+// It keeps no objects. So when it evicts one, or finds in a relist that one is gone, the object passed to the store's
+// Delete has only a namespace, name and UID. IsEviction tells the two cases apart. Errors after the first list go to
+// cache.DefaultWatchErrorHandler, and are retried.
 type ListerWatcher struct {
 	shard   *Shard
 	feed    *feed.Feed
@@ -28,7 +28,7 @@ type ListerWatcher struct {
 	reflector *cache.Reflector
 }
 
-// NewListerWatcher joins the Shard until Close is called.
+// NewListerWatcher returns a ListerWatcher that follows the Shard's ranges until Close is called.
 func NewListerWatcher(s *Shard, config Config) (*ListerWatcher, error) {
 	from, err := s.source(config)
 	if err != nil {
@@ -78,7 +78,8 @@ func (lw *ListerWatcher) Watch(options metav1.ListOptions) (watch.Interface, err
 // IsWatchListSemanticsUnSupported makes the Reflector call List, whether WatchList is on or off.
 func (lw *ListerWatcher) IsWatchListSemanticsUnSupported() bool { return true }
 
-// IsEviction reports whether the argument of a store's Delete left because its range did. The object still exists.
+// IsEviction reports whether the object passed to a store's Delete was removed because its range was lost. Such an
+// object has not been deleted.
 func IsEviction(obj any) bool {
 	accessor, ok := obj.(metav1.Object)
 	return ok && relay.RemovalOf(accessor) == relay.Evicted

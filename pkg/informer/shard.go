@@ -1,8 +1,8 @@
 // Package informer provides client-go informers that hold one shard of a collection,
 // and follow it while its ranges change.
 //
-// They are right on any server. Where the API server can filter, it does. Where it
-// cannot, objects are filtered as they arrive, which costs CPU but no memory.
+// They work with any API server. Where the server can filter, it does. Where it cannot, objects are filtered as they
+// arrive, which costs CPU but no memory.
 package informer
 
 import (
@@ -87,8 +87,8 @@ func (s *Shard) CatchUp(ctx context.Context, ranges shard.Set) error {
 	return s.each(ctx, ranges, (*feed.Feed).CatchUp)
 }
 
-// Check fails if an informer could not hold its shard now: its requests have been failing for some seconds,
-// or it has no ranges and may not list. An informer with no ranges makes one small request to find that out.
+// Check fails if an informer's requests have been failing for some seconds. An informer with no ranges makes no
+// requests of its own, so Check has it list one object to see whether it could.
 func (s *Shard) Check(ctx context.Context) error {
 	return s.each(ctx, shard.None(), func(f *feed.Feed, ctx context.Context, _ shard.Set) error { return f.Check(ctx) })
 }

@@ -1,8 +1,7 @@
 // Package shard describes parts of a Kubernetes collection.
 //
-// A Key picks a string from each object, a Hash turns that string into a point on a
-// 64-bit line, and a Set of ranges on that line is a shard. The API server computes
-// points from the same source code.
+// A Key picks a string from each object, a Hash turns that string into a point in the 64-bit hash space, and a Set of
+// ranges in that space is a shard. The API server computes points from the same source code.
 package shard
 
 import (
@@ -26,12 +25,12 @@ const (
 	NodeName Key = "object.spec.nodeName"
 )
 
-// Label is the key of a label's value, which is empty if the label is absent.
+// Label returns the key that hashes a label's value. The value is empty if the label is absent.
 func Label(label string) Key {
 	return Key(keyspace.Key{Kind: keyspace.Label, Arg: label}.String())
 }
 
-// Field is the key of one of a CRD's selectable fields, such as "spec.color".
+// Field returns the key that hashes one of a CRD's selectable fields, such as "spec.color".
 func Field(path string) Key {
 	return Key(keyspace.Key{Kind: keyspace.Field, Arg: path}.String())
 }
@@ -46,6 +45,7 @@ const (
 	XXH64 Hash = "xxh64"
 )
 
+// axisOf parses a key and a hash into the pair that maps objects to points, filling in the default hash.
 func axisOf(key Key, hash Hash) (axis keyspace.Axis, err error) {
 	axis.Key, err = keyspace.ParseKey(string(key))
 	if err != nil {

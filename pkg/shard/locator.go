@@ -32,7 +32,7 @@ func (l Locator) Key() Key { return Key(l.axis.Key.String()) }
 // Hash returns the hash, with the default filled in.
 func (l Locator) Hash() Hash { return Hash(l.axis.Hash.String()) }
 
-// Point returns the object's point. It fails only for a field key that the object's Go type cannot show.
+// Point returns the object's point. It fails only for a Field key that cannot be read from the object's Go type.
 func (l Locator) Point(obj metav1.Object) (uint64, error) {
 	if kind := l.axis.Key.Kind; kind != keyspace.Field && kind != keyspace.Label {
 		return l.axis.Locate(obj, nil, nil), nil
@@ -69,7 +69,8 @@ func (l Locator) PointOfName(namespace, name string) (point uint64, known bool) 
 	}
 }
 
-// typedField follows JSON names through structs. It checks the whole path even below a nil pointer.
+// typedField returns the value at a path of JSON field names in a Go struct. It validates the whole path even below a
+// nil pointer, so that a wrong path fails for an empty object too.
 func typedField(value reflect.Value, path []string) (string, error) {
 	absent, optional := false, false
 	for {

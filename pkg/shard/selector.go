@@ -7,8 +7,8 @@ import (
 	"github.com/kubeshard/kubeshard/internal/keyspace"
 )
 
-// ErrEmpty is the error of Selector.Text for an empty set. No text selects nothing,
-// and an empty one would select everything.
+// ErrEmpty is the error of Selector.Text for an empty set. The syntax cannot express "no objects", and an empty
+// selector would select all of them.
 var ErrEmpty = errors.New("an empty set of ranges has no selector")
 
 // Selector is a shard, as ListOptions.ShardSelector asks for it.

@@ -18,10 +18,10 @@ type Set struct{ ranges keyspace.Set }
 // None returns the empty set: a replica that owns nothing.
 func None() Set { return Set{} }
 
-// All returns the whole line.
+// All returns the whole hash space.
 func All() Set { return Set{keyspace.Set{keyspace.Whole}} }
 
-// Of returns shard index of count equal ones. Shards count from zero.
+// Of divides the hash space into count equal shards, and returns the one at index. Indexes start at zero.
 func Of(index, count int) (Set, error) {
 	if count < 1 {
 		return Set{}, fmt.Errorf("the number of shards must be at least 1, not %d", count)
@@ -64,7 +64,7 @@ func (s Set) Contains(point uint64) bool { return s.ranges.Contains(point) }
 // Covers reports whether the set holds every point of other.
 func (s Set) Covers(other Set) bool { return other.Difference(s).IsEmpty() }
 
-// Fraction returns the set's share of the line, from 0 to 1.
+// Fraction returns the set's share of the hash space, from 0 to 1.
 func (s Set) Fraction() float64 { return s.ranges.Fraction() }
 
 // Union returns the points that are in either set.
@@ -77,7 +77,7 @@ func (s Set) Intersect(other Set) Set { return Set{s.ranges.Intersect(other.rang
 func (s Set) Difference(other Set) Set { return Set{s.ranges.Difference(other.ranges)} }
 
 // Split cuts the set into n parts of equal size, in ascending order. It returns none if n < 1.
-// The parts of All are the shards of Of.
+// All().Split(n)[i] is the same as Of(i, n).
 func (s Set) Split(n int) []Set {
 	size := func(r keyspace.Range) *big.Int {
 		width := new(big.Int).SetUint64(r.Last - r.First)
