@@ -93,8 +93,8 @@ func (b *Builder) WatchesMetadata(
 	return b.Watches(object, eventHandler, append(slices.Clip(options), builder.OnlyMetadata)...)
 }
 
-// WatchesRawSource adds a source. One that follows the manager's cache is treated as Watches is.
-// The requests of one that is no informer, such as a channel, are forwarded to their objects' owners.
+// WatchesRawSource adds a source. A source that uses the manager's cache is treated as in Watches. Requests from a
+// source that is not an informer, such as a channel, are forwarded to the replicas that own their objects.
 func (b *Builder) WatchesRawSource(src source.Source) *Builder {
 	b.inner.WatchesRawSource(src)
 	return b
@@ -167,7 +167,7 @@ func (b *Builder) Build(r reconcile.Reconciler) (controller.Controller, error) {
 	return b.inner.WithOptions(options).Build(r)
 }
 
-// project returns an object of the form that is watched.
+// project returns the object to watch: a PartialObjectMetadata for a metadata-only watch, and otherwise the one given.
 func (b *Builder) project(w watched) (client.Object, error) {
 	if !w.metadataOnly {
 		return w.object, nil
@@ -178,7 +178,7 @@ func (b *Builder) project(w watched) (client.Object, error) {
 	return metadata, err
 }
 
-// widen makes whole the sharded types whose events could be for another replica's objects.
+// widen caches a watched, sharded type in full if an event of one shard could enqueue an object of another.
 func (b *Builder) widen(reconciled *store) error {
 	for i, w := range slices.Concat(b.owned, b.mapped) {
 		object, err := b.project(w)
@@ -201,7 +201,8 @@ func (b *Builder) widen(reconciled *store) error {
 	return nil
 }
 
-// vouchingManager gives controller-runtime's builder a cache whose informers widen nothing by themselves.
+// vouchingManager is the manager that controller-runtime's builder is given. Adding a handler to one of its informers
+// does not make the type be cached in full, because Builder.widen has already decided that for each watch.
 type vouchingManager struct{ manager.Manager }
 
 func (m vouchingManager) GetCache() cache.Cache { return vouchingCache{m.Manager.GetCache()} }

@@ -10,8 +10,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
 
-// consistentClient takes over read-your-writes consistency for the sharded types. controller-runtime's
-// waits for each write to come back on the watch, and a write to another shard's object never does.
+// consistentClient implements read-your-writes consistency for the sharded types, in place of controller-runtime. Its
+// implementation waits for each write to arrive on the watch, and a write to another shard's object never does.
 type consistentClient struct {
 	client.Client
 	stores *stores
@@ -21,7 +21,7 @@ type consistentClient struct {
 // takenOver is the option that turns controller-runtime's own consistency off for a request.
 const takenOver = client.DisableReadYourWritesConsistency
 
-// sharded returns nil for a type that is left to controller-runtime.
+// sharded returns the store of a sharded type, or nil for a type that is left to controller-runtime.
 func (c consistentClient) sharded(obj runtime.Object) *store {
 	if s, err := c.stores.of(obj); err == nil && s.kind != nil {
 		return s
@@ -51,7 +51,8 @@ func (c consistentClient) List(ctx context.Context, list client.ObjectList, opti
 	return c.Client.List(ctx, list, options...)
 }
 
-// tracked makes a write, and notes what it returned, unless the type is not sharded or the caller has opted out.
+// tracked sends a write with controller-runtime's consistency turned off, and records the result for later reads to
+// wait for. If the type is not sharded or the caller has opted out, it just sends the write.
 func tracked[Option any](
 	s *store, optedOut bool, options []Option, own Option, send func(...Option) error, note func(*store) error,
 ) error {
@@ -110,7 +111,7 @@ func (c consistentClient) Apply(
 		applied(configuration))
 }
 
-// shardedTarget is sharded for the type that an apply configuration writes.
+// shardedTarget is like the method sharded, for the type that an apply configuration writes.
 func (c consistentClient) shardedTarget(configuration runtime.ApplyConfiguration) *store {
 	obj, err := contentOf(configuration)
 	if err != nil || c.stores.kinds[obj.GroupVersionKind().GroupKind()] == nil {

@@ -24,7 +24,7 @@ const (
 // ErrFallback is the error of a read or a watch that Options.Fallback refuses.
 var ErrFallback = errors.New("refused by sharded.Options.Fallback")
 
-// remedy is what is fallen back to.
+// remedy is the kind of fallback: a live read, or a cache of the whole type.
 type remedy string
 
 const (
@@ -62,7 +62,7 @@ var (
 		"read whole objects, or shard the type by its metadata"}
 )
 
-// fallbacks logs each fall back once, counts it, and refuses it if the options say so.
+// fallbacks counts fallbacks, logs each kind once, and refuses those that the options forbid.
 type fallbacks struct {
 	policy Fallback
 	logger logr.Logger
@@ -93,7 +93,7 @@ func newFallbacks(options Options, registerer prometheus.Registerer) (*fallbacks
 	return &fallbacks{policy: options.Fallback, count: count, logged: map[loggedFallback]bool{}}, nil
 }
 
-// note is called before a fall back, which must not happen if it fails.
+// note must be called before a fallback. If it returns an error, the fallback is forbidden.
 func (f *fallbacks) note(of form, k *kind, to remedy, why cause) error {
 	if f.policy == FallbackNone || f.policy == FallbackLiveOnly && to == toWhole {
 		need := map[remedy]string{toLive: "a live read", toWhole: "a whole cache"}[to]

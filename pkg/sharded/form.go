@@ -11,7 +11,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 )
 
-// form is a type as one informer of controller-runtime's cache holds it.
+// form is a GVK and its Go representation: typed, unstructured or metadata only. controller-runtime's cache has a
+// separate informer for each.
 type form struct {
 	gvk            schema.GroupVersionKind
 	representation representation

@@ -2,12 +2,13 @@ package sharded
 
 import "github.com/kubeshard/kubeshard/pkg/shard"
 
-// An epoch counts the handoffs to this replica. A reconcile must see every write that
-// finished before its object was gained, so it may read only what is fresh as of that epoch.
+// An epoch is a logical time, which advances each time the replica starts to catch up on gained ranges. A range of a
+// cache is fresh as of an epoch if it shows every write that finished before the epoch began. A reconcile must see what
+// its object's previous owner wrote, so it may read only what is fresh as of the epoch in which the object was gained.
 type epoch uint64
 
-// freshness records, for ranges that have been cached without a break, the epoch as of which they
-// are known to show every write. Its methods return a new value, so a reader needs no lock.
+// freshness records the latest epoch as of which each range is fresh. A range is dropped when it stops being cached.
+// Its methods return a new value, so a reader needs no lock.
 type freshness []span
 
 type span struct {
@@ -15,7 +16,7 @@ type span struct {
 	asOf   epoch
 }
 
-// with adds that the ranges are fresh as of an epoch.
+// with returns a copy in which the ranges are fresh as of an epoch, unless they are already fresher.
 func (f freshness) with(ranges shard.Set, asOf epoch) freshness {
 	ranges = ranges.Union(f.since(asOf).Difference(f.since(asOf + 1))).Difference(f.since(asOf + 1))
 	result := f.within(shard.All().Difference(ranges))
@@ -25,7 +26,7 @@ func (f freshness) with(ranges shard.Set, asOf epoch) freshness {
 	return append(result, span{ranges, asOf})
 }
 
-// within forgets all but the ranges.
+// within returns a copy that is limited to the ranges.
 func (f freshness) within(ranges shard.Set) (result freshness) {
 	for _, s := range f {
 		if kept := s.ranges.Intersect(ranges); !kept.IsEmpty() {
@@ -55,7 +56,7 @@ func (f freshness) at(point uint64) (epoch, bool) {
 	return 0, false
 }
 
-// A region is where all the objects lie that a read could return: at one point, or anywhere.
+// A region is the part of the hash space that holds every object a read could return: one point, or all of it.
 type region struct {
 	point   uint64
 	located bool

@@ -26,7 +26,7 @@ type GuardOptions[request comparable] struct {
 	OnRelease func(client.Object)
 
 	// NameOf and RequestFor convert between a request and the name of its object. Both are
-	// required, unless the request is a reconcile.Request. Only the name moves to another replica.
+	// required, unless the request is a reconcile.Request. A forwarded request keeps only that name.
 	NameOf     func(request) types.NamespacedName
 	RequestFor func(types.NamespacedName) request
 }
@@ -90,8 +90,8 @@ func (o *GuardOptions[request]) completeConversions() error {
 	return nil
 }
 
-// Reconcile gives the Reconciler a context that lasts while the replica owns the object, and tells its reads
-// whose they are.
+// Reconcile calls the Reconciler with a context that lasts while the replica owns the object. The context also tells
+// the manager's client which object is being reconciled.
 func (g *guarded[request]) Reconcile(ctx context.Context, req request) (reconcile.Result, error) {
 	select {
 	case <-g.ready:

@@ -24,12 +24,13 @@ type kind struct {
 	whole      bool // it is in Options.Whole
 }
 
+// placedByName reports whether an object's point can be computed from its namespace and name.
 func (k *kind) placedByName() bool {
 	_, ok := k.locator.PointOfName("", "")
 	return ok
 }
 
-// childKey returns the key that gives a child the point of its controller of this kind.
+// childKey returns the key under which a child has the same point as its controller, if that is of this kind.
 func (k *kind) childKey() shard.Key {
 	switch key := k.locator.Key(); {
 	case key == shard.UID:
@@ -43,7 +44,7 @@ func (k *kind) childKey() shard.Key {
 	}
 }
 
-// follows reports whether an object of this kind lies with its controller of the parent kind.
+// follows reports whether an object of this kind has the same point as its controller, if that is of the parent kind.
 func (k *kind) follows(parent *kind) bool {
 	key := k.locator.Key()
 	return key == parent.childKey() || key == shard.OwnerNamespacedName && !k.namespaced &&
@@ -82,7 +83,7 @@ func resolveKinds(scheme *runtime.Scheme, mapper meta.RESTMapper, options Option
 			return nil, err
 		}
 		if listed := r.kinds[k.gvk.GroupKind()]; listed != nil && listed.reconciled {
-			continue // It stays where it is reconciled, and its parents' watches widen its cache.
+			continue // It keeps the key of a For type. A controller that Owns it may then cache it in full.
 		}
 		if err := r.add(k, keyOfChild(k, parents)); err != nil {
 			return nil, err
@@ -109,7 +110,8 @@ func resolveKinds(scheme *runtime.Scheme, mapper meta.RESTMapper, options Option
 	return r.kinds, nil
 }
 
-// keyOfChild follows a parent of the child's own scope, if there is a choice.
+// keyOfChild returns the key of an Owns type. If there are several For types, it prefers one with the child's scope,
+// namespaced or cluster-wide.
 func keyOfChild(child *kind, parents []*kind) shard.Key {
 	sameScope := slices.IndexFunc(parents, func(parent *kind) bool { return parent.namespaced == child.namespaced })
 	key := parents[max(sameScope, 0)].childKey()

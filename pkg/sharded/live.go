@@ -12,13 +12,13 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
 
-// maxLiveRequests bounds the requests for one live read. A cache that is limited to some
-// namespaces has an informer for each, and does not tell which is whose.
+// maxLiveRequests bounds the requests for one live read. A cache that is limited to some namespaces has an informer for
+// each, and does not say which informer has which namespace, so a live read may have to try them all.
 const maxLiveRequests = 8
 
-// getLive reads one object from the API server, or nil if there is none. It lists by name through the
-// informers' own requests, so the cache's selectors and transform apply, and no right to "get" is needed.
-// Where that cannot be done it widens the store, and does not answer.
+// getLive reads one object from the API server, and returns nil if there is none. It lists by name through the
+// informers' own ListerWatchers, so the cache's selectors and transform apply, and no permission to "get" is needed.
+// Where that cannot be done, it starts to cache the type in full and returns answered false.
 func getLive(ctx context.Context, s *store, key types.NamespacedName) (found client.Object, answered bool, err error) {
 	parts := s.currentParts()
 	if len(parts) == 0 || len(parts) > maxLiveRequests {

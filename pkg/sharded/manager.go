@@ -4,10 +4,9 @@
 // NewControllerManagedBy. Reconcile is then called for each object by one replica,
 // whose cache holds that object and the objects that it controls.
 //
-// Reads through the manager's client, and the events that controllers watch, are those of a plain
-// manager. Where the shard is not enough for that, the replica reads from the API server or caches
-// a type whole, and logs why. What a process shares between objects in its own memory, such as an
-// allocator or a mutex, is not shared between replicas.
+// Reads through the manager's client give the same results as with a plain manager, and controllers get the same
+// events. Where the shard is not enough for that, the replica reads from the API server or caches a type whole, and
+// logs why. In-memory state that spans objects, such as an allocator or a mutex, is not shared between replicas.
 package sharded
 
 import (
@@ -55,8 +54,8 @@ type shardedManager struct {
 // NewManager returns a manager whose cache holds this replica's shard of the types in options, and
 // all of any other type. Those types must be installed. It adds a readiness check named "shard".
 //
-// Its client answers for every object, and its GetCache for the shard alone. Leader
-// election, if on, still governs every runnable but the sharded controllers.
+// Its client can read every object, while its GetCache shows only the shard. Leader election, if on, still governs
+// every runnable but the sharded controllers.
 func NewManager(config *rest.Config, managerOptions manager.Options, options Options) (manager.Manager, error) {
 	if err := options.complete(managerOptions); err != nil {
 		return nil, err

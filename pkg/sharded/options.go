@@ -28,7 +28,7 @@ type Options struct {
 
 	// For lists the types that sharded controllers reconcile.
 	For []client.Object
-	// Owns lists types whose objects go with the For object that controls them.
+	// Owns lists child types. Each object is in the same shard as the For object that controls it.
 	Owns []client.Object
 	// Keys shards further types, each by the key given.
 	Keys map[client.Object]shard.Key
@@ -38,8 +38,8 @@ type Options struct {
 	// Fallback says whether to read from the API server, or cache a type whole, when the shard is not enough.
 	Fallback Fallback
 
-	// Key places the For types: shard.NamespacedName (the default), shard.Namespace or shard.UID.
-	// Under shard.Namespace, a cluster-scoped type is placed by its name.
+	// Key is the shard key of the For types: shard.NamespacedName (the default), shard.Namespace or shard.UID. Under
+	// shard.Namespace, a cluster-scoped type is sharded by its name.
 	Key shard.Key
 	// Hash applies to all types. The default is that of Key.
 	Hash shard.Hash

@@ -15,8 +15,9 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// ownerIndexes are the field indexes of one store that give nothing but an object's controller.
-// A List by such an index, for the reconciled object, finds only objects of its shard.
+// ownerIndexes finds out which of a store's field indexes are owner indexes: those whose values identify an object's
+// controller and nothing else. A List by such an index for the reconciled object's children can be answered from the
+// shard, because the children have the same point.
 type ownerIndexes struct {
 	mu      sync.Mutex
 	byField map[string]*ownerIndex
@@ -25,9 +26,11 @@ type ownerIndexes struct {
 type ownerIndex struct {
 	example client.Object
 	extract client.IndexerFunc
-	// names says, for each kind of parent that the index knows, what its values tell of that parent.
+	// names says, for each kind of parent for which this is an owner index, which parts of the parent's identity the
+	// index values contain.
 	names map[*kind]naming
-	// refutation is the notice that a real object, in any shard, has had a value that does not name its controller.
+	// refutation is the notice that is announced to the group if a real object has an index value that does not name
+	// its controller. Every replica then stops treating this as an owner index.
 	refutation string
 	announce   func(notice string)
 }
@@ -41,8 +44,8 @@ type owner struct {
 	uid  types.UID
 }
 
-// examine finds out what an index is by calling its function on probe objects. It
-// returns the function to index with, and one to call once the cache has accepted that.
+// examine finds out whether an index is an owner index, by calling its function on made-up probe objects. It returns
+// the index function to register, and a function to call once the cache has accepted the index.
 func (x *ownerIndexes) examine(
 	s *store, example client.Object, field string, extract client.IndexerFunc,
 ) (client.IndexerFunc, func()) {
@@ -71,7 +74,8 @@ func (x *ownerIndexes) examine(
 	return index.extractAndCheck, accepted
 }
 
-// namesOnly reports whether the index gives a value for a parent's child, and for no other object.
+// namesOnly reports whether the index values of a child contain its controller's name or UID, while an object with no
+// controller has no values.
 func (x *ownerIndex) namesOnly(parent *kind) (naming, bool) {
 	probe := owner{parent, types.NamespacedName{Namespace: "probe-namespace", Name: "probe-parent"}, "probe-uid"}
 	values := x.valuesOf(x.childOf(probe))
@@ -105,7 +109,8 @@ func (x *ownerIndex) childOf(o owner) client.Object {
 	return child
 }
 
-// filledOrphan has no owner and a value in every other field, to expose an index that also reads those.
+// filledOrphan returns a probe object with no owner and a value in every other field. It exposes an index function that
+// also reads those fields.
 func (x *ownerIndex) filledOrphan() (orphan client.Object) {
 	orphan = blankLike(x.example)
 	defer func() {
@@ -121,7 +126,8 @@ func (x *ownerIndex) filledOrphan() (orphan client.Object) {
 	return orphan
 }
 
-// valuesOf returns the values of a probe object that are not empty. The function may panic on so bare an object.
+// valuesOf returns the non-empty index values of a probe object. It returns none if the index function panics, as it
+// may on an object with so few fields.
 func (x *ownerIndex) valuesOf(probe client.Object) []string {
 	defer func() { _ = recover() }()
 	return slices.DeleteFunc(slices.Clone(x.extract(probe)), func(value string) bool { return value == "" })
@@ -139,7 +145,8 @@ func (x *ownerIndex) extractAndCheck(obj client.Object) []string {
 	return values
 }
 
-// regionOf returns where the objects lie that a List asks for by an owner index.
+// regionOf returns the point of the reconciled object's children, if a List selects them by an owner index. Otherwise
+// it returns anywhere.
 func (x *ownerIndexes) regionOf(s *store, scope *scope, options *client.ListOptions) region {
 	child := s.kind
 	if options.FieldSelector == nil {
@@ -170,7 +177,8 @@ func (x *ownerIndexes) regionOf(s *store, scope *scope, options *client.ListOpti
 	return anywhere
 }
 
-// locates reports whether all objects with one value lie at one point, given the namespace that is listed.
+// locates reports whether all objects with the same index value have the same point, given the namespace that is
+// listed.
 func (n naming) locates(child *kind, scope *scope, namespace string) bool {
 	inParentsNamespace := scope.kind.namespaced && (n.uid || n.namespace || namespace == scope.name.Namespace)
 	switch child.locator.Key() {

@@ -63,7 +63,7 @@ func (g *guarded[request]) guardQueue(
 		defer close(g.ready)
 		defer g.manager.startup.unmade.Add(-1)
 	}
-	// A controller that is renamed has the same duty.
+	// The duty leaves out the controller's name, so that replicas stay compatible when a controller is renamed.
 	resource := g.store.kind.resource.GroupResource().String()
 	config := guard.Config[request]{
 		Name: resource + "/" + name, Duty: resource, Locator: g.store.kind.locator, Stores: g.store.contents,
@@ -101,8 +101,9 @@ func (g *guarded[request]) nameOf(req request) toolscache.ObjectName {
 	return name
 }
 
-// wanted tells a predicate that filters objects from one that filters events. An event may
-// have been lost with the last owner's queue, so only the first kind keeps a gained object out.
+// wanted reports whether an object of a gained range is to be enqueued. A predicate that only filters events must not
+// prevent that, because an event that passed it may have been lost with the previous owner's queue. So the object is
+// skipped only if the predicates reject both its creation and a change of its generation.
 func (g *guarded[request]) wanted(stored metav1.Object) bool {
 	obj := stored.(client.Object)
 	if g.passes(func(p predicate.Predicate) bool {
@@ -133,8 +134,9 @@ func (g *guarded[request]) find(name toolscache.ObjectName) (metav1.Object, erro
 	return obj, err
 }
 
-// watch starts the informer of the reconciled type. Under the UID key, a request for an object that is gone
-// cannot be placed by its name, so the guard is also told where deleted objects and their children lie.
+// watch starts the informers of the reconciled type and its children. Under the UID key, the point of a deleted object
+// cannot be computed from its name. So handlers give the guard that point, from the object's deletion and from the
+// events of its children.
 func (g *guarded[request]) watch() error {
 	err := g.addHandler(g.options.For, g.guard.DeletionHandler(func(obj metav1.Object) bool {
 		return g.passes(func(p predicate.Predicate) bool { return p.Delete(event.DeleteEvent{Object: obj.(client.Object)}) })

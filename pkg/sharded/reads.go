@@ -14,14 +14,16 @@ import (
 
 // reader is the cache behind the manager's client. It answers as a cache of every object would.
 //
-// It reads the cache first, so that errors are controller-runtime's own. The answer stands if the store
-// was fresh, before and after, in the region that the answer could have come from.
+// It reads the cache first, so that errors are controller-runtime's own. It returns that answer if, both before and
+// after the read, the store was up to date wherever in the hash space a matching object could lie. Otherwise it waits
+// for the store to catch up, or falls back to a live read or a whole cache.
 type reader struct {
 	cache.Cache
 	stores *stores
 }
 
-// neededBy returns how fresh a read must be. Without a reconcile's context, it could be any reconcile's.
+// neededBy returns the epoch as of which a read must be fresh. A read without a reconcile's context could be on behalf
+// of any reconcile, so it needs the latest.
 func (r reader) neededBy(scope *scope) epoch {
 	if scope == nil {
 		return r.stores.epoch()
@@ -71,7 +73,7 @@ func (r reader) Get(ctx context.Context, key client.ObjectKey, obj client.Object
 		case fresh.covers(where, needed):
 			return r.answer(s, scope, key, found, obj)
 		case ctx.Err() != nil:
-			return ctx.Err() // Work that has lost its object is no reason to fall back.
+			return ctx.Err() // Do not fall back for a cancelled reconcile, whose range may just have been lost.
 		case s.whole.Load() || fresh.covers(where, 0):
 			err = s.refresh(ctx, needed)
 		default:
@@ -165,8 +167,8 @@ func (r reader) List(ctx context.Context, list client.ObjectList, options ...cli
 
 func regionOfList(ctx context.Context, s *store, scope *scope, options *client.ListOptions) region {
 	locator := s.kind.locator
-	// If the options fix the value of the key, an object that has only what they fix lies with all that match.
-	// A namespaced name is not fixed while it ends in a slash.
+	// The namespace and label selector may determine the key value. If so, an example object that has only those has
+	// the same point as every match. A value that ends in a slash is a namespaced name that still lacks the name.
 	example := &metav1.ObjectMeta{Namespace: options.Namespace, Labels: map[string]string{}}
 	if options.LabelSelector != nil {
 		requirements, _ := options.LabelSelector.Requirements()

@@ -11,15 +11,15 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 )
 
-// Add implements manager.Manager. A runnable on the leader is the only one of
-// its kind in the group, so its context makes GetCache show it every object.
+// Add implements manager.Manager. A runnable that needs leader election runs in only one replica, so it is given a
+// context with which GetCache shows every object, and not just the shard.
 func (m *shardedManager) Add(r manager.Runnable) error {
 	switch r := r.(type) {
 	case webhook.Server:
 		m.servesWebhooks.Store(true)
 		return m.Manager.Add(r)
 	case *manager.Server, interface{ GetCache() cache.Cache }:
-		return m.Manager.Add(r) // The manager tells these by their types.
+		return m.Manager.Add(r) // The manager recognises these by type, so they must not be wrapped.
 	case manager.LeaderElectionRunnable:
 		if !r.NeedLeaderElection() {
 			return m.Manager.Add(r.(manager.Runnable))
@@ -56,8 +56,9 @@ func (m *shardedManager) GetWebhookServer() webhook.Server {
 	return m.Manager.GetWebhookServer()
 }
 
-// ready is the readiness check. The API server calls a webhook only in a ready pod, and may need one to
-// list the pod's types or to admit its Lease. So a pod that may be needed in that way waits for neither.
+// ready is the readiness check. The API server calls a webhook only in a ready pod, and may need that webhook to list
+// the pod's types or to admit its Lease. To avoid a deadlock, a pod that may be serving a webhook is ready without
+// having synced or joined the group.
 func (m *shardedManager) ready(request *http.Request) error {
 	err := m.coordinator.Ready(request)
 	if err == nil || m.servesWebhooks.Load() {

@@ -8,9 +8,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// OwnChildren declares that the reads made with the context it returns are after the reconciled object's
-// own children: objects whose controller it is. A Get that finds none, and a List by label, are then
-// answered by the shard. Pass it to single reads, or replace Reconcile's context with it.
+// OwnChildren declares that reads made with the returned context are looking only for the reconciled object's own
+// children: objects whose controller it is. A Get that finds nothing, and a List by label, are then answered from the
+// shard with no fallback. Pass it to single reads, or replace Reconcile's context with it.
 //
 // It affects only the types in Options.Owns. If such a read was meant to find
 // anything else, such as an orphan to adopt, the read may miss it.
@@ -20,7 +20,7 @@ func OwnChildren(ctx context.Context) context.Context {
 
 type ownChildrenKey struct{}
 
-// scope is the reconcile that a context belongs to.
+// scope describes the reconcile that a context belongs to: its object, and the epoch in which that was gained.
 type scope struct {
 	kind   *kind
 	name   types.NamespacedName
@@ -28,7 +28,7 @@ type scope struct {
 	gained epoch
 
 	mu sync.Mutex
-	// uids are those that the reconcile may have seen its object under.
+	// uids are the UIDs that the reconcile may have seen for its object. There are several if the object was recreated.
 	uids []types.UID
 }
 

@@ -13,8 +13,8 @@ import (
 // defaultCacheSyncTimeout is controller-runtime's.
 const defaultCacheSyncTimeout = 2 * time.Minute
 
-// queueGrace is how long after the manager has started its runnables a guarded
-// controller may take to make its queue. One that has none by then is started by other means.
+// queueGrace is how long after the manager has started its runnables a guarded controller may take to make its queue.
+// One that has no queue by then is assumed to be started later by other means, and is not waited for.
 const queueGrace = time.Second
 
 // startup follows the manager's start, so that the replica takes no share before it can work. It is a runnable.
@@ -55,7 +55,8 @@ func (s *startup) check(context.Context) error {
 }
 
 // failIfNeverSynced stops the manager if a sharded type still cannot be listed after CacheSyncTimeout, as a plain
-// manager's controller would. Ours do not notice, because an informer with no ranges counts as synced.
+// manager's controller would. A sharded controller does not notice, because an informer with no ranges counts as
+// synced.
 func (m *shardedManager) failIfNeverSynced(ctx context.Context) {
 	if !m.view.WaitForCacheSync(ctx) {
 		return

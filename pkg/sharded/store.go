@@ -42,7 +42,7 @@ type store struct {
 	parts []*part
 	// ranges are the replica's, even if the store is whole.
 	ranges shard.Set
-	// widened is what widening added, until that has been fetched.
+	// widened is the ranges that widen added, and the epoch at that time. It is cleared once they have synced.
 	widened span
 	// following holds, for each catch-up in progress, the ranges that have been cached ever since it began.
 	following map[*shard.Set]struct{}
@@ -54,12 +54,12 @@ type part struct {
 	toolscache.SharedIndexInformer
 	lister    toolscache.ListerWithContext
 	transform toolscache.TransformFunc
-	// present ends when the informer is removed from the cache.
+	// present is a context that ends when the informer is removed from the cache.
 	present context.Context
 	remove  context.CancelFunc
 }
 
-// catchUp is for a stock informer. One that is removed meanwhile has nothing to show.
+// catchUp waits until a stock informer shows every earlier write. It succeeds if the informer is removed meanwhile.
 func (p *part) catchUp(ctx context.Context) error {
 	waiting, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -140,7 +140,7 @@ func (s *store) setRanges(ranges shard.Set) {
 		}
 		return
 	}
-	// Readers must learn that a range is gone before its objects are.
+	// Mark lost ranges as not fresh before their objects are evicted, or a reader could take an eviction for NotFound.
 	s.fresh.Store(new(s.fresh.Load().within(ranges)))
 	for followed := range s.following {
 		*followed = followed.Intersect(ranges)
@@ -165,8 +165,8 @@ func (s *store) widen(why cause) error {
 	return nil
 }
 
-// catchUp returns once the ranges show every earlier write, and records that they are fresh as of an epoch
-// that has begun.
+// catchUp returns once the ranges show every earlier write, and records them as fresh as of an epoch, which must have
+// begun before the call.
 func (s *store) catchUp(ctx context.Context, ranges shard.Set, asOf epoch) error {
 	followed := ranges
 	s.mu.Lock()
@@ -196,7 +196,8 @@ func (s *store) awaitInformers(ctx context.Context, ranges shard.Set) error {
 	return nil
 }
 
-// refresh brings what the store holds closer to an epoch. Readers share one attempt, and must look again after it.
+// refresh catches up the cached ranges that are not fresh as of an epoch. Concurrent readers share one attempt, which
+// may have been started for an earlier epoch, so each must check freshness again afterwards.
 func (s *store) refresh(ctx context.Context, needed epoch) error {
 	attempt := s.refreshes.DoChan("", func() (any, error) { return nil, s.refreshNow(s.stores.lifetime, needed) })
 	select {
@@ -225,7 +226,8 @@ func (s *store) refreshNow(ctx context.Context, needed epoch) error {
 	return s.catchUp(ctx, stale, s.stores.epoch())
 }
 
-// awaitWidening waits for the list that widening caused, which makes another one needless.
+// awaitWidening waits until the ranges that widen added have synced. They were listed after the widening, so it records
+// them as fresh as of then without a catch-up.
 func (s *store) awaitWidening(ctx context.Context) error {
 	if s.shard == nil {
 		return nil

@@ -92,7 +92,8 @@ func (ss *stores) newStoreLocked(f form) *store {
 	if s.kind != nil {
 		s.shard = ss.newShard(held)
 	}
-	// The cache lets nobody read before the first list, which is a consistent one and is yet to be made.
+	// A new store counts as fresh: its first list is a consistent read that is still to be made, and the cache blocks
+	// reads until that has finished.
 	s.fresh.Store(new(freshness{}.with(held, ss.epoch())))
 	return s
 }
@@ -109,7 +110,7 @@ func (ss *stores) newInformer(
 	observed := &toolscache.ListWatch{
 		ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 			if options.ResourceVersion == "0" {
-				options.ResourceVersion = "" // The answer to "0" may be of any age.
+				options.ResourceVersion = "" // Ask for a consistent read: a list at "0" may be arbitrarily stale.
 			}
 			list, err := requests.ListWithContext(ctx, options)
 			s.listError.Store(&err)
@@ -188,8 +189,8 @@ func (ss *stores) CatchUp(ctx context.Context, ranges shard.Set) error {
 	return nil
 }
 
-// Check tells the coordinator whether the sharded types that the program was set up with can be cached.
-// A form that is first read in a reconcile fails that read alone, as it would on a plain manager.
+// Check tells the coordinator whether the sharded types can be cached, in the forms that Options names. If another form
+// cannot be, such as one that a reconcile reads as unstructured, only that read fails, as on a plain manager.
 func (ss *stores) Check(ctx context.Context) error {
 	err := ss.eachSharded(ctx, func(ctx context.Context, s *store) error {
 		if declared, _ := ss.of(s.kind.object); declared != s {

@@ -11,8 +11,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
 
-// view is what the manager's GetCache returns: this replica's shard of the sharded types, even when
-// their stores hold more, and all of any other type. On the leader's runnables it is the whole.
+// view is what the manager's GetCache returns. For a sharded type it shows only this replica's shard, even if the store
+// holds more. It shows every object of other types, and of all types to a runnable that needs leader election.
 type view struct {
 	reader
 	manager *shardedManager
@@ -21,7 +21,7 @@ type view struct {
 type (
 	// onLeaderKey marks the context of a runnable that runs on the leader alone.
 	onLeaderKey struct{}
-	// vouchedKey marks the context of a source whose store the builder has widened, if it had to.
+	// vouchedKey marks the context of a source from Builder, which has already widened the source's store if needed.
 	vouchedKey struct{}
 )
 
@@ -37,7 +37,7 @@ func (v *view) shardOnly(ctx context.Context, obj runtime.Object) *store {
 // inShard reports whether an object from the store is this replica's.
 func (s *store) inShard(obj client.Object) bool {
 	if !s.whole.Load() {
-		return true // The point cannot be computed again if a transform has dropped the key.
+		return true // The point cannot be computed again if a transform has dropped the hashed field.
 	}
 	point, err := s.kind.locator.Point(obj)
 	return err == nil && s.replicaRanges().Contains(point)

@@ -27,7 +27,7 @@ type viewSharedInformer struct {
 	deeper
 }
 
-// deeper lets the methods of viewInformer hide those of the part.
+// deeper embeds the part one level down, so that the methods of viewInformer take precedence over the part's.
 type deeper struct{ *part }
 
 func newViewInformer(inner cache.Informer, s *store, onLeader bool) cache.Informer {
@@ -74,7 +74,8 @@ func (v viewInformer) AddEventHandlerWithOptions(
 	return registration, nil
 }
 
-// addToWhole waits for the other objects first, so that they are in the handler's initial list.
+// addToWhole widens the store, and adds a handler. If the informer has already synced, it first waits for the other
+// shards' objects, so that they are in the handler's initial list.
 func (v viewInformer) addToWhole(
 	h toolscache.ResourceEventHandler, options toolscache.HandlerOptions, why cause,
 ) (toolscache.ResourceEventHandlerRegistration, error) {
@@ -96,7 +97,8 @@ func (v viewInformer) RemoveEventHandler(registration toolscache.ResourceEventHa
 	return v.Informer.RemoveEventHandler(registration)
 }
 
-// shardHandler gives a handler the events that an informer of the shard alone would, from a store that may be whole.
+// shardHandler passes on only the events of the replica's shard, even if the store holds every object. When the ranges
+// change, it generates the additions and evictions that an informer of the shard would.
 type shardHandler struct {
 	store *store
 	inner toolscache.ResourceEventHandler
@@ -110,7 +112,7 @@ type viewed struct {
 	shown bool
 }
 
-// The handler runs in this replica alone, so the requests that it makes for other replicas' objects are forwarded.
+// Other replicas' handlers do not get this event, so requests that it causes for their objects must be forwarded.
 func (h *shardHandler) OnAdd(obj any, initial bool) {
 	guard.InOneReplica(func() { h.put(obj.(client.Object), initial) })
 }
@@ -129,7 +131,7 @@ func (h *shardHandler) put(obj client.Object, initial bool) {
 	case now.shown:
 		h.inner.OnAdd(obj, initial)
 	case before.shown && h.store.inShard(before.obj):
-		h.inner.OnDelete(before.obj) // Its key has changed.
+		h.inner.OnDelete(before.obj) // Its key value has changed.
 	case before.shown:
 		h.evict(before.obj)
 	}

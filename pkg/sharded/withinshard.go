@@ -10,10 +10,10 @@ import (
 	"github.com/kubeshard/kubeshard/internal/guard"
 )
 
-// WithinShard declares that the replica which owns the objects that a handler enqueues also gets the event.
-// That is so if the handler enqueues the event's own object, or the controller of an object in Options.Owns,
-// or under the Namespace key anything in the same namespace. It is also so for a channel that every replica
-// fills alike.
+// WithinShard declares that each event reaches the replica that owns the objects which the handler enqueues for it.
+// That is so if the handler enqueues the event's own object, or the controller of an object in Options.Owns, or under
+// the Namespace key anything in the same namespace. It is also so for a channel that gets the same events in every
+// replica.
 //
 // The watched type then stays sharded, and requests for other replicas' objects are dropped.
 // Without it, a watch of a sharded type caches that type whole, and a channel's requests are forwarded.

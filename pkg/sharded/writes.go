@@ -20,7 +20,8 @@ import (
 type pendingWrites struct {
 	mu     sync.Mutex
 	byName map[toolscache.ObjectName]write
-	// pruneAt is the size at which those that the store shows are next removed, in case nothing reads it.
+	// pruneAt is the size of byName at which the writes that the store already shows are next removed. That bounds the
+	// map even if nothing reads the store.
 	pruneAt int
 }
 
@@ -37,7 +38,8 @@ func revisionOf(resourceVersion string) uint64 {
 	return revision
 }
 
-// noteWrite takes the object that a write returned or, for a deletion, the one that it was given.
+// noteWrite records a write for later reads to wait for. obj is the object that the write returned or, for a deletion,
+// the one that was passed to Delete.
 func (s *store) noteWrite(obj client.Object, isDeletion bool) {
 	name := toolscache.MetaObjectToName(obj)
 	if !s.kind.namespaced {
