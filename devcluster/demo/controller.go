@@ -41,7 +41,7 @@ func scaleController(ctx context.Context, out io.Writer, server *controlplane.Se
 		{"kill one", func() error { return end(syscall.SIGKILL) }},
 	} {
 		began := time.Now()
-		if err := errors.Join(step.do(), workload.Parallel(ctx, 2, options.Bundles, func(ctx context.Context, i int) error {
+		if err := errors.Join(step.do(), writeEach(ctx, options.Bundles, func(ctx context.Context, i int) error {
 			_, err := bundles.SetMessage(ctx, objects.Namespace(namespace), i, message)
 			return err
 		})); err != nil {

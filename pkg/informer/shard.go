@@ -83,6 +83,9 @@ func (s *Shard) WaitForSync(ctx context.Context, ranges shard.Set) error {
 // CatchUp is WaitForSync, and also waits until the stores show every write in ranges that
 // finished before the call, whoever made it. That costs each informer a list of one object
 // and, if its watch is quiet, a short second watch. Only where the server offers no better are the ranges listed.
+//
+// A list cannot show an object that was created and deleted again while the watch lagged. No event is
+// dropped, so such an object may still pass through a store after CatchUp has returned.
 func (s *Shard) CatchUp(ctx context.Context, ranges shard.Set) error {
 	return s.each(ctx, ranges, (*feed.Feed).CatchUp)
 }

@@ -148,11 +148,6 @@ func TestDiscoverySaysWhatIsIndexed(t *testing.T) {
 			}
 		}
 	}
-	newPlugin(t, "index").run("check events", "Indexed: no")
-	if _, rows, _ := strings.Cut(newPlugin(t, "index").run("check", "INDEXED"),
-		"\npods "); strings.Fields(rows)[0] != "yes" {
-		t.Errorf("pods %.60s", rows)
-	}
 }
 
 func TestSeatsAfterARestartAndACRDChange(t *testing.T) {
@@ -178,7 +173,7 @@ func TestSeatsAfterARestartAndACRDChange(t *testing.T) {
 			Must(a.Dynamic.Resource(CRDs).Update(t.Context(), crd, metav1.UpdateOptions{}))(t)
 		}},
 	} {
-		change.Apply()
+		change.apply()
 		for _, resource := range versions {
 			r := request{resource: resource, headers: asTenant}
 			a.awaitServed(t, r.with("labelSelector", "none"))

@@ -103,7 +103,7 @@ func TestProofOnAWebSocket(t *testing.T) {
 	config := a.Config()
 	config.NextProtos = []string{"http/1.1"}
 	uri := a.namespace(t, "socket", 1).with("shardSelector", wholeLine, "watch", "true").uri()
-	upgrader := &api{Server: a.Server, http: Must(rest.HTTPClientFor(config))(t)}
+	upgrader := &api{API: a.API, http: Must(rest.HTTPClientFor(config))(t)}
 	resp, err := upgrader.open(t.Context(), http.MethodGet, uri, "Connection", "Upgrade", "Upgrade", "websocket",
 		"Sec-WebSocket-Version", "13", "Sec-WebSocket-Key", "MDEyMzQ1Njc4OWFiY2RlZg==", "Origin", "https://localhost")
 	Check(t, err)

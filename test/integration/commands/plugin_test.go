@@ -139,6 +139,15 @@ func TestPluginGetsTheSameShardsFromAnyServer(t *testing.T) {
 	}
 }
 
+func TestPluginSaysWhatIsIndexed(t *testing.T) {
+	p := newPlugin(t, "index")
+	p.run("check events", "Indexed: no")
+	_, rows, _ := strings.Cut(p.run("check", "INDEXED"), "\npods ")
+	if strings.Fields(rows)[0] != "yes" {
+		t.Errorf("pods %.60s", rows)
+	}
+}
+
 func TestPluginWatchesOneShard(t *testing.T) {
 	for _, source := range []string{"index", "off"} {
 		t.Run(source, func(t *testing.T) {
