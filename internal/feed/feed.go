@@ -102,6 +102,13 @@ func (f *Feed) Ranges() (desired, synced shard.Set) {
 	return f.desired, f.synced.Intersect(f.desired)
 }
 
+// Changes counts the calls of SetRanges.
+func (f *Feed) Changes() uint64 {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.asked
+}
+
 // ResourceVersion returns the revision that the watch would resume from.
 func (f *Feed) ResourceVersion() string {
 	f.mu.Lock()

@@ -137,9 +137,13 @@ func (i *Informer) Get(namespace, name string) (runtime.Object, error) {
 	objectName := cache.NewObjectName(namespace, name)
 	// The range must be synced both before and after the lookup. Otherwise the object may be missing only because its
 	// range was being gained or lost.
+	changes := i.lw.feed.Changes()
 	_, before := i.lw.feed.Ranges()
 	item, found, err := i.GetStore().GetByKey(objectName.String())
 	desired, after := i.lw.feed.Ranges()
+	if !found && i.lw.feed.Changes() != changes {
+		return i.Get(namespace, name) // The range may have been lost and gained again between the two checks.
+	}
 	synced := before.Intersect(after)
 	switch {
 	case err != nil:

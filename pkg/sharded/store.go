@@ -42,6 +42,9 @@ type store struct {
 	parts []*part
 	// ranges are the replica's, even if the store is whole.
 	ranges shard.Set
+	// everHeld is the union of the earlier values of ranges. The informers may not have evicted a lost range
+	// yet, and would then not list it when the store is widened.
+	everHeld shard.Set
 	// widened is the ranges that widen added, and the epoch at that time. It is cleared once they have synced.
 	widened span
 	// following holds, for each catch-up in progress, the ranges that have been cached ever since it began.
@@ -133,7 +136,7 @@ func (s *store) replicaRanges() shard.Set {
 func (s *store) setRanges(ranges shard.Set) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.ranges = ranges
+	s.ranges, s.everHeld = ranges, s.everHeld.Union(s.ranges)
 	if s.whole.Load() {
 		for _, viewer := range s.viewers {
 			go viewer.reshard() // It calls the program's handler, which may be slow.
@@ -159,7 +162,7 @@ func (s *store) widen(why cause) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.whole.Swap(true) {
-		s.widened = span{shard.All().Difference(s.ranges), s.stores.epoch()}
+		s.widened = span{shard.All().Difference(s.everHeld.Union(s.ranges)), s.stores.epoch()}
 		s.shard.SetRanges(shard.All())
 	}
 	return nil

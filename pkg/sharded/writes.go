@@ -3,6 +3,7 @@ package sharded
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -14,6 +15,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/kubeshard/kubeshard/pkg/informer"
 )
 
 // pendingWrites are this process's writes that a store may not show yet, for read-your-writes consistency.
@@ -73,9 +76,9 @@ func (s *store) pruneLocked() { maps.DeleteFunc(s.writes.byName, s.shows) }
 
 // shows reports whether a write has reached the store, or never will: its object is another replica's.
 func (s *store) shows(name toolscache.ObjectName, w write) bool {
-	parts := s.currentParts()
-	reached := len(parts) == 0 || slices.ContainsFunc(parts, func(p *part) bool {
-		return revisionOf(p.GetStore().LastStoreSyncResourceVersion()) >= w.revision
+	// A part does not know its namespace, so any one that lags may be the one that will bring the write.
+	reached := !slices.ContainsFunc(s.currentParts(), func(p *part) bool {
+		return revisionOf(p.GetStore().LastStoreSyncResourceVersion()) < w.revision
 	})
 	cached := s.cached(name)
 	if cached == nil {
@@ -102,12 +105,33 @@ func (s *store) awaitWrites(ctx context.Context, name toolscache.ObjectName) err
 	if len(awaited) == 0 {
 		return nil
 	}
-	err := wait.PollUntilContextCancel(ctx, 2*time.Millisecond, true, func(context.Context) (bool, error) {
+	began := time.Now()
+	err := wait.PollUntilContextCancel(ctx, 2*time.Millisecond, true, func(ctx context.Context) (bool, error) {
 		maps.DeleteFunc(awaited, s.shows)
-		return len(awaited) == 0, nil
+		if len(awaited) == 0 || len(s.currentParts()) == 1 || time.Since(began) < quietPartsPatience {
+			return len(awaited) == 0, nil
+		}
+		return s.catchUpWith(ctx, awaited)
 	})
 	if err != nil {
 		return fmt.Errorf("waiting for the cache of %s to show this process's writes: %w", s.form, err)
 	}
 	return nil
+}
+
+// quietPartsPatience is how long a read waits for a write before it asks the server how far the watches must get.
+// The watch of a quiet namespace would otherwise pass the write's revision only at its next bookmark.
+const quietPartsPatience = 50 * time.Millisecond
+
+// catchUpWith catches the store up, and then forgets the writes, which it shows from then on.
+func (s *store) catchUpWith(ctx context.Context, writes map[toolscache.ObjectName]write) (done bool, err error) {
+	if err := s.shard.CatchUp(ctx, s.shard.Ranges()); errors.Is(err, informer.ErrNotOwned) {
+		return false, nil // The ranges changed meanwhile.
+	} else if err != nil {
+		return false, err
+	}
+	s.writes.mu.Lock()
+	defer s.writes.mu.Unlock()
+	maps.DeleteFunc(s.writes.byName, func(name toolscache.ObjectName, w write) bool { return writes[name] == w })
+	return true, nil
 }
