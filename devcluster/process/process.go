@@ -28,9 +28,8 @@ func Start(binary string, args []string, log string) (*Process, error) {
 		return nil, err
 	}
 	defer output.Close()
-	p := &Process{
-		cmd: exec.Command(binary, args...), log: log, done: make(chan struct{}),
-	} //nolint:noctx // Stop and Kill end it.
+	//nolint:noctx // Stop and Kill end it.
+	p := &Process{cmd: exec.Command(binary, args...), log: log, done: make(chan struct{})}
 	p.cmd.Stdout, p.cmd.Stderr, p.cmd.SysProcAttr = output, output, attributes()
 	started := make(chan error)
 	go func() {

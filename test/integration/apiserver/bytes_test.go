@@ -169,8 +169,9 @@ func compareLists(t *testing.T, ours, upstream *api, r request) {
 
 // firstEvents returns the bytes of a watch's first n events.
 func (a *api) firstEvents(t *testing.T, r request, accept string, n int) (events []byte) {
+	//nolint:bodyclose // It is closed below.
 	resp := Must(a.open(t.Context(), http.MethodGet, r.with("watch", "true").uri(),
-		"Accept", accept))(t) //nolint:bodyclose // It is closed below.
+		"Accept", accept))(t)
 	defer resp.Body.Close()
 	body := bufio.NewReaderSize(resp.Body, 1<<20)
 	for range n {

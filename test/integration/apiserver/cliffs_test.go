@@ -64,7 +64,8 @@ func TestSelectorThatTheQueryWouldLoseIsRefused(t *testing.T) {
 func TestQuietShardWithNoWatchCacheResumesAfterACompaction(t *testing.T) {
 	t.Parallel()
 	a := connect(t, Server(t, Cluster(t), "--etcd-compaction-interval=2s"))
-	all := request{resource: coreEvents}.with("allowWatchBookmarks", "true")
+	// A starting server sometimes records an Event of its own, in the default namespace.
+	all := request{resource: coreEvents, namespace: metav1.NamespacePublic}.with("allowWatchBookmarks", "true")
 	r, from := all.with("shardSelector", lowerHalf), a.list(t, all).ResourceVersion
 	unsharded := a.watch(t, all.with("resourceVersion", from, "timeoutSeconds", "5"))
 	// This one must not hold back the bookmarks of the others.

@@ -159,8 +159,9 @@ type stream struct {
 func (a *api) watch(t *testing.T, r request) *stream {
 	t.Helper()
 	ctx, cancel := context.WithCancel(t.Context())
+	//nolint:bodyclose // The context closes it.
 	resp, err := a.open(ctx, http.MethodGet, r.with("watch", "true").uri(),
-		r.headers...) //nolint:bodyclose // The context closes it.
+		r.headers...)
 	if err != nil || resp.StatusCode != http.StatusOK {
 		cancel()
 		t.Fatalf("watch %s: %v %v", r.uri(), resp, err)

@@ -221,8 +221,9 @@ func TestEveryMethodOfTheManager(t *testing.T) {
 				len(list.Items), 11))
 		methods.tried("GetCache", expect("the cache shows everything", cachedIn(s, n) == parents, s.plain))
 		n.GetEventRecorder("new").Eventf(&list.Items[0], nil, corev1.EventTypeNormal, "Tried", "Try", "new")
+		//nolint:staticcheck // Operators still call it.
 		n.GetEventRecorderFor("old").Event(&list.Items[1], corev1.EventTypeNormal,
-			"Tried", "old") //nolint:staticcheck // Operators still call it.
+			"Tried", "old")
 		Eventually(s, func() error {
 			var events corev1.EventList
 			return errors.Join(s.admin.List(ctx, &events, client.InNamespace(s.namespace),
