@@ -74,14 +74,7 @@ install: build ## Install under PREFIX (default /usr/local)
 
 PLATFORMS ?= $(shell go env GOHOSTOS)/$(shell go env GOHOSTARCH)
 dist: ## Write archives and checksums to _output/dist; PLATFORMS="linux/arm64 darwin/arm64" for others
-	rm -rf _output/dist
-	set -e; for platform in $(PLATFORMS); do \
-		os=$${platform%/*}; arch=$${platform#*/}; name=kubeshard-$(RELEASE)-$$os-$$arch; \
-		$(MAKE) --no-print-directory install CROSS="GOOS=$$os GOARCH=$$arch" BIN=$(CURDIR)/_output/dist/build DESTDIR= PREFIX=_output/dist/$$name; \
-		cp -R README.md LICENSE NOTICE docs keps examples monitoring _output/dist/$$name; \
-		tar -C _output/dist -czf _output/dist/$$name.tar.gz $$name; rm -r _output/dist/$$name _output/dist/build; \
-	done
-	cd _output/dist && $$(command -v sha256sum || echo shasum -a 256) *.tar.gz > SHA256SUMS
+	@go run ./hack/dist $(PLATFORMS)
 
 up: build ## Run a local control plane until Ctrl-C; ARGS go to kubeshard-up
 	@$(BIN)/kubeshard-up $(ARGS)

@@ -98,7 +98,7 @@ func New[T comparable](set *Set, config Config[T]) *Guard[T] {
 		sweptAt: time.Now(),
 	}
 	set.add(g)
-	g.gained(set.gate().Opened())
+	g.gained(set.admitter().Opened())
 	return g
 }
 
@@ -134,7 +134,7 @@ func (g *Guard[T]) Accept(item T) bool {
 	if !r.located && g.config.Find == nil {
 		return false
 	}
-	owned := g.set.gate().Owns(r.point)
+	owned := g.set.admitter().Owns(r.point)
 	_, requeued := g.working[item]
 	earlier, known := g.waiting[item]
 	r.requeued = requeued
@@ -188,7 +188,7 @@ func (g *Guard[T]) Admit(item T) bool {
 		ctx = ownership.Unmeasured(ctx) // Counting a handoff's work as load could cause another handoff.
 		delete(g.backlog, item)
 	}
-	ctx, done, owned := g.set.gate().Begin(ctx, r.point)
+	ctx, done, owned := g.set.admitter().Begin(ctx, r.point)
 	switch {
 	case owned:
 		delete(g.waiting, item)
@@ -228,7 +228,7 @@ func (g *Guard[T]) AddAt(name cache.ObjectName, point uint64) {
 	item := g.config.ItemOf(name)
 	g.mu.Lock()
 	g.waiting[item] = request{point: point, located: true, madeAt: time.Now()}
-	owned := g.set.gate().Owns(point)
+	owned := g.set.admitter().Owns(point)
 	g.mu.Unlock()
 	if owned {
 		g.config.Add(item)
@@ -262,7 +262,7 @@ func (g *Guard[T]) locateLocked(item T) request {
 			return at(point)
 		}
 	}
-	if r := g.waiting[item]; r.located && g.set.gate().Owns(r.point) {
+	if r := g.waiting[item]; r.located && g.set.admitter().Owns(r.point) {
 		return at(r.point)
 	}
 	if w, admitted := g.working[item]; admitted {

@@ -116,10 +116,10 @@ func (g *Guard[T]) itemsIn(ranges shard.Set, objects map[cache.ObjectName]uint64
 func (g *Guard[T]) takeWaiting(ranges shard.Set) map[T]request {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	maps.DeleteFunc(g.backlog, func(_ T, point uint64) bool { return !g.set.gate().Owns(point) })
+	maps.DeleteFunc(g.backlog, func(_ T, point uint64) bool { return !g.set.admitter().Owns(point) })
 	taken := map[T]request{}
 	for item, r := range g.waiting {
-		if ranges.Contains(r.point) && !g.set.gate().Owns(r.point) {
+		if ranges.Contains(r.point) && !g.set.admitter().Owns(r.point) {
 			taken[item] = r
 			delete(g.waiting, item)
 		}
@@ -141,7 +141,7 @@ func (g *Guard[T]) sendLocked(item T, r request) {
 func (g *Guard[T]) receive(l letter) bool {
 	item := g.config.ItemOf(cache.NewObjectName(l.Namespace, l.Name))
 	g.mu.Lock()
-	owned := g.set.gate().Owns(l.Point)
+	owned := g.set.admitter().Owns(l.Point)
 	if owned {
 		g.waiting[item] = request{point: l.Point, located: !l.Unlocated, private: true, madeAt: time.Now()}
 	}

@@ -36,7 +36,7 @@ func (s *Set) Stores() (all []Stores) {
 func (g *Guard[T]) countWaiting(into map[uint64]int, gainedSince time.Time) (backlog int) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	owned := g.set.gate().Opened()
+	owned := g.set.admitter().Opened()
 	for item, r := range g.waiting {
 		if _, gained := g.backlog[item]; !gained && !r.requeued && owned.Contains(r.point) {
 			into[r.point]++
@@ -69,7 +69,7 @@ func (s *Set) CachesWhole() bool {
 func (g *Guard[T]) countQueued() int {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	owned, count := g.set.gate().Opened(), len(g.backlog)
+	owned, count := g.set.admitter().Opened(), len(g.backlog)
 	for item, r := range g.waiting {
 		if _, gained := g.backlog[item]; !gained && !r.requeued && owned.Contains(r.point) {
 			count++

@@ -53,7 +53,7 @@ func (s *Set) Knows(notice string) bool {
 
 func (s *Set) hear(notice string) {
 	if _, wasEnqueued := s.notices.note(notice, true); !wasEnqueued {
-		s.Gained(s.gate().Opened())
+		s.Gained(s.admitter().Opened())
 	}
 }
 

@@ -53,12 +53,12 @@ type member interface {
 // Set is the guards of one replica. The coordinator sets its cache's ranges through the Set, so that a lost range stays
 // cached until the guards have forwarded its requests.
 type Set struct {
-	gate    func() *ownership.Gate
-	cache   Cache
-	catchUp func(context.Context, shard.Set) error
-	mailbox *mailbox
-	ctx     context.Context
-	stop    context.CancelFunc
+	admitter func() *ownership.Admitter
+	cache    Cache
+	catchUp  func(context.Context, shard.Set) error
+	mailbox  *mailbox
+	ctx      context.Context
+	stop     context.CancelFunc
 	// started is set once Check has passed.
 	started atomic.Bool
 	handing sync.WaitGroup
@@ -71,12 +71,13 @@ type Set struct {
 	cached    shard.Set
 }
 
-// NewSet returns an empty set. The first argument returns the Gate of the replica's current Lease. onMail is called
-// when HasMail may have become true.
+// NewSet returns an empty set. The first argument returns the Admitter of the replica's current Lease.
+// onMail is called when HasMail may have become true.
 func NewSet(
-	gate func() *ownership.Gate, ranges Cache, leases coordinationclient.LeaseInterface, group string, onMail func(),
+	admitter func() *ownership.Admitter,
+	ranges Cache, leases coordinationclient.LeaseInterface, group string, onMail func(),
 ) *Set {
-	s := &Set{gate: gate, cache: ranges, catchUp: ranges.CatchUp}
+	s := &Set{admitter: admitter, cache: ranges, catchUp: ranges.CatchUp}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.mailbox = newMailbox(leases, group, s, onMail)
 	if host, ok := ranges.(Host); ok {
@@ -123,7 +124,7 @@ func (s *Set) members() []member {
 }
 
 // Owns reports whether work at the point is admitted now.
-func (s *Set) Owns(point uint64) bool { return s.gate().Owns(point) }
+func (s *Set) Owns(point uint64) bool { return s.admitter().Owns(point) }
 
 // Gained is called once work in the ranges is admitted.
 func (s *Set) Gained(ranges shard.Set) {

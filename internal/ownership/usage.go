@@ -19,28 +19,28 @@ func Unmeasured(ctx context.Context) context.Context {
 }
 
 // TakeUsage returns the usage since the last call. Measuring starts with the first call.
-func (g *Gate) TakeUsage() (usage Usage) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.usage != nil {
-		for w := range g.work {
-			g.measureLocked(w, false)
+func (a *Admitter) TakeUsage() (usage Usage) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.usage != nil {
+		for w := range a.work {
+			a.measureLocked(w, false)
 		}
-		usage = *g.usage
+		usage = *a.usage
 	}
-	g.usage = &Usage{Spent: map[uint64]time.Duration{}}
+	a.usage = &Usage{Spent: map[uint64]time.Duration{}}
 	return usage
 }
 
-func (g *Gate) measureLocked(w *work, ended bool) {
+func (a *Admitter) measureLocked(w *work, ended bool) {
 	if w.measuredFrom.IsZero() {
 		return
 	}
-	now := g.clock.Now()
-	g.usage.Spent[w.point] += now.Sub(w.measuredFrom)
+	now := a.clock.Now()
+	a.usage.Spent[w.point] += now.Sub(w.measuredFrom)
 	w.measuredFrom = now
 	if ended {
-		g.usage.Pieces++
+		a.usage.Pieces++
 		w.measuredFrom = time.Time{}
 	}
 }

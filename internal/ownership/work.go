@@ -11,23 +11,23 @@ import (
 // work is the context that Begin returns for one unit of work. It also underlies the contexts of Tenure.
 type work struct {
 	context.Context
-	cancel context.CancelCauseFunc
-	gate   *Gate
-	point  uint64
-	token  uint64
-	// measuredFrom is zero for work that is not measured. Gate.mu guards it.
+	cancel   context.CancelCauseFunc
+	admitter *Admitter
+	point    uint64
+	token    uint64
+	// measuredFrom is zero for work that is not measured. Admitter.mu guards it.
 	measuredFrom time.Time
-	// interrupts end the contexts from UntilHandoff. Gate.mu guards them.
+	// interrupts end the contexts from UntilHandoff. Admitter.mu guards them.
 	interrupts []context.CancelCauseFunc
 }
 
-func (g *Gate) newWork(ctx context.Context, point uint64) *work {
-	w := &work{gate: g, point: point}
+func (a *Admitter) newWork(ctx context.Context, point uint64) *work {
+	w := &work{admitter: a, point: point}
 	w.Context, w.cancel = context.WithCancelCause(ctx)
 	return w
 }
 
-// Err checks the Lease's deadline first. After the process was paused, Err may run before the Gate's timer fires.
+// Err checks the Lease's deadline first. After the process was paused, Err may run before the Admitter's timer fires.
 func (w *work) Err() error {
 	w.checkLease()
 	return w.Context.Err()
@@ -40,7 +40,7 @@ func (w *work) Done() <-chan struct{} {
 }
 
 func (w *work) checkLease() {
-	if !w.gate.Valid() {
+	if !w.admitter.Valid() {
 		w.cancel(ErrLeaseLost) // Another goroutine may be halfway through cancelling all work.
 	}
 }
@@ -70,7 +70,7 @@ func UntilHandoff(ctx context.Context) context.Context {
 		return ctx
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
-	w.gate.interruptLater(w, cancel)
+	w.admitter.interruptLater(w, cancel)
 	return ctx
 }
 
@@ -86,12 +86,12 @@ type tenureKey struct {
 // inFlight is a context from Begin, whose done has not been called.
 func Tenure(parent, inFlight context.Context) context.Context {
 	w := inFlight.(*work)
-	g, key := w.gate, tenureKey{w.point >> w.gate.tenureShift, parent.Done()}
-	g.mu.Lock()
-	shared := g.tenures[key]
-	g.mu.Unlock()
+	a, key := w.admitter, tenureKey{w.point >> w.admitter.tenureShift, parent.Done()}
+	a.mu.Lock()
+	shared := a.tenures[key]
+	a.mu.Unlock()
 	if shared == nil {
-		shared = g.startTenure(parent, key, w)
+		shared = a.startTenure(parent, key, w)
 	}
 	if w.Err() != nil {
 		shared.cancel(context.Cause(w))
@@ -99,39 +99,39 @@ func Tenure(parent, inFlight context.Context) context.Context {
 	return tenure{work: shared, inFlight: w, values: context.WithoutCancel(parent)}
 }
 
-func (g *Gate) startTenure(parent context.Context, key tenureKey, first *work) *work {
-	started := g.newWork(parent, first.point) // Not under mu: the Done method of a work context takes mu.
-	g.mu.Lock()
-	existing := g.tenures[key]
+func (a *Admitter) startTenure(parent context.Context, key tenureKey, first *work) *work {
+	started := a.newWork(parent, first.point) // Not under mu: the Done method of a work context takes mu.
+	a.mu.Lock()
+	existing := a.tenures[key]
 	if existing == nil {
-		g.tenures[key] = started
+		a.tenures[key] = started
 	}
-	g.mu.Unlock()
+	a.mu.Unlock()
 	if existing != nil {
 		started.cancel(nil)
 		return existing
 	}
 	context.AfterFunc(started.Context, func() {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		if g.tenures[key] == started {
-			delete(g.tenures, key)
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		if a.tenures[key] == started {
+			delete(a.tenures, key)
 		}
 	})
 	return started
 }
 
 // TenureForEachPoint gives each point a tenure of its own, instead of one for each slot. That is affordable only if the
-// key has few values. It must be called before the Gate is used.
-func (g *Gate) TenureForEachPoint() { g.tenureShift = 0 }
+// key has few values. It must be called before the Admitter is used.
+func (a *Admitter) TenureForEachPoint() { a.tenureShift = 0 }
 
 // Bystanders returns the points that are still open, but whose tenures ended because they share a slot with the
 // cancelled ranges. Their objects must be enqueued again, so that they get new tenures.
-func (g *Gate) Bystanders(cancelled shard.Set) shard.Set {
-	if g.tenureShift == 0 {
+func (a *Admitter) Bystanders(cancelled shard.Set) shard.Set {
+	if a.tenureShift == 0 {
 		return shard.None()
 	}
-	return slots.Touching(cancelled).Ranges().Intersect(g.Opened())
+	return slots.Touching(cancelled).Ranges().Intersect(a.Opened())
 }
 
 // tenure combines the cancellation of a shared context with one caller's values. The fencing token comes from the

@@ -49,7 +49,7 @@ func (r *Replica) stopWork(ranges shard.Set, cancelAt time.Time) {
 	s := r.session
 	ranges = ranges.Intersect(s.holdings.Active())
 	if !ranges.IsEmpty() {
-		s.gate.Close(ranges)
+		s.admitter.Close(ranges)
 		s.holdings.Drain(ranges, cancelAt)
 	}
 }
@@ -70,7 +70,7 @@ func (r *Replica) release() {
 			s.holdings.Hurry(r.now)
 		}
 	}
-	s.gate.Cancel(s.holdings.Overdue(r.now), ownership.ErrDrainTimeout)
+	s.admitter.Cancel(s.holdings.Overdue(r.now), ownership.ErrDrainTimeout)
 	r.releaseIdle()
 }
 
@@ -80,9 +80,9 @@ func (r *Replica) releaseIdle() {
 	if s.holdings.Draining().IsEmpty() {
 		return
 	}
-	if idle := s.holdings.Release(s.gate.Busy()); !idle.IsEmpty() {
+	if idle := s.holdings.Release(s.admitter.Busy()); !idle.IsEmpty() {
 		r.noteReleased(idle)
-		s.gate.Cancel(idle, ownership.ErrReleased)
+		s.admitter.Cancel(idle, ownership.ErrReleased)
 		r.host.Lost(idle)
 	}
 }
@@ -117,7 +117,7 @@ func (r *Replica) startWork(claims []ownership.Claim) {
 	}
 	var gained shard.Set
 	for _, claim := range claims {
-		r.session.gate.Open(claim.Ranges, claim.Revision)
+		r.session.admitter.Open(claim.Ranges, claim.Revision)
 		gained = gained.Union(claim.Ranges)
 	}
 	r.noteGained(gained)

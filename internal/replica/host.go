@@ -74,8 +74,8 @@ type Host interface {
 	// HasMail reports whether work-queue requests have been forwarded between replicas lately.
 	HasMail() bool
 
-	// UseGate gives the program the Gate that admits work under a new Lease.
-	UseGate(*ownership.Gate)
+	// UseAdmitter gives the program the Admitter that admits work under a new Lease.
+	UseAdmitter(*ownership.Admitter)
 	SetRanges(shard.Set)
 	// Gained is called once work is admitted in the ranges. waited is the time since they were first claimed.
 	Gained(ranges shard.Set, waited time.Duration)

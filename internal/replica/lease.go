@@ -220,7 +220,7 @@ func (r *Replica) confirm(sent attempt, stored *coordinationv1.Lease) {
 	l.stored, l.record, l.attempts, l.retryAt = stored, sent.record, nil, time.Time{}
 	_, r.drained = stored.Annotations[leases.DrainAnnotation]
 	l.writes.add(revision, sent.sentAt, r.RenewPeriod)
-	s.gate.Extend(sent.sentAt.Add(r.RenewDeadline))
+	s.admitter.Extend(sent.sentAt.Add(r.RenewDeadline))
 	s.holdings.Stored(ownership.Claim{Ranges: sent.record.Claims.Set, Revision: revision, SentAt: sent.sentAt})
 }
 

@@ -43,7 +43,7 @@ type Replica struct {
 // name, so that no old claim can become valid again.
 type session struct {
 	lease    ownLease
-	gate     *ownership.Gate
+	admitter *ownership.Admitter
 	holdings ownership.Holdings
 	news     news
 	planner  planner
@@ -124,10 +124,10 @@ func (r *Replica) wakeAt(t time.Time) {
 }
 
 func (r *Replica) startSession(replaces string) {
-	s := &session{gate: ownership.NewGate(r.host, r.host.Wake), replaces: replaces}
+	s := &session{admitter: ownership.NewAdmitter(r.host, r.host.Wake), replaces: replaces}
 	s.lease.nextRenewal = r.now.Add(time.Duration(r.host.Random() % uint64(r.RenewPeriod)))
 	r.session = s
-	r.host.UseGate(s.gate)
+	r.host.UseAdmitter(s.admitter)
 	r.watchBulletin()
 }
 
@@ -159,7 +159,7 @@ func (r *Replica) takePart() {
 func (r *Replica) noticeLoss() {
 	switch s := r.session; {
 	case s.lost != nil:
-	case s.gate.Expired():
+	case s.admitter.Expired():
 		s.lost = fmt.Errorf("%w: there was no renewal for %v", ownership.ErrLeaseLost, r.RenewDeadline)
 	case r.isBlind():
 		// Without a working watch the replica would never learn that it should hand a range over, so it gives up its
@@ -203,8 +203,8 @@ func (r *Replica) windDown() {
 // closeSession may be called more than once.
 func (r *Replica) closeSession() {
 	s := r.session
-	if !s.gate.Expired() {
-		s.gate.Expire()
+	if !s.admitter.Expired() {
+		s.admitter.Expire()
 	}
 	s.warming.stop()
 	s.catching.stop()

@@ -34,7 +34,7 @@ type checker struct {
 
 type object struct {
 	token uint64
-	owner *ownership.Gate
+	owner *ownership.Admitter
 	// writtenAt is when work on it last ended, in the process writer.
 	writtenAt time.Duration
 	writer    *process
@@ -86,20 +86,20 @@ func (p *process) Gained(ranges shard.Set, _ time.Duration) {
 }
 
 func (p *process) begin(probe int) {
-	ctx, done, owned := p.gate.Begin(context.Background(), pointOf(probe))
+	ctx, done, owned := p.admitter.Begin(context.Background(), pointOf(probe))
 	if !owned {
 		return
 	}
 	o := &p.objects[probe]
 	token, _ := ownership.Token(ctx)
-	if token < o.token || token == o.token && o.owner != p.gate {
+	if token < o.token || token == o.token && o.owner != p.admitter {
 		p.violate(errToken, "%s has %d after %d", p.Identity, token, o.token)
 	}
 	if o.writer != nil && o.writer != p && p.caughtUp[probe] < o.writtenAt {
 		p.violate(errStaleStart, "%s caught up at %v, and %s wrote at %v",
 			p.Identity, p.caughtUp[probe], o.writer.Identity, o.writtenAt)
 	}
-	o.token, o.owner = token, p.gate
+	o.token, o.owner = token, p.admitter
 	w := &work{probe: probe, ctx: ctx, done: done, paused: p.now < p.pausedUntil}
 	p.work = append(p.work, w)
 	p.whenAwake(p.upTo(p.workTime()), func() { p.finish(w) })

@@ -56,7 +56,7 @@ type process struct {
 	// callTime is how long each kind of call takes, beyond the usual.
 	callTime [replica.CatchUp + 1]time.Duration
 
-	gate        *ownership.Gate
+	admitter    *ownership.Admitter
 	cached      shard.Set
 	mostCached  float64
 	caughtUp    [probes]time.Duration // when the last catch-up that succeeded began
@@ -122,7 +122,7 @@ func (p *process) breakWatches() {
 	}
 }
 
-func (p *process) owned() shard.Set { return p.gate.Opened() }
+func (p *process) owned() shard.Set { return p.admitter.Opened() }
 
 // whenAwake runs a function in the process, once that is not paused.
 func (p *process) whenAwake(delay time.Duration, run func()) {
@@ -210,8 +210,8 @@ func (p *process) Report() leases.Report    { return leases.Report{} }
 func (p *process) Record(replica.Event)     {}
 func (p *process) Balance() *leases.Balance { return p.balance }
 
-func (p *process) UseGate(gate *ownership.Gate) {
-	p.gate = gate
+func (p *process) UseAdmitter(admitter *ownership.Admitter) {
+	p.admitter = admitter
 	p.sessionsRun++
 }
 

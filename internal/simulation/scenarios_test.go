@@ -340,7 +340,7 @@ func TestWorkThatWillNotStopEndsItsReplica(t *testing.T) {
 	} {
 		eachSeed(t, 2, func(s scenario) {
 			p := s.processes[0]
-			p.gate.Begin(s.Context(), p.owned().Ranges()[0].First)
+			p.admitter.Begin(s.Context(), p.owned().Ranges()[0].First)
 			cause(p)
 			s.within(limit+leaseDuration+8*period, "an exit", func() bool { return p.ended })
 			if !errors.Is(p.exit, replica.ErrStuck) {
@@ -354,7 +354,7 @@ func TestWorkThatWillNotStopEndsItsReplica(t *testing.T) {
 func TestWorkIsNotStuckForHavingBeenPaused(t *testing.T) {
 	eachSeed(t, 2, func(s scenario) {
 		p := s.processes[0]
-		ctx, done, _ := p.gate.Begin(s.Context(), p.owned().Ranges()[0].First)
+		ctx, done, _ := p.admitter.Begin(s.Context(), p.owned().Ranges()[0].First)
 		p.setNetwork(cutOff, 0)
 		s.within(leaseDuration, "a cancellation", func() bool { return ctx.Err() != nil && p.owned().IsEmpty() })
 		s.run(time.Second)

@@ -52,15 +52,15 @@ var (
 
 // Coordinator is one replica's part in a group. It is safe for concurrent use.
 type Coordinator struct {
-	options Options
-	locator shard.Locator
-	client  coordinationclient.LeaseInterface
-	metrics *metrics
-	guards  *guard.Set
-	started atomic.Bool
-	gate    atomic.Pointer[ownership.Gate]
-	status  atomic.Pointer[replica.Status]
-	loop    *loop
+	options  Options
+	locator  shard.Locator
+	client   coordinationclient.LeaseInterface
+	metrics  *metrics
+	guards   *guard.Set
+	started  atomic.Bool
+	admitter atomic.Pointer[ownership.Admitter]
+	status   atomic.Pointer[replica.Status]
+	loop     *loop
 	// balance is nil unless Options.Balancing is set.
 	balance atomic.Pointer[leases.Balance]
 	report  atomic.Pointer[leases.Report]
@@ -81,8 +81,8 @@ func New(client coordinationclient.LeasesGetter, options Options) (*Coordinator,
 	c.locator, _ = shard.NewLocator(options.Key, options.Hash) // complete has checked them.
 	c.balance.Store(options.Balancing.record(c.locator))
 	c.report.Store(&leases.Report{Version: options.Version})
-	c.gate.Store(ownership.NewGate(ownership.SystemClock{}, c.loop.Wake))
-	c.guards = guard.NewSet(c.gate.Load, options.Cache, c.client, options.Group, c.loop.Wake)
+	c.admitter.Store(ownership.NewAdmitter(ownership.SystemClock{}, c.loop.Wake))
+	c.guards = guard.NewSet(c.admitter.Load, options.Cache, c.client, options.Group, c.loop.Wake)
 	return c, nil
 }
 
@@ -115,7 +115,7 @@ func (c *Coordinator) Run(ctx context.Context) error {
 // over until done is called. The returned context is cancelled if the Lease is lost, or if
 // the work holds up a handoff for longer than DrainTimeout; context.Cause says which.
 func (c *Coordinator) Begin(ctx context.Context, point uint64) (work context.Context, done func(), owned bool) {
-	return c.gate.Load().Begin(ctx, point)
+	return c.admitter.Load().Begin(ctx, point)
 }
 
 // BeginObject is Begin at the point of an object, by the Coordinator's key and hash.
@@ -141,7 +141,7 @@ func Token(ctx context.Context) (token uint64, ok bool) { return ownership.Token
 func UntilHandoff(ctx context.Context) context.Context { return ownership.UntilHandoff(ctx) }
 
 // Owned returns the ranges for which Begin succeeds now.
-func (c *Coordinator) Owned() shard.Set { return c.gate.Load().Opened() }
+func (c *Coordinator) Owned() shard.Set { return c.admitter.Load().Opened() }
 
 // Ready is a readiness check. It passes once the replica has synced the share that it was first
 // given, or has been told to stand by. It fails while the replica has no Lease, or is unable to work.
@@ -150,7 +150,7 @@ func (c *Coordinator) Ready(*http.Request) error {
 	switch {
 	case status != nil && status.NotReady != nil:
 		return status.NotReady
-	case status == nil || !c.gate.Load().Valid():
+	case status == nil || !c.admitter.Load().Valid():
 		return errors.New("the replica has no Lease")
 	default:
 		return nil

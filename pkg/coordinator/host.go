@@ -31,11 +31,11 @@ func (h *host) Balance() *leases.Balance   { return h.balance.Load() }
 func (h *host) Report() leases.Report      { return *h.report.Load() }
 func (h *host) SetRanges(ranges shard.Set) { h.guards.SetRanges(ranges) }
 
-func (h *host) UseGate(gate *ownership.Gate) {
+func (h *host) UseAdmitter(admitter *ownership.Admitter) {
 	if h.options.Balancing != nil && h.options.Key == shard.Namespace {
-		gate.TenureForEachPoint() // With FNV1a, namespaces of different replicas often share a slot.
+		admitter.TenureForEachPoint() // With FNV1a, namespaces of different replicas often share a slot.
 	}
-	h.gate.Store(gate)
+	h.admitter.Store(admitter)
 }
 
 func (h *host) Gained(ranges shard.Set, waited time.Duration) {
@@ -47,7 +47,7 @@ func (h *host) Gained(ranges shard.Set, waited time.Duration) {
 func (h *host) Lost(ranges shard.Set) {
 	h.guards.Lost(ranges)
 	h.options.OnLoss(ranges)
-	if bystanders := h.gate.Load().Bystanders(ranges); !bystanders.IsEmpty() {
+	if bystanders := h.admitter.Load().Bystanders(ranges); !bystanders.IsEmpty() {
 		h.guards.Gained(bystanders)
 	}
 }

@@ -33,7 +33,7 @@ func (c *Coordinator) measure(ctx context.Context) {
 				}
 			}
 		}
-		usage := c.gate.Load().TakeUsage()
+		usage := c.admitter.Load().TakeUsage()
 		sample.AddWork(usage.Spent, usage.Pieces, time.Since(last), waiting)
 		last = time.Now()
 

@@ -35,12 +35,12 @@ func (SystemClock) Now() time.Time { return time.Now() }
 // AfterFunc implements Clock.
 func (SystemClock) AfterFunc(d time.Duration, f func()) func() bool { return time.AfterFunc(d, f).Stop }
 
-// Gate decides whether work may start at a point, and tracks the work in flight. It has nothing to do with feature
-// gates. A point is open while new work may start there, and closed otherwise.
+// Admitter decides whether work may start at a point, and tracks the work in flight. A point is open while new work
+// may start there, and closed otherwise.
 //
-// A Gate belongs to one Lease. Once that Lease has expired the Gate never opens again, even if a late renewal succeeds:
+// An Admitter belongs to one Lease. Once that Lease has expired nothing opens again, even if a late renewal succeeds:
 // another replica may have taken over in between.
-type Gate struct {
+type Admitter struct {
 	clock Clock
 	// wake is called when the Lease runs out, and when work ends at a point that is closed.
 	wake func()
@@ -65,62 +65,62 @@ type grant struct {
 	token uint64
 }
 
-// NewGate returns a Gate that admits nothing yet.
-func NewGate(clock Clock, wake func()) *Gate {
-	return &Gate{
+// NewAdmitter returns an Admitter that admits nothing yet.
+func NewAdmitter(clock Clock, wake func()) *Admitter {
+	return &Admitter{
 		clock: clock, wake: wake, stopTimer: func() bool { return false },
 		work: map[*work]struct{}{}, tenures: map[tenureKey]*work{}, tenureShift: slots.Shift,
 	}
 }
 
 // Begin starts work at a point, if it is open. The point is busy until done is called.
-func (g *Gate) Begin(ctx context.Context, point uint64) (_ context.Context, done func(), owned bool) {
-	w := g.newWork(ctx, point) // Not under mu: if ctx is itself a work context, its Done method takes mu.
-	g.mu.Lock()
-	owned = g.validLocked() && g.open.Contains(point)
+func (a *Admitter) Begin(ctx context.Context, point uint64) (_ context.Context, done func(), owned bool) {
+	w := a.newWork(ctx, point) // Not under mu: if ctx is itself a work context, its Done method takes mu.
+	a.mu.Lock()
+	owned = a.validLocked() && a.open.Contains(point)
 	if owned {
-		i, _ := slices.BinarySearchFunc(g.grants, point, func(g grant, point uint64) int {
+		i, _ := slices.BinarySearchFunc(a.grants, point, func(g grant, point uint64) int {
 			return cmp.Compare(g.Last, point)
 		})
-		w.token = g.grants[i].token
-		g.work[w] = struct{}{}
-		if g.usage != nil && ctx.Value(unmeasuredKey{}) == nil {
-			w.measuredFrom = g.clock.Now()
+		w.token = a.grants[i].token
+		a.work[w] = struct{}{}
+		if a.usage != nil && ctx.Value(unmeasuredKey{}) == nil {
+			w.measuredFrom = a.clock.Now()
 		}
 	}
-	g.mu.Unlock()
+	a.mu.Unlock()
 	if !owned {
 		w.cancel(nil)
 		return ctx, func() {}, false
 	}
-	return w, func() { g.end(w) }, true
+	return w, func() { a.end(w) }, true
 }
 
-func (g *Gate) end(w *work) {
+func (a *Admitter) end(w *work) {
 	w.cancel(nil)
-	g.mu.Lock()
-	delete(g.work, w)
-	g.measureLocked(w, true)
-	if !g.open.Contains(w.point) {
-		g.wake()
+	a.mu.Lock()
+	delete(a.work, w)
+	a.measureLocked(w, true)
+	if !a.open.Contains(w.point) {
+		a.wake()
 	}
 	interrupts := w.interrupts
 	w.interrupts = nil
-	g.mu.Unlock()
+	a.mu.Unlock()
 	for _, interrupt := range interrupts {
 		interrupt(nil)
 	}
 }
 
 // interruptLater calls interrupt when the work ends or its point is closed, which may be now.
-func (g *Gate) interruptLater(w *work, interrupt context.CancelCauseFunc) {
-	g.mu.Lock()
-	_, inFlight := g.work[w]
-	open := g.open.Contains(w.point)
+func (a *Admitter) interruptLater(w *work, interrupt context.CancelCauseFunc) {
+	a.mu.Lock()
+	_, inFlight := a.work[w]
+	open := a.open.Contains(w.point)
 	if inFlight && open {
 		w.interrupts = append(w.interrupts, interrupt)
 	}
-	g.mu.Unlock()
+	a.mu.Unlock()
 	if !open {
 		interrupt(ErrReleased)
 	} else if !inFlight {
@@ -129,107 +129,107 @@ func (g *Gate) interruptLater(w *work, interrupt context.CancelCauseFunc) {
 }
 
 // Owns reports whether Begin would succeed now.
-func (g *Gate) Owns(point uint64) bool {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return g.validLocked() && g.open.Contains(point)
+func (a *Admitter) Owns(point uint64) bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.validLocked() && a.open.Contains(point)
 }
 
-func (g *Gate) validLocked() bool { return !g.expired && g.clock.Now().Before(g.deadline) }
+func (a *Admitter) validLocked() bool { return !a.expired && a.clock.Now().Before(a.deadline) }
 
 // Valid reports whether the Lease holds, and cancels all work if it has just run out.
-func (g *Gate) Valid() bool {
-	g.mu.Lock()
-	valid, running := g.validLocked(), !g.expired && !g.deadline.IsZero()
-	g.mu.Unlock()
+func (a *Admitter) Valid() bool {
+	a.mu.Lock()
+	valid, running := a.validLocked(), !a.expired && !a.deadline.IsZero()
+	a.mu.Unlock()
 	if running && !valid {
-		g.Expire()
+		a.Expire()
 	}
 	return valid
 }
 
-// Expire closes the Gate for good, and cancels all work.
-func (g *Gate) Expire() {
-	g.mu.Lock()
-	g.expired, g.open, g.grants = true, shard.None(), nil
-	g.stopTimer()
-	g.mu.Unlock()
-	g.Cancel(shard.All(), ErrLeaseLost)
-	g.wake()
+// Expire closes the Admitter for good, and cancels all work.
+func (a *Admitter) Expire() {
+	a.mu.Lock()
+	a.expired, a.open, a.grants = true, shard.None(), nil
+	a.stopTimer()
+	a.mu.Unlock()
+	a.Cancel(shard.All(), ErrLeaseLost)
+	a.wake()
 }
 
-// Expired reports whether the Gate is closed for good.
-func (g *Gate) Expired() bool {
-	g.Valid()
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return g.expired
+// Expired reports whether the Admitter is closed for good.
+func (a *Admitter) Expired() bool {
+	a.Valid()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.expired
 }
 
 // Extend moves the deadline, unless it has passed.
-func (g *Gate) Extend(deadline time.Time) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.expired || !g.deadline.IsZero() && !g.validLocked() {
+func (a *Admitter) Extend(deadline time.Time) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.expired || !a.deadline.IsZero() && !a.validLocked() {
 		return
 	}
-	g.stopTimer()
-	g.deadline = deadline
-	g.stopTimer = g.clock.AfterFunc(deadline.Sub(g.clock.Now()), func() { g.Valid() })
+	a.stopTimer()
+	a.deadline = deadline
+	a.stopTimer = a.clock.AfterFunc(deadline.Sub(a.clock.Now()), func() { a.Valid() })
 }
 
 // Open starts admitting work in the ranges, which must be closed now, and gives that work the fencing token.
-func (g *Gate) Open(set shard.Set, token uint64) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.expired {
+func (a *Admitter) Open(set shard.Set, token uint64) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.expired {
 		return
 	}
-	g.open = g.open.Union(set)
+	a.open = a.open.Union(set)
 	for _, r := range set.Ranges() {
-		g.grants = append(g.grants, grant{r, token})
+		a.grants = append(a.grants, grant{r, token})
 	}
-	slices.SortFunc(g.grants, func(a, b grant) int { return cmp.Compare(a.First, b.First) })
+	slices.SortFunc(a.grants, func(x, y grant) int { return cmp.Compare(x.First, y.First) })
 }
 
 // Close stops admitting work in the ranges. Work in flight goes on, but its contexts from UntilHandoff end.
-func (g *Gate) Close(set shard.Set) {
-	g.mu.Lock()
-	g.open = g.open.Difference(set)
+func (a *Admitter) Close(set shard.Set) {
+	a.mu.Lock()
+	a.open = a.open.Difference(set)
 	var kept []grant
-	for _, old := range g.grants {
-		for _, r := range shard.NewSet(old.Range).Intersect(g.open).Ranges() {
+	for _, old := range a.grants {
+		for _, r := range shard.NewSet(old.Range).Intersect(a.open).Ranges() {
 			kept = append(kept, grant{r, old.token})
 		}
 	}
-	g.grants = kept
+	a.grants = kept
 	var interrupts []context.CancelCauseFunc
-	for w := range g.work {
+	for w := range a.work {
 		if set.Contains(w.point) {
 			interrupts = append(interrupts, w.interrupts...)
 		}
 	}
-	g.mu.Unlock()
+	a.mu.Unlock()
 	for _, interrupt := range interrupts {
 		interrupt(ErrReleased)
 	}
 }
 
 // Opened returns the ranges that admit work.
-func (g *Gate) Opened() shard.Set {
-	g.Valid()
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return g.open
+func (a *Admitter) Opened() shard.Set {
+	a.Valid()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.open
 }
 
 // Busy returns the slots in which work is in flight at a point that is closed.
-func (g *Gate) Busy() shard.Set {
-	g.mu.Lock()
-	defer g.mu.Unlock()
+func (a *Admitter) Busy() shard.Set {
+	a.mu.Lock()
+	defer a.mu.Unlock()
 	var busy slots.Set
-	for w := range g.work {
-		if !g.open.Contains(w.point) {
+	for w := range a.work {
+		if !a.open.Contains(w.point) {
 			busy.Add(slots.Of(w.point))
 		}
 	}
@@ -238,28 +238,28 @@ func (g *Gate) Busy() shard.Set {
 
 // Cancel ends the contexts of all work and all tenures in the ranges. A tenure may cover a whole slot, so this can also
 // end tenures outside them; see Bystanders.
-func (g *Gate) Cancel(set shard.Set, cause error) {
+func (a *Admitter) Cancel(set shard.Set, cause error) {
 	if set.IsEmpty() {
 		return
 	}
 	var doomed []*work
-	g.mu.Lock()
-	for w := range g.work {
+	a.mu.Lock()
+	for w := range a.work {
 		if set.Contains(w.point) {
 			doomed = append(doomed, w)
 		}
 	}
 	touched := set
-	if g.tenureShift > 0 {
+	if a.tenureShift > 0 {
 		touched = slots.Touching(set).Ranges()
 	}
-	for key, w := range g.tenures {
+	for key, w := range a.tenures {
 		if touched.Contains(w.point) {
 			doomed = append(doomed, w)
-			delete(g.tenures, key)
+			delete(a.tenures, key)
 		}
 	}
-	g.mu.Unlock()
+	a.mu.Unlock()
 	for _, w := range doomed {
 		w.cancel(cause)
 	}
