@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/kubeshard/kubeshard/internal/leases"
@@ -20,6 +21,8 @@ const (
 	maxRelapses, relapseMemory = 4, 80
 	// maxReason bounds the length of the Reason in a member's Lease.
 	maxReason = 400
+	// maxLogged is how many reasons are remembered. Failures of several types take turns at being the first.
+	maxLogged = 16
 )
 
 var errBlind = errors.New("its watches of the group's Leases deliver nothing")
@@ -40,7 +43,8 @@ type health struct {
 	sick, heldShare bool
 	relapses        int
 	reserveUntil    time.Time
-	logged          string // the last reason for taking no share
+	// logged holds the reasons for taking no share that were logged since the replica was last able to work.
+	logged []string
 }
 
 // checkProgram runs the program's health check periodically.
@@ -112,7 +116,7 @@ func (r *Replica) judgeHealth() {
 			r.noteUnable(trouble, "giving the share up if another replica can take it")
 		}
 	case trouble == nil && h.sick:
-		h.sick = false
+		h.sick, h.logged = false, nil
 		r.logger.Info("Able to work")
 		// If the share was taken away, the replica may look healthy only because it no longer tries what failed.
 		if h.heldShare && !hasShare {
@@ -122,8 +126,8 @@ func (r *Replica) judgeHealth() {
 	}
 	// Report a replica that is unable and had no share, but only once the check has backed off fully: until then it is
 	// probably just starting.
-	if trouble != nil && h.checkPause == r.RenewPeriod && !h.heldShare && trouble.Error() != h.logged {
-		h.logged = trouble.Error()
+	if trouble != nil && h.checkPause == r.RenewPeriod && !h.heldShare && !slices.Contains(h.logged, trouble.Error()) {
+		h.logged = append(h.logged[max(0, len(h.logged)+1-maxLogged):], trouble.Error())
 		r.noteUnable(trouble, "taking no share")
 	}
 }

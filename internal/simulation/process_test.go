@@ -34,6 +34,7 @@ const (
 	failsCheck
 	neverSyncs
 	failsCatchUp
+	failsTwoChecks // with either of two errors
 )
 
 // process is a replica.Host, with a program that works on the checker's probes.
@@ -66,6 +67,7 @@ type process struct {
 	ended       bool
 	exit        error
 	sessionsRun int
+	events      []replica.Event
 }
 
 func (w *world) start(changes ...func(*process, *replica.Config)) *process {
@@ -207,7 +209,7 @@ func (p *process) HasMail() bool    { return false }
 func (p *process) Lost(shard.Set)   {}
 
 func (p *process) Report() leases.Report    { return leases.Report{} }
-func (p *process) Record(replica.Event)     {}
+func (p *process) Record(e replica.Event)   { p.events = append(p.events, e) }
 func (p *process) Balance() *leases.Balance { return p.balance }
 
 func (p *process) UseAdmitter(admitter *ownership.Admitter) {
@@ -262,6 +264,8 @@ func (p *process) Call(call replica.Call, ranges shard.Set, done func(error)) (c
 			p.later(time.Second, finish)
 		case call == replica.Check && p.sickness == failsCheck, call == replica.CatchUp && p.sickness == failsCatchUp:
 			done(errSick)
+		case call == replica.Check && p.sickness == failsTwoChecks:
+			done(fmt.Errorf("type %d: %w", p.rng.IntN(2), errSick))
 		default:
 			if call == replica.CatchUp {
 				p.noteCatchUp(ranges, began)

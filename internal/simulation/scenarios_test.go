@@ -244,6 +244,17 @@ func TestSickNewcomerDisturbsLittle(t *testing.T) {
 	}
 }
 
+func TestEachReasonForBeingUnableIsReportedOnce(t *testing.T) {
+	eachSeed(t, 3, func(s scenario) {
+		sick := s.start(sickWith(failsTwoChecks))
+		s.run(2 * time.Minute)
+		reports := slices.DeleteFunc(sick.events, func(e replica.Event) bool { return e.Reason != "Unable" })
+		if len(reports) != 2 {
+			s.Errorf("two reasons were reported as %v", reports)
+		}
+	})
+}
+
 func TestNothingMovesWhenAllAreSick(t *testing.T) {
 	eachSeed(t, 5, func(s scenario) {
 		had := map[*process]shard.Set{}
