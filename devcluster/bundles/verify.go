@@ -57,7 +57,7 @@ func Shares(ctx context.Context, client kubernetes.Interface, identities []strin
 }
 
 // Shares returns each replica's share by identity. It fails unless exactly these replicas
-// have Leases, and claim even parts that cover the line once.
+// have Leases, and claim even parts that cover the hash space once.
 func (a Account) Shares(
 	ctx context.Context, client kubernetes.Interface, identities []string,
 ) (map[string]float64, error) {

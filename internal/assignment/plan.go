@@ -17,7 +17,7 @@ import (
 
 // Input is all that a plan depends on. Every delay is a multiple of the observer's LeaseDuration.
 type Input struct {
-	*membership.Census
+	*membership.Snapshot
 	Now time.Time
 	// Memory is the result of the last call, which was Elapsed ago.
 	Memory  leases.Memory

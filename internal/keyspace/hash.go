@@ -1,4 +1,4 @@
-// Package keyspace defines how an object is placed on the 64-bit hash line, and
+// Package keyspace defines how an object is placed in the 64-bit hash space, and
 // the text of the selectors that name parts of that line.
 //
 // The API server and the client library compile these same files, so they cannot

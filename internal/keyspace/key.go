@@ -74,15 +74,15 @@ func (k Key) DiscoveryName() string {
 	return k.String()
 }
 
-// An Axis is a key and a hash: one way of laying objects out on the hash line.
-type Axis struct {
+// A KeyAndHash is one way of placing objects in the hash space.
+type KeyAndHash struct {
 	Key  Key
 	Hash Hash
 }
 
-// Locate returns the object's point on the line. labels and fields are the object's
+// Locate returns the object's point in the hash space. labels and fields are the object's
 // as selectors see them; only a Label key reads the first and a Field key the second.
-func (a Axis) Locate(obj metav1.Object, labels, fields map[string]string) uint64 {
+func (a KeyAndHash) Locate(obj metav1.Object, labels, fields map[string]string) uint64 {
 	switch a.Key.Kind {
 	case Label:
 		return a.Hash.Sum(labels[a.Key.Arg])

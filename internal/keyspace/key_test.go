@@ -54,12 +54,12 @@ func TestKeysReadTheRightString(t *testing.T) {
 					t.Errorf("%s, %T: %s = %q, want %q", name, obj, keys[i], got, want)
 				}
 				for _, hash := range Hashes() {
-					axis := Axis{keys[i], hash}
-					if axis.Locate(obj, labels, fields) != hash.Sum(want) {
-						t.Errorf("%s, %T: %v does not hash %q", name, obj, axis, want)
+					keyAndHash := KeyAndHash{keys[i], hash}
+					if keyAndHash.Locate(obj, labels, fields) != hash.Sum(want) {
+						t.Errorf("%s, %T: %v does not hash %q", name, obj, keyAndHash, want)
 					}
-					if n := testing.AllocsPerRun(10, func() { axis.Locate(obj, labels, fields) }); n > 0 && name != "long name" {
-						t.Errorf("%s, %T: %v allocates %v times", name, obj, axis, n)
+					if n := testing.AllocsPerRun(10, func() { keyAndHash.Locate(obj, labels, fields) }); n > 0 && name != "long name" {
+						t.Errorf("%s, %T: %v allocates %v times", name, obj, keyAndHash, n)
 					}
 				}
 			}

@@ -28,16 +28,16 @@ func Parse(text string) (Selector, error) {
 	depth := 0 // "||" is the only operator, so parentheses need only balance.
 	for more := true; more; more = p.accept("||") {
 		depth += p.open()
-		axis, r := p.shardRange()
+		keyAndHash, r := p.shardRange()
 		switch {
 		case len(selector.Ranges) == 0:
-			selector.Axis = axis
-			p.validate(axis.Key)
-		case axis.Key != selector.Key:
+			selector.KeyAndHash = keyAndHash
+			p.validate(keyAndHash.Key)
+		case keyAndHash.Key != selector.Key:
 			p.failf("all ranges must use one key, but these use %s and %s",
-				excerpt(selector.Key.String()), excerpt(axis.Key.String()))
-		case axis.Hash != selector.Hash:
-			p.failf("all ranges must use one hash, but these use '%s' and '%s'", selector.Hash, axis.Hash)
+				excerpt(selector.Key.String()), excerpt(keyAndHash.Key.String()))
+		case keyAndHash.Hash != selector.Hash:
+			p.failf("all ranges must use one hash, but these use '%s' and '%s'", selector.Hash, keyAndHash.Hash)
 		case len(selector.Ranges) == MaxRanges:
 			p.failf("the selector has more than %d ranges; merge them or make several requests", MaxRanges)
 		}
@@ -77,19 +77,19 @@ func ParseHash(name string) (Hash, error) {
 
 type parser struct{ scanner }
 
-func (p *parser) shardRange() (axis Axis, r Range) {
+func (p *parser) shardRange() (keyAndHash KeyAndHash, r Range) {
 	if !p.accept("shardRange") {
 		p.expected("shardRange(key, start, end)")
 	}
 	p.expect("(")
-	axis.Key = p.key()
+	keyAndHash.Key = p.key()
 	p.expect(",")
 	start, startIsEnd := p.bound()
 	p.expect(",")
 	end, endIsEnd := p.bound()
 	if p.accept(",") {
 		var err error
-		axis.Hash, err = ParseHash(p.quoted("a quoted hash such as 'xxh64'"))
+		keyAndHash.Hash, err = ParseHash(p.quoted("a quoted hash such as 'xxh64'"))
 		if err != nil {
 			p.failf("%w", err)
 		}
@@ -97,25 +97,25 @@ func (p *parser) shardRange() (axis Axis, r Range) {
 	p.expect(")")
 	switch {
 	case startIsEnd:
-		p.failf("the start of a range must be less than its end, but '%s' is the end of the hash line", endOfLine)
+		p.failf("the start of a range must be less than its end, but '%s' is the end of the hash space", endOfSpace)
 	case endIsEnd:
-		return axis, Range{First: start, Last: math.MaxUint64}
+		return keyAndHash, Range{First: start, Last: math.MaxUint64}
 	case start >= end:
 		p.failf("the start of a range must be less than its end, but '0x%016x' is not less than '0x%016x'", start, end)
 	}
-	return axis, Range{First: start, Last: end - 1}
+	return keyAndHash, Range{First: start, Last: end - 1}
 }
 
 func (p *parser) bound() (point uint64, isEndOfLine bool) {
 	text := p.quoted("a quoted bound such as '0x8000000000000000'")
-	if text == endOfLine || text == "0x0" {
-		return 0, text == endOfLine
+	if text == endOfSpace || text == "0x0" {
+		return 0, text == endOfSpace
 	}
 	digits, ok := strings.CutPrefix(text, "0x")
 	point, err := strconv.ParseUint(digits, 16, 64)
 	switch {
 	case !ok || err != nil || len(digits) > 16:
-		p.failf("the bound %s must be 0x and 16 hex digits, or '%s'", excerpt(text), endOfLine)
+		p.failf("the bound %s must be 0x and 16 hex digits, or '%s'", excerpt(text), endOfSpace)
 	case len(digits) < 16:
 		zeros := strings.Repeat("0", 16-len(digits))
 		p.failf("the bound '%s' is ambiguous; write 16 hex digits, as in '0x%s%s' or '0x%s%s'",

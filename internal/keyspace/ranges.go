@@ -7,13 +7,13 @@ import (
 	"slices"
 )
 
-// Range is a part of the hash line. Both ends are included, so that the whole line fits.
+// Range is a part of the hash space. Both ends are included, so that the whole hash space fits.
 type Range struct{ First, Last uint64 }
 
 // Whole is the entire line.
 var Whole = Range{Last: math.MaxUint64}
 
-// Shard returns the i-th of n equal parts of the line, for i < n.
+// Shard returns the i-th of n equal parts of the hash space, for i < n.
 func Shard(i, n uint64) Range {
 	start := func(i uint64) uint64 {
 		quotient, _ := bits.Div64(i, 0, n)
@@ -53,7 +53,7 @@ func (s Set) Contains(point uint64) bool {
 	return i < len(s) && s[i].First <= point
 }
 
-// Fraction returns the share of the line that the set covers.
+// Fraction returns the share of the hash space that the set covers.
 func (s Set) Fraction() float64 {
 	var points float64
 	for _, r := range s {

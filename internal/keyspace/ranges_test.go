@@ -29,7 +29,7 @@ func TestShardBounds(t *testing.T) {
 	}
 }
 
-// The points lie at both ends of the line, where arithmetic overflows.
+// The points lie at both ends of the hash space, where arithmetic overflows.
 func TestSetsAgreeWithPoints(t *testing.T) {
 	var points []uint64
 	for i := range uint64(8) {

@@ -18,12 +18,12 @@ const (
 	ProofAnnotation = "k8s.io/shard-selector"
 )
 
-// endOfLine is 2^64, the only bound that does not fit a uint64.
-const endOfLine = "0x10000000000000000"
+// endOfSpace is 2^64, the only bound that does not fit a uint64.
+const endOfSpace = "0x10000000000000000"
 
 // Selector is a parsed shard selector.
 type Selector struct {
-	Axis
+	KeyAndHash
 	// Ranges are in the order of the text, and may overlap.
 	Ranges []Range
 }
@@ -32,7 +32,7 @@ type Selector struct {
 func (r Range) Bounds() (start, end string) {
 	start = fmt.Sprintf("0x%016x", r.First)
 	if r.Last == math.MaxUint64 {
-		return start, endOfLine
+		return start, endOfSpace
 	}
 	return start, fmt.Sprintf("0x%016x", r.Last+1)
 }

@@ -10,7 +10,7 @@ import (
 // Admission reports whether the observer, as a newcomer, may take part in the group. It may not while an earlier
 // replica uses another key, hash or format. That replica may be dead, so the observer waits for it to expire, and gets
 // an error only if it sees the replica renew its Lease. A plan in an unknown format is an error at once.
-func (c *Census) Admission() (admitted bool, err error) {
+func (c *Snapshot) Admission() (admitted bool, err error) {
 	if c.Plan != nil && errors.Is(c.Plan.Err, leases.ErrFormat) {
 		return false, fmt.Errorf("%w; upgrade this program, or stop all replicas and delete the group's Leases", c.Plan.Err)
 	}
@@ -38,7 +38,7 @@ func (c *Census) Admission() (admitted bool, err error) {
 	return admitted, nil
 }
 
-func (c *Census) disagreement(p *Peer) error {
+func (c *Snapshot) disagreement(p *Peer) error {
 	switch {
 	case errors.Is(p.Err, leases.ErrFormat):
 		return p.Err

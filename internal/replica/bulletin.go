@@ -49,7 +49,7 @@ func (r *Replica) noticeMail() {
 }
 
 // shouldSucceed reports whether this member should make itself the planner.
-func (r *Replica) shouldSucceed(c *membership.Census) bool {
+func (r *Replica) shouldSucceed(c *membership.Snapshot) bool {
 	n := &r.session.news
 	if !n.bulletinWatch.listed {
 		return false
@@ -74,7 +74,7 @@ func (r *Replica) newBulletin() leases.Bulletin {
 }
 
 // publish writes the bulletin if it has something new to say, and otherwise once in each RenewPeriod.
-func (r *Replica) publish(c *membership.Census) {
+func (r *Replica) publish(c *membership.Snapshot) {
 	p, n := &r.session.planner, &r.session.news
 	bulletin, orders := r.newBulletin(), c.Orders()
 	bulletin.Members, bulletin.Deputies = len(c.Members), chooseDeputies(c, n.bulletin.Deputies)
@@ -128,7 +128,7 @@ func (r *Replica) writeBulletin(bulletin leases.Bulletin, orders map[string]leas
 }
 
 // chooseDeputies prefers members that can work, then those that are deputies already, and then the oldest.
-func chooseDeputies(c *membership.Census, current []string) []string {
+func chooseDeputies(c *membership.Snapshot, current []string) []string {
 	rank := func(p *membership.Peer) int {
 		rank := len(current)
 		if i := slices.Index(current, p.Lease.Name); i >= 0 {

@@ -25,7 +25,7 @@ const (
 	maxLogged = 16
 )
 
-var errBlind = errors.New("its watches of the group's Leases deliver nothing")
+var errWatchStalled = errors.New("its watches of the group's Leases deliver nothing")
 
 // health tracks whether a replica can work.
 type health struct {
@@ -33,10 +33,10 @@ type health struct {
 	checkErr   error
 	checkPause time.Duration
 	duties     []string
-	// blind is set from when the replica gives up a Lease because its watches have stalled until they deliver again.
-	blind bool
-	// blindings counts the Leases in a row that were given up for that reason.
-	blindings int
+	// watchStalled is set once the replica gives up a Lease for its stalled watches, until they deliver again.
+	watchStalled bool
+	// watchStalls counts the Leases in a row that were given up for that reason.
+	watchStalls int
 
 	// sick is set if the last Step found the replica unable to work. heldShare is whether it had a share when that
 	// began.
@@ -68,8 +68,8 @@ func (r *Replica) checkProgram() {
 
 // trouble says why the replica cannot work, or is nil.
 func (r *Replica) trouble() error {
-	if r.health.blind {
-		return errBlind
+	if r.health.watchStalled {
+		return errWatchStalled
 	}
 	// Catching up has the shorter limit, because nobody works on the objects meanwhile. During a sync the old owner
 	// does.
@@ -93,16 +93,16 @@ func (r *Replica) stall(c *cacheCall, what string, limit time.Duration) error {
 }
 
 func (r *Replica) isOnlySlow() bool {
-	return !r.health.blind && cmp.Or(r.health.checkErr, r.session.warming.err, r.session.catching.err) == nil
+	return !r.health.watchStalled && cmp.Or(r.health.checkErr, r.session.warming.err, r.session.catching.err) == nil
 }
 
 // judgeHealth notes when the replica becomes unable to work, and when it recovers.
 func (r *Replica) judgeHealth() {
 	h := &r.health
 	if r.hasNews() {
-		h.blind = false
-		if r.newsLag() == 0 && r.now.Sub(r.session.lease.createdAt) > r.LeaseDuration<<h.blindings {
-			h.blindings = 0
+		h.watchStalled = false
+		if r.newsLag() == 0 && r.now.Sub(r.session.lease.createdAt) > r.LeaseDuration<<h.watchStalls {
+			h.watchStalls = 0
 		}
 	}
 	if r.now.Sub(h.reserveUntil) > relapseMemory*r.LeaseDuration && !h.sick && r.trouble() == nil {
@@ -140,7 +140,7 @@ func (r *Replica) standing() (standing leases.Standing, reason string) {
 		return leases.Unable, fmt.Sprintf("%.*s", maxReason, trouble)
 	case r.now.Before(r.health.reserveUntil):
 		return leases.Reserve, "it was unable to work a short while ago"
-	case r.health.blindings > 0 && r.newsLag() > r.LeaseDuration/2:
+	case r.health.watchStalls > 0 && r.newsLag() > r.LeaseDuration/2:
 		return leases.Reserve, "its watches of the group's Leases lag"
 	default:
 		return leases.Able, ""

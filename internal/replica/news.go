@@ -16,9 +16,9 @@ const (
 	// In a group of up to smallGroup members, a newcomer that sees no fresh bulletin soon starts to watch every Lease.
 	// If all the other members are dead, that is the quickest way to find out.
 	smallGroup = 8
-	// censusCost, times the number of members, is the least time between two computations of the Census. That bounds
+	// snapshotCost, times the number of members, is the least time between two computations of the Snapshot. That bounds
 	// the CPU time spent on them.
-	censusCost = 20 * time.Microsecond
+	snapshotCost = 20 * time.Microsecond
 )
 
 // news holds a session's watches and what they have delivered. Every member watches the bulletin. The planner and its
@@ -39,8 +39,8 @@ type news struct {
 
 	// watchedFrom is the revision of our last write before groupWatch was started.
 	watchedFrom uint64
-	// These describe the last Census, to tell when another is needed.
-	censusAt             time.Time
+	// These describe the last Snapshot, to tell when another is needed.
+	snapshotAt           time.Time
 	changes, ownRevision uint64
 	nextExpiry           time.Time
 }
@@ -189,9 +189,12 @@ func (r *Replica) newsLag() time.Duration {
 	return min(r.viewLag(), s.lease.writes.since(s.news.revision))
 }
 
-// isBlind reports whether both watches have stalled: our writes have long been succeeding, and neither watch has kept
-// up with them. The limit doubles each time that happens, since the server's watches may be lagging for everyone.
-func (r *Replica) isBlind() bool { return r.newsLag() > r.LeaseDuration<<r.health.blindings }
+// watchesHaveStalled reports whether both watches have stalled: our writes have long been succeeding, and neither
+// watch has kept up with them. The limit doubles each time that happens, since the server's watches may be lagging
+// for everyone.
+func (r *Replica) watchesHaveStalled() bool {
+	return r.newsLag() > r.LeaseDuration<<r.health.watchStalls
+}
 
 // hasNews reports whether either watch has shown anything since this session's Lease was created.
 func (r *Replica) hasNews() bool {
@@ -200,9 +203,9 @@ func (r *Replica) hasNews() bool {
 		s.news.groupWatch.listed && len(s.lease.writes.upTo(r.view.Revision)) > 0
 }
 
-// takeCensus computes the membership from the view. It returns nil if the view is not ready, if nothing has changed, or
-// if the last Census is too recent.
-func (r *Replica) takeCensus() *membership.Census {
+// takeSnapshot computes the membership from the view. It returns nil if the view is not ready, if nothing has
+// changed, or if the last Snapshot is too recent.
+func (r *Replica) takeSnapshot() *membership.Snapshot {
 	s, n := r.session, &r.session.news
 	if !n.groupWatch.listed {
 		return nil
@@ -218,19 +221,19 @@ func (r *Replica) takeCensus() *membership.Census {
 	if own.revision == n.ownRevision && r.view.Changes == n.changes && !plannerDue {
 		return nil
 	}
-	if earliest := n.censusAt.Add(censusCost * time.Duration(len(r.view.Peers))); r.now.Before(earliest) {
+	if earliest := n.snapshotAt.Add(snapshotCost * time.Duration(len(r.view.Peers))); r.now.Before(earliest) {
 		r.wakeAt(earliest)
 		return nil
 	}
-	census := membership.Take(r.view, membership.Observer{
+	snapshot := membership.Take(r.view, membership.Observer{
 		Name: s.lease.name(), Key: r.Key, Hash: r.Hash, LeaseDuration: r.LeaseDuration, AsOf: own.sentAt,
 	})
-	n.censusAt, n.changes, n.ownRevision, n.nextExpiry = r.now, r.view.Changes, own.revision, census.NextExpiry
+	n.snapshotAt, n.changes, n.ownRevision, n.nextExpiry = r.now, r.view.Changes, own.revision, snapshot.NextExpiry
 	s.planner.dueAt = time.Time{}
-	return census
+	return snapshot
 }
 
-func (r *Replica) useCensus(c *membership.Census) {
+func (r *Replica) useSnapshot(c *membership.Snapshot) {
 	s := r.session
 	r.unowned = c.Unowned(r.now.Add(-r.RenewDeadline))
 	// Check again until a plan lists us, because a replica with another key or hash may yet turn out to have come

@@ -33,7 +33,7 @@ type planner struct {
 	rememberedAt time.Time
 	hasSuccessor bool
 	hadMail      bool
-	// dueAt is when the Census must be computed again even if no Lease has changed, or zero.
+	// dueAt is when the Snapshot must be computed again even if no Lease has changed, or zero.
 	dueAt time.Time
 
 	plan, bulletin pace
@@ -55,7 +55,7 @@ func (r *Replica) isPlanner() bool {
 	return s.lease.stored != nil && s.news.bulletin.Planner == s.lease.name()
 }
 
-// lookAgainAt asks for the Census to be computed again no later than t.
+// lookAgainAt asks for the Snapshot to be computed again no later than t.
 func (r *Replica) lookAgainAt(t time.Time) {
 	if p := &r.session.planner; p.dueAt.IsZero() || t.Before(p.dueAt) {
 		p.dueAt = t
@@ -63,7 +63,7 @@ func (r *Replica) lookAgainAt(t time.Time) {
 	r.wakeAt(t)
 }
 
-// mayWrite reports whether a write is allowed now. If not, the Census is computed again once it is.
+// mayWrite reports whether a write is allowed now. If not, the Snapshot is computed again once it is.
 func (r *Replica) mayWrite(p *pace) bool {
 	if r.now.Before(p.nextAt) {
 		r.lookAgainAt(p.nextAt)
@@ -90,7 +90,7 @@ func (r *Replica) sendPaced(
 	})
 }
 
-func (r *Replica) leadOrFollow(c *membership.Census) {
+func (r *Replica) leadOrFollow(c *membership.Snapshot) {
 	p := &r.session.planner
 	// A planner whose watch is behind stops writing the bulletin, so that a deputy takes over. If none has after a few
 	// periods, their watches must be behind too, and it goes on.
@@ -110,12 +110,12 @@ func (r *Replica) leadOrFollow(c *membership.Census) {
 	r.publish(c)
 }
 
-func (r *Replica) plan(c *membership.Census) {
+func (r *Replica) plan(c *membership.Snapshot) {
 	s, p := r.session, &r.session.planner
 	if !c.HasPlan() && !r.mayStartPlan(c) {
 		return
 	}
-	input := assignment.Input{Census: c, Now: r.now, Memory: p.memory, Elapsed: r.now.Sub(p.rememberedAt)}
+	input := assignment.Input{Snapshot: c, Now: r.now, Memory: p.memory, Elapsed: r.now.Sub(p.rememberedAt)}
 	if s.replaces != "" {
 		input.ReturnedAt = s.lease.createdAt
 	}
@@ -131,7 +131,7 @@ func (r *Replica) plan(c *membership.Census) {
 // mayStartPlan reports whether a plan may be written when there is no readable one. A replica whose Lease was lost
 // along with the plan may still be working, so the planner waits until any such replica has expired. It cannot tell a
 // group's first start from that case, so it waits then too.
-func (r *Replica) mayStartPlan(c *membership.Census) bool {
+func (r *Replica) mayStartPlan(c *membership.Snapshot) bool {
 	n := &r.session.news
 	switch {
 	case c.Plan == nil:
@@ -153,7 +153,7 @@ func (r *Replica) mayStartPlan(c *membership.Census) bool {
 }
 
 // hasHistory reports whether any Lease shows that the group has worked before.
-func hasHistory(c *membership.Census) bool {
+func hasHistory(c *membership.Snapshot) bool {
 	for _, peer := range c.Peers {
 		if peer.Err != nil || peer.Record.Replaces != "" || !peer.Record.Claims.IsEmpty() {
 			return true
@@ -178,7 +178,7 @@ func (r *Replica) firstTry(lease *coordinationv1.Lease) bool {
 	return true
 }
 
-func (r *Replica) writePlan(c *membership.Census, plan leases.Plan) {
+func (r *Replica) writePlan(c *membership.Snapshot, plan leases.Plan) {
 	p := &r.session.planner
 	if !r.mayWrite(&p.plan) || !r.firstTry(c.Plan.Lease) {
 		return
@@ -220,7 +220,7 @@ func (r *Replica) relabelPlan(found *coordinationv1.Lease, err error) {
 
 // deleteUnlisted deletes the Leases of members that have left or expired, but only once the plan no longer lists them.
 // If a listed member's Lease were missing, all handoffs would wait for it to expire.
-func (r *Replica) deleteUnlisted(c *membership.Census) {
+func (r *Replica) deleteUnlisted(c *membership.Snapshot) {
 	p := &r.session.planner
 	var gone []string
 	for name := range c.Peers {

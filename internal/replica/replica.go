@@ -135,8 +135,8 @@ func (r *Replica) takePart() {
 	s := r.session
 	r.chooseWatches()
 	r.noticeMail()
-	if census := r.takeCensus(); census != nil {
-		r.useCensus(census)
+	if snapshot := r.takeSnapshot(); snapshot != nil {
+		r.useSnapshot(snapshot)
 	}
 	r.obeyBulletin()
 	if s.lost != nil {
@@ -161,11 +161,11 @@ func (r *Replica) noticeLoss() {
 	case s.lost != nil:
 	case s.admitter.Expired():
 		s.lost = fmt.Errorf("%w: there was no renewal for %v", ownership.ErrLeaseLost, r.RenewDeadline)
-	case r.isBlind():
+	case r.watchesHaveStalled():
 		// Without a working watch the replica would never learn that it should hand a range over, so it gives up its
 		// Lease. Its next Lease is also the youngest, so replicas of release 0.1.0 stop expecting it to plan.
-		r.health.blind, r.health.blindings = true, min(r.health.blindings+1, maxRelapses)
-		s.lost = fmt.Errorf("%w: %w", ownership.ErrLeaseLost, errBlind)
+		r.health.watchStalled, r.health.watchStalls = true, min(r.health.watchStalls+1, maxRelapses)
+		s.lost = fmt.Errorf("%w: %w", ownership.ErrLeaseLost, errWatchStalled)
 	}
 }
 

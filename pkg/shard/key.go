@@ -45,17 +45,17 @@ const (
 	XXH64 Hash = "xxh64"
 )
 
-// axisOf parses a key and a hash into the pair that maps objects to points, filling in the default hash.
-func axisOf(key Key, hash Hash) (axis keyspace.Axis, err error) {
-	axis.Key, err = keyspace.ParseKey(string(key))
+// parseKeyAndHash parses a key and a hash into the pair that maps objects to points, filling in the default hash.
+func parseKeyAndHash(key Key, hash Hash) (keyAndHash keyspace.KeyAndHash, err error) {
+	keyAndHash.Key, err = keyspace.ParseKey(string(key))
 	if err != nil {
-		return axis, err
+		return keyAndHash, err
 	}
 	switch {
 	case hash != "":
-		axis.Hash, err = keyspace.ParseHash(string(hash))
-	case axis.Key.Kind != keyspace.UID && axis.Key.Kind != keyspace.OwnerUID:
-		axis.Hash = keyspace.XXH64
+		keyAndHash.Hash, err = keyspace.ParseHash(string(hash))
+	case keyAndHash.Key.Kind != keyspace.UID && keyAndHash.Key.Kind != keyspace.OwnerUID:
+		keyAndHash.Hash = keyspace.XXH64
 	}
-	return axis, err
+	return keyAndHash, err
 }

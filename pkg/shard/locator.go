@@ -13,38 +13,38 @@ import (
 
 // Locator finds the point of an object, as the API server does.
 type Locator struct {
-	axis keyspace.Axis
-	path []string // of a field key
+	keyAndHash keyspace.KeyAndHash
+	path       []string // of a field key
 }
 
 // NewLocator fails if the key or the hash is not valid.
 func NewLocator(key Key, hash Hash) (Locator, error) {
-	axis, err := axisOf(key, hash)
+	keyAndHash, err := parseKeyAndHash(key, hash)
 	if err != nil {
 		return Locator{}, fmt.Errorf("invalid shard key or hash: %w", err)
 	}
-	return Locator{axis: axis, path: strings.Split(axis.Key.Arg, ".")}, nil
+	return Locator{keyAndHash: keyAndHash, path: strings.Split(keyAndHash.Key.Arg, ".")}, nil
 }
 
 // Key returns the key in its canonical spelling.
-func (l Locator) Key() Key { return Key(l.axis.Key.String()) }
+func (l Locator) Key() Key { return Key(l.keyAndHash.Key.String()) }
 
 // Hash returns the hash, with the default filled in.
-func (l Locator) Hash() Hash { return Hash(l.axis.Hash.String()) }
+func (l Locator) Hash() Hash { return Hash(l.keyAndHash.Hash.String()) }
 
 // Point returns the object's point. It fails only for a Field key that cannot be read from the object's Go type.
 func (l Locator) Point(obj metav1.Object) (uint64, error) {
-	if kind := l.axis.Key.Kind; kind != keyspace.Field && kind != keyspace.Label {
-		return l.axis.Locate(obj, nil, nil), nil
+	if kind := l.keyAndHash.Key.Kind; kind != keyspace.Field && kind != keyspace.Label {
+		return l.keyAndHash.Locate(obj, nil, nil), nil
 	}
 	value, err := l.Value(obj)
-	return l.axis.Hash.Sum(value), err
+	return l.keyAndHash.Hash.Sum(value), err
 }
 
 // Value returns the string that Point hashes.
 func (l Locator) Value(obj metav1.Object) (string, error) {
-	if l.axis.Key.Kind != keyspace.Field {
-		return l.axis.Key.Value(obj, obj.GetLabels(), nil), nil
+	if l.keyAndHash.Key.Kind != keyspace.Field {
+		return l.keyAndHash.Key.Value(obj, obj.GetLabels(), nil), nil
 	}
 	if u, ok := obj.(*unstructured.Unstructured); ok {
 		if value, _, _ := unstructured.NestedFieldNoCopy(u.Object, l.path...); value != nil {
@@ -61,9 +61,9 @@ func (l Locator) Value(obj metav1.Object) (string, error) {
 
 // PointOfName returns the point of the object with this name, if the key depends on nothing else.
 func (l Locator) PointOfName(namespace, name string) (point uint64, known bool) {
-	switch l.axis.Key.Kind {
+	switch l.keyAndHash.Key.Kind {
 	case keyspace.Namespace, keyspace.Name, keyspace.NamespacedName:
-		return l.axis.Locate(&metav1.ObjectMeta{Namespace: namespace, Name: name}, nil, nil), true
+		return l.keyAndHash.Locate(&metav1.ObjectMeta{Namespace: namespace, Name: name}, nil, nil), true
 	default:
 		return 0, false
 	}

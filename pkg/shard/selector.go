@@ -33,14 +33,14 @@ func Parse(text string) (Selector, error) {
 
 // Text returns the selector in the canonical form, which a server echoes as its proof.
 func (s Selector) Text() (string, error) {
-	axis, err := axisOf(s.Key, s.Hash)
+	keyAndHash, err := parseKeyAndHash(s.Key, s.Hash)
 	if err != nil {
 		return "", fmt.Errorf("invalid shard selector: %w", err)
 	}
 	if s.Ranges.IsEmpty() {
 		return "", ErrEmpty
 	}
-	text := keyspace.Selector{Axis: axis, Ranges: s.Ranges.ranges}.String()
+	text := keyspace.Selector{KeyAndHash: keyAndHash, Ranges: s.Ranges.ranges}.String()
 	if len(s.Ranges.ranges) > keyspace.MaxRanges || len(text) > keyspace.MaxBytes {
 		return "", fmt.Errorf("a selector holds at most %d ranges and %d bytes, and this one has %d and %d",
 			keyspace.MaxRanges, keyspace.MaxBytes, len(s.Ranges.ranges), len(text))

@@ -118,7 +118,7 @@ func TestShardsOfADeploymentsPods(t *testing.T) {
 			followers = append(followers, follow(t, namespace, Must(shard.NewLocator(key, shard.XXH64))(t), set))
 		}
 	}
-	// The scheduler moves each new pod from the point of the empty node name to the rest of the line.
+	// The scheduler moves each new pod from the point of the empty node name to the rest of the hash space.
 	byNode := Must(shard.NewLocator(shard.NodeName, shard.XXH64))(t)
 	point := Must(byNode.Point(&corev1.Pod{}))(t)
 	noNode := shard.NewSet(shard.Range{First: point, Last: point})

@@ -212,7 +212,7 @@ func TestAdapter(t *testing.T) {
 }
 
 func (f *family) populate() {
-	// With the namespace key, both halves of the line need a namespace.
+	// With the namespace key, both halves of the hash space need a namespace.
 	locator, covered := Must(shard.NewLocator(shard.Namespace, ""))(f.t), map[bool]bool{}
 	for len(covered) < 2 {
 		f.namespaces = append(f.namespaces, newNamespace(f.t, 0))

@@ -11,7 +11,7 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// Observer is the replica from whose point of view a Census is computed.
+// Observer is the replica from whose point of view a Snapshot is computed.
 type Observer struct {
 	Name          string
 	Key           shard.Key
@@ -22,9 +22,9 @@ type Observer struct {
 	AsOf time.Time
 }
 
-// Census is the group's membership as one replica computes it from a View: who may be working, and whose claims
+// Snapshot is the group's membership as one replica computes it from a View: who may be working, and whose claims
 // overlap. It is valid only until the View changes.
-type Census struct {
+type Snapshot struct {
 	*View
 	Observer
 
@@ -48,9 +48,9 @@ type Census struct {
 	staying int
 }
 
-// Take computes a Census.
-func Take(view *View, observer Observer) *Census {
-	c := &Census{
+// Take computes a Snapshot.
+func Take(view *View, observer Observer) *Snapshot {
+	c := &Snapshot{
 		View: view, Observer: observer, Ended: map[string]bool{},
 		Present: make(map[string]bool, len(view.Peers)), Members: make(map[string]*Peer, len(view.Peers)),
 	}
@@ -78,7 +78,7 @@ func Take(view *View, observer Observer) *Census {
 	return c
 }
 
-func (c *Census) durationOf(p *Peer) time.Duration {
+func (c *Snapshot) durationOf(p *Peer) time.Duration {
 	if p.Err != nil {
 		return max(c.LeaseDuration, leases.SpecDuration(p.Lease), c.Planned()[p.Lease.Name].Duration.Duration)
 	}
@@ -86,7 +86,7 @@ func (c *Census) durationOf(p *Peer) time.Duration {
 }
 
 // notePresence marks a replica as present, unless it has ended or expired.
-func (c *Census) notePresence(name string, expiry time.Time) {
+func (c *Snapshot) notePresence(name string, expiry time.Time) {
 	if c.Ended[name] || !c.AsOf.Before(expiry) {
 		return
 	}
@@ -96,7 +96,7 @@ func (c *Census) notePresence(name string, expiry time.Time) {
 	}
 }
 
-func (c *Census) classify(name string, p *Peer) {
+func (c *Snapshot) classify(name string, p *Peer) {
 	switch {
 	case p.Err != nil:
 		c.Unknown = true
@@ -112,9 +112,9 @@ func (c *Census) classify(name string, p *Peer) {
 	}
 }
 
-func (c *Census) agreesWith(m leases.Member) bool { return m.Key == c.Key && m.Hash == c.Hash }
+func (c *Snapshot) agreesWith(m leases.Member) bool { return m.Key == c.Key && m.Hash == c.Hash }
 
-func (c *Census) compareClaims() {
+func (c *Snapshot) compareClaims() {
 	var claims, awaited, contested []shard.Range
 	for name, p := range c.Members {
 		claims = append(claims, p.Record.Claims.Ranges()...)
@@ -141,7 +141,7 @@ func (c *Census) compareClaims() {
 }
 
 // OrderFor returns the order for a member.
-func (c *Census) OrderFor(name string) (order leases.Order) {
+func (c *Snapshot) OrderFor(name string) (order leases.Order) {
 	p := c.Members[name]
 	claims := p.Record.Claims.Set
 	share, planned := c.Planned()[name]
@@ -168,7 +168,7 @@ func (c *Census) OrderFor(name string) (order leases.Order) {
 }
 
 // nameHolders lists the others who claim some of the ranges that a member waits for.
-func (c *Census) nameHolders(ranges shard.Set, waiter *Peer) string {
+func (c *Snapshot) nameHolders(ranges shard.Set, waiter *Peer) string {
 	const most = 3
 	var names []string
 	for _, p := range c.givers {
@@ -184,7 +184,7 @@ func (c *Census) nameHolders(ranges shard.Set, waiter *Peer) string {
 }
 
 // Orders returns the orders that belong in the bulletin: those that a member has not yet acknowledged or carried out.
-func (c *Census) Orders() map[string]leases.Order {
+func (c *Snapshot) Orders() map[string]leases.Order {
 	orders := map[string]leases.Order{}
 	for name, p := range c.Members {
 		if !p.Record.ReadsBulletin() {
@@ -202,7 +202,7 @@ func (c *Census) Orders() map[string]leases.Order {
 
 // Unowned returns the fraction of the hash space that has no worker. Only members that are healthy and have renewed
 // after since count as workers.
-func (c *Census) Unowned(since time.Time) float64 {
+func (c *Snapshot) Unowned(since time.Time) float64 {
 	var worked []shard.Range
 	for _, p := range c.Members {
 		if p.SeenAt.After(since) && p.Record.Standing != leases.Unable {
@@ -213,7 +213,7 @@ func (c *Census) Unowned(since time.Time) float64 {
 }
 
 // Oldest returns the member that release 0.1.0 takes for the planner, or nil.
-func (c *Census) Oldest() (oldest *Peer) {
+func (c *Snapshot) Oldest() (oldest *Peer) {
 	for _, p := range c.Members {
 		if oldest == nil || p.Compare(oldest) < 0 {
 			oldest = p
