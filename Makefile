@@ -36,7 +36,7 @@ EXAMPLE_LDFLAGS := -ldflags '-s -w -X main.version=$(RELEASE)'
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-build: server clients ## Build everything into _output/bin
+build: server clients ## Build the server, the commands and the example into _output/bin
 
 server: assemble
 	@echo "Building kube-apiserver (the first build takes several minutes)"

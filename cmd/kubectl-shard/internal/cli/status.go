@@ -61,7 +61,8 @@ It is 2 if --strict finds a fault, or --wait runs out of time.`,
 		},
 	}
 	cmd.Flags().BoolVarP(&o.watch, "watch", "w", false, "go on showing changes")
-	cmd.Flags().BoolVar(&o.wait, "wait", false, "first wait until every range has a worker and nothing is moving")
+	cmd.Flags().BoolVar(&o.wait, "wait", false,
+		"first wait until every range has a worker, nothing moves, and all replicas are healthy")
 	cmd.Flags().IntVar(&o.replicas, "replicas", 0, "wait also until exactly this many replicas are active")
 	cmd.Flags().DurationVar(&o.timeout, "timeout", 5*time.Minute, "how long to wait")
 	cmd.Flags().BoolVar(&o.strict, "strict", false,
