@@ -107,14 +107,18 @@ func checkDrain(group groupstatus.Group, replica groupstatus.Replica) error {
 	if !slices.ContainsFunc(group.Replicas, func(r groupstatus.Replica) bool { return r.Live() && r.KnowsDrains() }) {
 		return errors.New("every replica of the group is of release 0.1.0, which cannot drain")
 	}
-	canTake := func(r groupstatus.Replica) bool {
-		return r.Lease != replica.Lease &&
-			slices.Contains([]string{groupstatus.Active, groupstatus.Joining, groupstatus.Standby}, r.State)
-	}
-	if !slices.ContainsFunc(group.Replicas, canTake) {
+	if !hasSuccessor(group, replica) {
 		return fmt.Errorf("no other replica of group %s could take the work", group.Name)
 	}
 	return nil
+}
+
+func hasSuccessor(group groupstatus.Group, replica groupstatus.Replica) bool {
+	return slices.ContainsFunc(group.Replicas, func(r groupstatus.Replica) bool {
+		inAnotherPool := group.Balanced && r.Pool != "" && r.Pool != replica.Pool
+		return r.Lease != replica.Lease && !inAnotherPool &&
+			slices.Contains([]string{groupstatus.Active, groupstatus.Joining, groupstatus.Standby}, r.State)
+	})
 }
 
 func (a *app) markDrained(ctx context.Context, namespace, lease string, drained bool) error {
