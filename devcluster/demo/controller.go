@@ -49,7 +49,8 @@ func scaleController(ctx context.Context, out io.Writer, server *controlplane.Se
 		}
 		var shares map[string]float64
 		if err := eventually(ctx, time.Minute, func() (err error) {
-			if shares, err = bundles.Shares(ctx, client, fleet.Identities()); err != nil {
+			shares, err = bundles.Shares(ctx, client, fleet.Identities())
+			if err != nil {
 				return errors.Join(err, fleet.Crashed())
 			}
 			return bundles.Converged(ctx, client, namespace, options.Bundles)

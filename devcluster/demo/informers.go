@@ -96,7 +96,8 @@ func shareInformers(ctx context.Context, out io.Writer, server *controlplane.Ser
 	}
 	replicas := make([]*replica, len(parts))
 	for i, ranges := range parts {
-		if replicas[i], err = startReplica(ctx, client, book, i, ranges); err != nil {
+		replicas[i], err = startReplica(ctx, client, book, i, ranges)
+		if err != nil {
 			return err
 		}
 	}

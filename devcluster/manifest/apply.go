@@ -63,7 +63,8 @@ type applier struct {
 // place to go. If the server refuses some, it finishes their phase and reports them together.
 func Apply(ctx context.Context, config *rest.Config, objects []Object, workers int) (err error) {
 	a := &applier{targets: map[schema.GroupVersionKind]target{}}
-	if a.dynamic, err = dynamic.NewForConfig(config); err != nil {
+	a.dynamic, err = dynamic.NewForConfig(config)
+	if err != nil {
 		return err
 	}
 	a.discovery, err = discovery.NewDiscoveryClientForConfig(config)
@@ -74,7 +75,8 @@ func Apply(ctx context.Context, config *rest.Config, objects []Object, workers i
 	if err != nil {
 		return err
 	}
-	if objects, err = a.place(ctx, objects); err != nil {
+	objects, err = a.place(ctx, objects)
+	if err != nil {
 		return fmt.Errorf("nothing was applied:\n%w", err)
 	}
 	for phase := -1; phase <= 1; phase++ {

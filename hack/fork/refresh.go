@@ -93,7 +93,8 @@ func (f *fork) rewriteSeries(ctx context.Context, into string) (head string, sav
 	}
 	head = filesCommit
 	for _, p := range patches {
-		if head, err = replay(ctx, scratch, p, head, working); err != nil {
+		head, err = replay(ctx, scratch, p, head, working)
+		if err != nil {
 			return "", nil, fmt.Errorf(
 				"cannot fold the edits into the series at %s; commit them in the tree, or name a later patch with PATCH=: %w",
 				p.name, err)

@@ -139,7 +139,8 @@ func (r kindResolver) describe(obj client.Object) (*kind, error) {
 }
 
 func (r kindResolver) add(k *kind, key shard.Key) (err error) {
-	if k.locator, err = shard.NewLocator(key, r.hash); err != nil {
+	k.locator, err = shard.NewLocator(key, r.hash)
+	if err != nil {
 		return err
 	}
 	if _, err := k.locator.Point(k.object); err != nil {

@@ -108,7 +108,8 @@ func (l *controllerLab) cost(ctx context.Context, n, changes int) (cpu, heap []f
 
 func newControllerLab(ctx context.Context, base *lab, binary string) (l *controllerLab, err error) {
 	l = &controllerLab{file: filepath.Join(base.dir, "history"), parents: base.pods / 5}
-	if l.server, err = base.start(ctx, binary, 0); err != nil {
+	l.server, err = base.start(ctx, binary, 0)
+	if err != nil {
 		return nil, err
 	}
 	l.log, err = history.Open(l.file)

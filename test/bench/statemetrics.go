@@ -40,6 +40,8 @@ func (l *exporterLab) startExporter(ctx context.Context, binary string, i int) (
 	config, base := l.server.Kubeconfig(), filepath.Join(l.dir, fmt.Sprint(binary, i))
 	for _, cluster := range config.Clusters {
 		cluster.Server = "https://" + e.proxy.Address()
+		// The server would compress the later events of one program's WatchList, and not the other's plain watch.
+		cluster.DisableCompression = true
 	}
 	var args []string
 	if binary == workloads.StockExporter {

@@ -184,7 +184,8 @@ func workloadsSuite(ctx context.Context, c config) (*report, error) {
 		if err := l.replace(ctx, program, noLimit...); err != nil {
 			return nil, err
 		}
-		if figures[program].idleHeap, err = l.heap(ctx); err != nil {
+		figures[program].idleHeap, err = l.heap(ctx)
+		if err != nil {
 			return nil, err
 		}
 	}

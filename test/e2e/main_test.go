@@ -60,7 +60,8 @@ func connect() error {
 	if err != nil {
 		return err
 	}
-	if config, err = clientcmd.NewDefaultClientConfig(*file, nil).ClientConfig(); err != nil {
+	config, err = clientcmd.NewDefaultClientConfig(*file, nil).ClientConfig()
+	if err != nil {
 		return fmt.Errorf("%s: %w", *kubeconfig, err)
 	}
 	config.QPS, config.Burst = 200, 200

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"os/exec"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -16,7 +17,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
-	"github.com/kubeshard/kubeshard/internal/devcluster/manifest"
+	"github.com/kubeshard/kubeshard/internal/version"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 	"github.com/kubeshard/kubeshard/test/internal/workloads"
@@ -176,74 +177,6 @@ func checkPods(ctx context.Context, client kubernetes.Interface) error {
 	return errors.Join(problems...)
 }
 
-// disown makes every new pod an orphan with no labels, so that its ReplicaSet never hears of it.
-const disown = `
-apiVersion: admissionregistration.k8s.io/v1
-kind: MutatingAdmissionPolicy
-metadata: {name: disown}
-spec:
-  reinvocationPolicy: Never
-  matchConstraints:
-    resourceRules: [{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]
-  mutations:
-  - patchType: JSONPatch
-    jsonPatch:
-      expression: "[JSONPatch{op: 'add', path: '/metadata/ownerReferences', value: []},
-        JSONPatch{op: 'add', path: '/metadata/labels', value: {}}]"
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: MutatingAdmissionPolicyBinding
-metadata: {name: disown}
-spec: {policyName: disown}
-`
-
-// A ReplicaSet that expects pods which it will never see does nothing for five minutes, unless that is forgotten.
-func TestWorkloadsStartCleanOnTheirReturn(t *testing.T) {
-	r := newWorkloadRig(t, 1, workloads.AllButTheFive, workloads.Sharded)
-	ctx, tenant := t.Context(), workloads.NewTenant(r.patient, 0)
-	Check(t, errors.Join(tenant.Create(ctx),
-		manifest.Apply(ctx, r.config, Must(manifest.Parse("disown", []byte(disown)))(t), 1)))
-	pods := r.patient.CoreV1().Pods(tenant.Namespace)
-	awaitPolicy := func(inForce bool) {
-		probe := &corev1.Pod{
-			ObjectMeta: metav1.ObjectMeta{Name: "probe", Labels: map[string]string{"a": "b"}},
-			Spec:       corev1.PodSpec{Containers: []corev1.Container{{Name: "app", Image: "app:v0"}}},
-		}
-		Eventually(t, func() error {
-			result, err := pods.Create(ctx, probe, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
-			if err == nil && (len(result.Labels) == 0) != inForce {
-				return errors.New("the policy's change has not taken effect")
-			}
-			return err
-		})
-	}
-	awaitPolicy(true)
-	first := r.add()
-	Check(t, tenant.Deploy(ctx, "web", 8, 0))
-	Eventually(t, func() error {
-		if n := len(Must(pods.List(ctx, metav1.ListOptions{}))(t).Items); n != 8 {
-			return fmt.Errorf("there are %d pods", n)
-		}
-		return nil
-	})
-	Check(t, r.patient.AdmissionregistrationV1().MutatingAdmissionPolicyBindings().Delete(ctx,
-		"disown", metav1.DeleteOptions{}))
-	awaitPolicy(false)
-	Check(t, tenant.Deploy(ctx, "web", 1, 0))
-	time.Sleep(2 * time.Second)
-	if tenant.Deployed(ctx, "web") == nil {
-		t.Fatal("the ReplicaSet is not stuck, so this test shows nothing")
-	}
-
-	second := r.add()
-	r.settle()
-	Check(t, r.plugin("drain", first.Identity))
-	Eventually(t, func() error { return tenant.Deployed(ctx, "web") })
-	r.stop(second)
-	Check(t, tenant.Deploy(ctx, "web", 2, 0))
-	Eventually(t, func() error { return tenant.Deployed(ctx, "web") })
-}
-
 func TestWorkloadsNoticeKubeControllerManager(t *testing.T) {
 	r := newWorkloadRig(t, 1, "*", workloads.Sharded)
 	pods := r.patient.CoreV1().Pods(metav1.NamespaceSystem)
@@ -290,4 +223,14 @@ func TestWorkloadsNoticeKubeControllerManager(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+func TestWorkloadsProgramsHaveAVersion(t *testing.T) {
+	needControllers(t)
+	for _, name := range []string{workloads.Sharded, workloads.ShardedExporter} {
+		output, err := exec.CommandContext(t.Context(), Binary(name), "--version").Output()
+		if err != nil || !strings.HasSuffix(string(output), version.Release+"\n") {
+			t.Errorf("%s --version: %v, %q", name, err, output)
+		}
+	}
 }

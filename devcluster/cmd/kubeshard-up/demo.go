@@ -27,7 +27,8 @@ func newDemoCommand(choice *serverChoice) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if sizes.Controller, err = controlplane.Sibling("example-controller"); err != nil {
+			sizes.Controller, err = controlplane.Sibling("example-controller")
+			if err != nil {
 				return err
 			}
 			sizes.Dir, err = os.MkdirTemp("", "kubeshard-demo")

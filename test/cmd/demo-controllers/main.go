@@ -58,10 +58,12 @@ func run(ctx context.Context, root string) error {
 	if err != nil {
 		return err
 	}
-	if d.client, err = workload.Client(server.Config()); err != nil {
+	d.client, err = workload.Client(server.Config())
+	if err != nil {
 		return err
 	}
-	if d.kubeconfig, err = server.WriteKubeconfig(); err != nil {
+	d.kubeconfig, err = server.WriteKubeconfig()
+	if err != nil {
 		return err
 	}
 	if err := workloads.Install(ctx, server.Config(), root); err != nil {

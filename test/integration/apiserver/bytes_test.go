@@ -7,12 +7,13 @@ import (
 	"encoding/json"
 	"encoding/pem"
 	"fmt"
+	"io"
 	"net/http"
 	"net/http/httptest"
-	"slices"
 	"strings"
 	"testing"
 
+	"github.com/fxamacker/cbor/v2"
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
@@ -134,13 +135,14 @@ func TestShardedBytesAreUpstreams(t *testing.T) {
 
 const (
 	asJSON     = "application/json"
+	asCBOR     = "application/cbor"
 	asProtobuf = "application/vnd.kubernetes.protobuf"
 	asTable    = ";as=Table;g=meta.k8s.io;v=v1"
 )
 
 func compareLists(t *testing.T, ours, upstream *api, r request) {
 	for _, accept := range []string{
-		asJSON, asJSON + ";pretty=1", "application/yaml", "application/cbor", asProtobuf, asJSON + asTable,
+		asJSON, asJSON + ";pretty=1", "application/yaml", asCBOR, asProtobuf, asJSON + asTable,
 		asJSON + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
 		asProtobuf + ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
 	} {
@@ -151,9 +153,8 @@ func compareLists(t *testing.T, ours, upstream *api, r request) {
 			Eventually(t, func() error {
 				got, want := ours.fetch(t, http.MethodGet, r.uri(), "Accept", accept), upstream.fetch(t, http.MethodGet, r.uri(),
 					"Accept", accept)
-				if accept == "application/cbor" {
-					slices.Sort(got.body) // Upstream writes its maps in any order.
-					slices.Sort(want.body)
+				if accept == asCBOR && got.code == http.StatusOK && want.code == http.StatusOK {
+					got.body, want.body = firstCBOR(t, bytes.NewReader(got.body), 1), firstCBOR(t, bytes.NewReader(want.body), 1)
 				}
 				same := got.code == want.code && got.compressed == want.compressed &&
 					got.header.Get("Content-Type") == want.header.Get("Content-Type")
@@ -167,6 +168,18 @@ func compareLists(t *testing.T, ours, upstream *api, r request) {
 	}
 }
 
+// firstCBOR returns a stream's first n items with their maps sorted, since upstream writes maps in any order.
+func firstCBOR(t *testing.T, stream io.Reader, n int) (sorted []byte) {
+	decoder := Must(cbor.DecOptions{MapKeyByteString: cbor.MapKeyByteStringAllowed}.DecMode())(t).NewDecoder(stream)
+	encoding := Must(cbor.CanonicalEncOptions().EncMode())(t)
+	for range n {
+		var item any
+		Check(t, decoder.Decode(&item))
+		sorted = append(sorted, Must(encoding.Marshal(item))(t)...)
+	}
+	return sorted
+}
+
 // firstEvents returns the bytes of a watch's first n events.
 func (a *api) firstEvents(t *testing.T, r request, accept string, n int) (events []byte) {
 	//nolint:bodyclose // It is closed below.
@@ -174,6 +187,9 @@ func (a *api) firstEvents(t *testing.T, r request, accept string, n int) (events
 		"Accept", accept))(t)
 	defer resp.Body.Close()
 	body := bufio.NewReaderSize(resp.Body, 1<<20)
+	if accept == asCBOR {
+		return fmt.Appendln(firstCBOR(t, body, n), resp.StatusCode, resp.Header.Get("Content-Type"))
+	}
 	for range n {
 		if strings.HasPrefix(accept, asJSON) {
 			events = append(events, Must(body.ReadBytes('\n'))(t)...)
@@ -189,7 +205,7 @@ func (a *api) firstEvents(t *testing.T, r request, accept string, n int) (events
 
 func compareWatches(t *testing.T, ours, upstream *api, r request, n int) {
 	const asMetadata = ";as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
-	accepts := []string{asJSON, asJSON + asTable, asJSON + asMetadata, asProtobuf + asMetadata}
+	accepts := []string{asJSON, asCBOR, asJSON + asTable, asJSON + asMetadata, asProtobuf + asMetadata}
 	if r.resource.Group == "" {
 		accepts = append(accepts, asProtobuf)
 	}

@@ -19,6 +19,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
@@ -167,6 +168,20 @@ func TestPluginServesSomeoneOnCall(t *testing.T) {
 	})
 	d.fails(2, status+" --strict", "is stale")
 	d.inTerminal(status+" --strict", "(nobody)", "100.0%", long)
+}
+
+func TestRefusalIsInTheLogAndAnEvent(t *testing.T) {
+	d := deploy(t)
+	d.start("a")
+	d.settle(1)
+	d.fleet.Running[0].Signal(syscall.SIGSTOP) // Or it would repair the plan.
+	Must(d.client.CoordinationV1().Leases(bundles.LeaseNamespace).Patch(t.Context(), "bundles.plan", types.MergePatchType,
+		[]byte(`{"metadata":{"annotations":{"kubeshard.io/format":"3"}}}`), metav1.PatchOptions{}))(t)
+	late := d.start("b")
+	d.expectEvents("Refused: b cannot join")
+	if log := d.logOf(late); late.Err() == nil || strings.Count(log, `"Refusing to join the group"`) != 1 {
+		t.Errorf("it ended with %v; want a failure, and one refusal in:\n%s", late.Err(), log)
+	}
 }
 
 // expectEvents waits for an Event about the group that begins with each text.

@@ -284,7 +284,7 @@ func TestPluginShowsAGroup(t *testing.T) {
 		t.Errorf("eight objects have the owners %v", owners)
 	}
 
-	p.run("drain replica-1 -n bundle-system", "replica-1 drained")
+	p.run("drain replica-1 -n bundle-system", "replica-1 is drained, and owns 0.0%", "replica-1 drained")
 	p.run("status -A", "replica-1  drained", "100.0%")
 	for line, want := range map[string]string{"drain replica-2": "no other replica", "drain absent": "no live replica"} {
 		if _, stderr, err := p.try(line + " -n bundle-system"); err == nil || !strings.Contains(stderr, want) {

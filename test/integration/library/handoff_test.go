@@ -148,10 +148,19 @@ func TestGainedObjectsWaitBehindRealChanges(t *testing.T) {
 		Eventually(s, func() error { return expect("reconciles", count.Load(), 1) })
 		s.create(&corev1.ConfigMap{ObjectMeta: s.meta("new")})
 		seen.await(s, 1, "new queued")
+		awaitWaiting := func(want float64) {
+			if !s.plain {
+				Eventually(s, func() error {
+					return expect("waiting", gather(s.T, s.nodes[0].registry).Sum("kubeshard_waiting_requests"), want)
+				})
+			}
+		}
+		awaitWaiting(existing)
 		time.Sleep(100 * time.Millisecond)
 		close(proceed)
 		Eventually(s, func() error { return expect("reconciles", count.Load(), existing+1) })
 		Check(s, expect("the new object's place", place.Load(), 2))
+		awaitWaiting(0)
 	})
 }
 
