@@ -103,15 +103,10 @@ test-robustness: build stock replica ## The long runs: stock servers, 200 faults
 test-simulation: ## The coordinator through a million simulated faults, and with bugs planted in it
 	go test -vet=off -count=1 -timeout 60m -v ./internal/simulation -run 'TestFaults|Planted' -faults 1000000 -mutants $(ARGS)
 
-# compat tests the library with the client libraries at $(1), and the build tags $(2).
-compat = mkdir -p _output/compat && cp go.mod _output/compat/$(1).mod && cp go.sum _output/compat/$(1).sum && \
-	go mod edit $(foreach m,api apimachinery client-go,-replace k8s.io/$(m)=k8s.io/$(m)@$(1)) _output/compat/$(1).mod && \
-	go test -mod=mod -modfile _output/compat/$(1).mod -vet=off ./pkg/shard ./pkg/informer ./pkg/coordinator && \
-	go test -mod=mod -modfile _output/compat/$(1).mod -vet=off -count=1 -v -tags '$(2)' ./hack/compat -kubeshard-up $(BIN)/kubeshard-up
-
+COMPAT := go run ./hack/compat -up $(BIN)/kubeshard-up
 test-compat: build ## The library with client-go v0.36 and v0.38
-	$(call compat,v0.36.6,)
-	export GOTOOLCHAIN=go1.27.3; $(call compat,v0.38.0,clientgo38)
+	$(COMPAT) -client-go v0.36.6
+	GOTOOLCHAIN=go1.27.3 $(COMPAT) -client-go v0.38.0 -tags clientgo38
 
 test-tools: build stock kubectl envtest ## The plugin and --apply beside a real kubectl, a stock server, and envtest
 	go test -C test -vet=off -count=1 ./integration/commands -run 'Plugin|Apply|Envtest' -tools $(ARGS)

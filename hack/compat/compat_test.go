@@ -1,6 +1,4 @@
-// Package compat checks the library and the server against other releases of client-go.
-// `make test-compat` runs it with each.
-package compat
+package main
 
 import (
 	"bufio"

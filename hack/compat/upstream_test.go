@@ -1,6 +1,6 @@
 //go:build clientgo38
 
-package compat
+package main
 
 import (
 	"fmt"
