@@ -385,31 +385,32 @@ func TestReadYourWrites(t *testing.T) {
 	})
 }
 
+// There is no control: controller-runtime documents that its own consistency fails with several namespaces.
 func TestReadYourWritesWhenOneNamespaceLags(t *testing.T) {
-	onBoth(t, func(s *scene) {
-		s.managerOptions.Client.Cache = &client.CacheOptions{EnableReadYourWritesConsistency: new(true)}
-		namespaces := s.addNamespaces(1)
-		s.scale(1)
-		c := s.nodes[0].GetClient()
-		ctx, cancel := context.WithTimeout(s.Context(), 30*time.Second) // A quiet watch's bookmark would come later.
-		defer cancel()
-		Check(s, c.List(ctx, &corev1.SecretList{}))
-		s.nodes[0].net.setLag(300*time.Millisecond, namespaces[0]+"/secrets")
-		late := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: namespaces[0], Name: "late"}}
-		prompt := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: namespaces[1], Name: "prompt"}}
-		Check(s, errors.Join(c.Create(ctx, late), c.Create(ctx, prompt)))
-		for _, secret := range []*corev1.Secret{prompt, late} {
-			Check(s, c.Get(ctx, client.ObjectKeyFromObject(secret), secret))
-		}
+	t.Parallel()
+	s := newScene(t, false)
+	s.managerOptions.Client.Cache = &client.CacheOptions{EnableReadYourWritesConsistency: new(true)}
+	namespaces := s.addNamespaces(1)
+	s.scale(1)
+	c := s.nodes[0].GetClient()
+	ctx, cancel := context.WithTimeout(s.Context(), 30*time.Second) // A quiet watch's bookmark would come later.
+	defer cancel()
+	Check(s, c.List(ctx, &corev1.SecretList{}))
+	s.nodes[0].net.setLag(300*time.Millisecond, namespaces[0]+"/secrets")
+	late := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: namespaces[0], Name: "late"}}
+	prompt := &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: namespaces[1], Name: "prompt"}}
+	Check(s, errors.Join(c.Create(ctx, late), c.Create(ctx, prompt)))
+	for _, secret := range []*corev1.Secret{prompt, late} {
+		Check(s, c.Get(ctx, client.ObjectKeyFromObject(secret), secret))
+	}
 
-		late.StringData = map[string]string{"a": "b"}
-		Check(s, errors.Join(c.Update(ctx, late), c.Delete(ctx, late)))
-		for range 2 {
-			if err := c.Get(ctx, client.ObjectKeyFromObject(late), late); !apierrors.IsNotFound(err) {
-				s.Errorf("after the deletion: %v", err)
-			}
+	late.StringData = map[string]string{"a": "b"}
+	Check(s, errors.Join(c.Update(ctx, late), c.Delete(ctx, late)))
+	for range 2 {
+		if err := c.Get(ctx, client.ObjectKeyFromObject(late), late); !apierrors.IsNotFound(err) {
+			s.Errorf("after the deletion: %v", err)
 		}
-	})
+	}
 }
 
 func TestClusterScopedTypeUnderTheNamespaceKey(t *testing.T) {
