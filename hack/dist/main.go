@@ -21,7 +21,10 @@ import (
 const output = "_output/dist"
 
 // manual is what an archive holds besides the programs.
-var manual = []string{"README.md", "CONTRIBUTING.md", "LICENSE", "NOTICE", "docs", "keps", "examples", "monitoring"}
+var manual = []string{
+	"README.md", "CONTRIBUTING.md", "LICENSE", "NOTICE", "docs", "keps", "examples", "monitoring",
+	"pkg", // The manual links to the library's examples.
+}
 
 func main() {
 	if err := run(context.Background(), os.Args[1:]); err != nil {

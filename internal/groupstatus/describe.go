@@ -94,6 +94,8 @@ func replicaOf(lease *coordinationv1.Lease, member leases.Member, share leases.S
 		r.Renewed = lease.Spec.RenewTime.Time
 	}
 	_, drained := lease.Annotations[leases.DrainAnnotation]
+	// Every replica is unable to work for its first moments.
+	isStarting := member.Claims.IsEmpty() && now.Sub(lease.CreationTimestamp.Time) < member.Duration.Duration/3
 	switch {
 	case member.State == leases.Left:
 		r.State = Left
@@ -105,9 +107,9 @@ func replicaOf(lease *coordinationv1.Lease, member leases.Member, share leases.S
 		r.State = Drained
 	case drained:
 		r.State = Draining
-	case member.Standing == leases.Unable:
+	case member.Standing == leases.Unable && !isStarting:
 		r.State, r.Reason = Unable, member.Reason
-	case share.Standby != "":
+	case share.Standby != "" && member.Standing != leases.Unable:
 		r.State, r.Reason = Standby, share.Standby
 	case member.Claims.IsEmpty():
 		r.State = Joining

@@ -52,7 +52,7 @@ const (
 	Leaving = "leaving"
 	Left    = "left"
 	Stale   = "stale"
-	// Unable is a replica that is starting or unhealthy, and Standby one that could work and has no share.
+	// Unable is a replica that is unhealthy or slow to start, and Standby one that could work and has no share.
 	Unable   = "unable"
 	Standby  = "standby"
 	Draining = "draining"

@@ -35,6 +35,8 @@ const (
 // cause is why the shard is not enough. Its label is a value in metrics.
 type cause struct{ label, what, fix string }
 
+const acceptWhole = "to accept the cost, add the type to sharded.Options.Whole"
+
 var (
 	getElsewhere = cause{"get", "a Get that this shard cannot answer",
 		"if it is of the reconciled object's own child, pass it sharded.OwnChildren(ctx); " +
@@ -45,19 +47,20 @@ var (
 			"otherwise read through mgr.GetAPIReader()"}
 	listInReconcile = cause{"list", "a List that may include objects of other shards",
 		"if it is of the reconciled object's own children, pass it sharded.OwnChildren(ctx); " +
-			"otherwise add the type to sharded.Options.Whole"}
+			"if it stays in that object's namespace, shard by the Namespace key; " +
+			acceptWhole}
 	listOutsideReconcile = cause{"list", "a List with a context that is not Reconcile's",
 		"pass Reconcile's context on; in a map function that finds objects to reconcile, list through mgr.GetCache(); " +
-			"otherwise add the type to sharded.Options.Whole"}
+			acceptWhole}
 	mappedWatch = cause{"watch", "a watch whose events may concern objects of other shards",
 		"if each event concerns only the object itself, its controller, or under the Namespace key its namespace, " +
 			"wrap the handler in sharded.WithinShard; " +
 			"if the controller is not sharded, build it with sharded.NewControllerManagedBy; " +
-			"otherwise add the type to sharded.Options.Whole"}
+			acceptWhole}
 	childElsewhere = cause{"owns", "Owns of a type that does not lie with its owners",
-		"shard by the Namespace key, or drop MatchEveryOwner; otherwise add the type to sharded.Options.Whole"}
+		"shard by the Namespace key, or drop MatchEveryOwner; " + acceptWhole}
 	leaderRead = cause{"leader", "a runnable on the leader, which must see every object",
-		"read through mgr.GetAPIReader(), or add the type to sharded.Options.Whole"}
+		"read through mgr.GetAPIReader(), which has no field indexes; " + acceptWhole}
 	keyNotInMetadata = cause{"metadata", "a metadata-only cache of a type that is sharded by a field",
 		"read whole objects, or shard the type by its metadata"}
 )

@@ -89,8 +89,7 @@ func (a *app) findReplica(
 	for _, m := range matches {
 		names = append(names, m.replica.Lease)
 	}
-	err = fmt.Errorf("%q could be any of the Leases %s; name one of those, or give --group",
-		name, strings.Join(names, ", "))
+	err = fmt.Errorf("%q could be any of the Leases %s; name one of those", name, strings.Join(names, ", "))
 	if len(matches) == 0 {
 		err = fmt.Errorf("there is no live replica %q %s; `kubectl shard status -A` lists them", name, choice.where())
 	}
