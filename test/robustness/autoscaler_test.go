@@ -94,7 +94,13 @@ func (n *node) follow(what string, d time.Duration) (sizes []int) {
 		n.step()
 		sizes = slices.Compact(append(sizes, len(n.pods)))
 	}
-	n.t.Logf("%s: %v replicas", what, sizes)
+	status := Must(n.client.AutoscalingV2().HorizontalPodAutoscalers(bundles.LeaseNamespace).
+		Get(n.t.Context(), "bundle-controller", metav1.GetOptions{}))(n.t).Status
+	if len(status.CurrentMetrics) == 0 || status.CurrentMetrics[0].Resource == nil {
+		n.t.Fatalf("%s: the autoscaler has no metrics: %v", what, status.Conditions)
+	}
+	n.t.Logf("%s: %v replicas, which end at %d%% of their CPU request",
+		what, sizes, *status.CurrentMetrics[0].Resource.Current.AverageUtilization)
 	return sizes
 }
 

@@ -90,6 +90,7 @@ apiVersion: batch/v1
 kind: Job
 metadata: {name: endless, namespace: tenant-0}
 spec:
+  parallelism: 1 # With neither this nor completions, both would be 1.
   template:
     spec: {restartPolicy: OnFailure, containers: [{name: app, image: "app:v0"}]}
 `

@@ -45,6 +45,7 @@ func RunKubelet(ctx context.Context, client kubernetes.Interface) {
 
 func start(ctx context.Context, client kubernetes.Interface, pod *corev1.Pod) error {
 	pod = pod.DeepCopy()
+	pod.Status.StartTime = new(metav1.Now()) // The autoscaler takes a pod without one for unready.
 	if pod.Spec.RestartPolicy == corev1.RestartPolicyNever {
 		pod.Status.Phase = corev1.PodSucceeded
 	} else {
