@@ -255,6 +255,22 @@ func TestEachReasonForBeingUnableIsReportedOnce(t *testing.T) {
 	})
 }
 
+func TestWaitNamesTheReplicaThatHoldsItUp(t *testing.T) {
+	eachSeed(t, 3, func(s scenario) {
+		slow := s.processes[2]
+		if slow == s.planner() {
+			slow = s.processes[1]
+		}
+		slow.pausedUntil = s.now + 6*time.Second
+		joiner := s.start()
+		s.settle(leaseDuration, s.processes...)
+		waits := slices.DeleteFunc(joiner.events, func(e replica.Event) bool { return e.Reason != "Waiting" })
+		if len(waits) == 0 || len(waits) > 2 || !strings.HasSuffix(waits[len(waits)-1].Message, " from "+slow.Identity) {
+			s.Errorf("a wait for %s was reported as %v", slow.Identity, waits)
+		}
+	})
+}
+
 func TestNothingMovesWhenAllAreSick(t *testing.T) {
 	eachSeed(t, 5, func(s scenario) {
 		had := map[*process]shard.Set{}

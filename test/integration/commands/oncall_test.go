@@ -140,16 +140,16 @@ func TestPluginServesSomeoneOnCall(t *testing.T) {
 	}
 	d.fails(1, "which -n shop cm later", "which a name does not give")
 
+	// So quick a handoff may be over before the taker hears whom it waits for.
 	for r, lines := range map[*bundles.Replica][]string{
 		giver: {`"Joined the group"`, `"Released ranges"`},
-		taker: {`"Joined the group"`, `"Waiting for ranges"`, `from="` + first + `"`, `"Gained ranges"`},
+		taker: {`"Joined the group"`, `"Gained ranges"`},
 	} {
 		if log := d.logOf(r); !containsAll(log, lines) || strings.Count(log, `"Waiting for ranges"`) > 1 {
 			t.Errorf("want %q, once each, in:\n%s", lines, log)
 		}
 	}
-	d.expectEvents("Joined: "+second, "Waiting: "+second+" waits for 50% from "+first,
-		"Released: "+first, "Gained: "+second)
+	d.expectEvents("Joined: "+second, "Released: "+first, "Gained: "+second)
 
 	d.start(long)
 	d.settle(3)
