@@ -211,21 +211,21 @@ func TestWatchersUnderLoad(t *testing.T) {
 	}
 	transport := Must(rest.TransportFor(watched.Config()))(t) // client-go shares it among equal configurations.
 	// The watch cache holds a watch that has ended, with its buffers, until its next bookmark would have been
-	// due: up to a minute.
+	// due: up to a minute. What stays is the index, the metrics of these requests, and Go's records of goroutines.
 	ended := time.Now()
 	Poll(t, 5*time.Second, 2*time.Minute, func() error {
 		utilnet.CloseIdleConnectionsFor(transport) // Reconnecting opened many, and each holds goroutines in the server.
 		goroutines, heap := usage(t, watched)
 		_, controlHeap := usage(t, control)
 		open := Must(watched.Metrics(t.Context()))(t).Sum("apiserver_watch_shards_total")
-		report := fmt.Errorf("%v open watches; goroutines %v → %v; heap %.1f MB, and %.1f MB without watchers",
-			open, startGoroutines, goroutines, heap/1e6, controlHeap/1e6)
-		if goroutines > startGoroutines+20 || heap > controlHeap*1.02 || open != 0 {
-			return report
-		}
 		for name, server := range map[string]*controlplane.Server{"watched": watched, "control": control} {
 			Check(t, os.WriteFile(filepath.Join(t.ArtifactDir(), name+".heap"),
 				Must(server.Get(t.Context(), "/debug/pprof/heap"))(t), 0o600))
+		}
+		report := fmt.Errorf("%v open watches; goroutines %v → %v; heap %.1f MB, and %.1f MB without watchers",
+			open, startGoroutines, goroutines, heap/1e6, controlHeap/1e6)
+		if goroutines > startGoroutines+20 || heap > controlHeap*1.04 || open != 0 {
+			return report
 		}
 		t.Logf("%d writes, %d events, %d relists after a 410; %v later: %v",
 			len(writes)-loadObjects, events, gaps, time.Since(ended).Round(time.Second), report)
