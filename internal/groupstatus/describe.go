@@ -107,9 +107,11 @@ func replicaOf(lease *coordinationv1.Lease, member leases.Member, share leases.S
 		r.State = Drained
 	case drained:
 		r.State = Draining
-	case member.Standing == leases.Unable && !isStarting:
+	case member.Standing == leases.Unable && isStarting:
+		r.State = Joining
+	case member.Standing == leases.Unable:
 		r.State, r.Reason = Unable, member.Reason
-	case share.Standby != "" && member.Standing != leases.Unable:
+	case share.Standby != "":
 		r.State, r.Reason = Standby, share.Standby
 	case member.Claims.IsEmpty():
 		r.State = Joining

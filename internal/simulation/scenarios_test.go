@@ -257,10 +257,7 @@ func TestEachReasonForBeingUnableIsReportedOnce(t *testing.T) {
 
 func TestWaitNamesTheReplicaThatHoldsItUp(t *testing.T) {
 	eachSeed(t, 3, func(s scenario) {
-		slow := s.processes[2]
-		if slow == s.planner() {
-			slow = s.processes[1]
-		}
+		slow := s.others(s.planner())[0]
 		slow.pausedUntil = s.now + 6*time.Second
 		joiner := s.start()
 		s.settle(leaseDuration, s.processes...)

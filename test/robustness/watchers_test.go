@@ -209,6 +209,12 @@ func TestWatchersUnderLoad(t *testing.T) {
 		Check(t, w.check(writes))
 		events, gaps = events+len(w.seen), gaps+len(w.gaps)-1
 	}
+	defer func() { // The profiles explain a failure too.
+		for name, server := range map[string]*controlplane.Server{"watched": watched, "control": control} {
+			Check(t, os.WriteFile(filepath.Join(t.ArtifactDir(), name+".heap"),
+				Must(server.Get(t.Context(), "/debug/pprof/heap"))(t), 0o600))
+		}
+	}()
 	transport := Must(rest.TransportFor(watched.Config()))(t) // client-go shares it among equal configurations.
 	// The watch cache holds a watch that has ended, with its buffers, until its next bookmark would have been
 	// due: up to a minute. What stays is the index, the metrics of these requests, and Go's records of goroutines.
@@ -218,10 +224,6 @@ func TestWatchersUnderLoad(t *testing.T) {
 		goroutines, heap := usage(t, watched)
 		_, controlHeap := usage(t, control)
 		open := Must(watched.Metrics(t.Context()))(t).Sum("apiserver_watch_shards_total")
-		for name, server := range map[string]*controlplane.Server{"watched": watched, "control": control} {
-			Check(t, os.WriteFile(filepath.Join(t.ArtifactDir(), name+".heap"),
-				Must(server.Get(t.Context(), "/debug/pprof/heap"))(t), 0o600))
-		}
 		report := fmt.Errorf("%v open watches; goroutines %v → %v; heap %.1f MB, and %.1f MB without watchers",
 			open, startGoroutines, goroutines, heap/1e6, controlHeap/1e6)
 		if goroutines > startGoroutines+20 || heap > controlHeap*1.04 || open != 0 {
