@@ -19,8 +19,7 @@ type client struct {
 
 func newClient(config *rest.Config, name Controller, unguarded bool) (*client, error) {
 	config = rest.AddUserAgent(rest.CopyConfig(config), string(name)+"-controller")
-	// A CronJob whose Job is not recorded in its status could fire again.
-	f := &fence{finishes: name == CronJob, limiter: flowcontrol.NewFakeAlwaysRateLimiter(), syncs: map[string]*syncs{}}
+	f := &fence{controller: name, limiter: flowcontrol.NewFakeAlwaysRateLimiter(), syncs: map[string]*syncs{}}
 	if config.QPS > 0 {
 		f.limiter = flowcontrol.NewTokenBucketRateLimiter(config.QPS, config.Burst)
 	}

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"k8s.io/client-go/util/flowcontrol"
 )
@@ -20,8 +21,8 @@ var errLeaving = errors.New("the namespace is moving to another replica")
 type fence struct {
 	next    http.RoundTripper
 	limiter flowcontrol.RateLimiter
-	// finishes lets a sync run to its end in a handoff, with no rate limit.
-	finishes bool
+	// controller decides which requests are still made in a handoff, with no rate limit.
+	controller Controller
 
 	mu    sync.Mutex
 	syncs map[string]*syncs
@@ -33,9 +34,9 @@ type syncs struct {
 	// owned ends when the replica loses the namespace, and staying as soon as a handoff begins.
 	owned, staying context.Context
 	leave          context.CancelFunc
-	// patched holds the paths that have been patched. The Job controller takes its finalizer off a pod and
-	// then deletes it. If only the first happened, the pod would run on, and its result would not be counted.
+	// patched holds the paths that have been patched. endsJob is set once a pod has been deleted without that.
 	patched sync.Map
+	endsJob atomic.Bool
 }
 
 // open admits requests in a namespace until end is called.
@@ -88,13 +89,40 @@ func (f *fence) admit(request *http.Request) (context.Context, error) {
 		return nil, errors.New("the request belongs to no sync, so its namespace may be another replica's")
 	}
 	_ = f.limiter.Wait(s.staying) // It fails only when staying ends.
-	_, patched := s.patched.Load(request.URL.Path)
-	mustFinish := f.finishes || patched && request.Method == http.MethodDelete
-	if s.owned.Err() != nil || s.staying.Err() != nil && !mustFinish {
+	if s.owned.Err() != nil || s.staying.Err() != nil && !f.mustFinish(s, request) {
 		return nil, errLeaving
 	}
+	s.note(request)
+	return s.owned, nil
+}
+
+func (s *syncs) note(request *http.Request) {
 	if request.Method == http.MethodPatch {
 		s.patched.Store(request.URL.Path, true)
+	} else if request.Method == http.MethodDelete && !s.hasPatched(request) {
+		s.endsJob.Store(true)
 	}
-	return s.owned, nil
+}
+
+func (s *syncs) hasPatched(request *http.Request) bool {
+	_, patched := s.patched.Load(request.URL.Path)
+	return patched
+}
+
+// mustFinish reports whether a request completes something that the next owner would get wrong if it were half done.
+func (f *fence) mustFinish(s *syncs, request *http.Request) bool {
+	deletes := request.Method == http.MethodDelete
+	switch {
+	case f.controller == CronJob:
+		return true // A CronJob whose Job is not recorded in its status could fire again.
+	case f.controller != Job:
+		return false
+	case deletes && s.hasPatched(request):
+		return true // The pod has lost its finalizer. If it ran on, its result would not be counted.
+	default:
+		// A Job that ends has its pods deleted first, and the outcome is stored only if all of them were. Without it the
+		// next owner would count those pods as failures, and could fail a Job that has succeeded.
+		storesStatus := request.Method == http.MethodPut && strings.HasSuffix(request.URL.Path, "/status")
+		return s.endsJob.Load() && (deletes || storesStatus)
+	}
 }

@@ -45,21 +45,24 @@ const shopPods = "/prefix/api/v1/namespaces/shop/pods"
 
 func TestFence(t *testing.T) {
 	for name, test := range map[string]struct {
-		finishes, losesLease bool
-		inFlight, waiting    error
+		controller        Controller
+		losesLease        bool
+		inFlight, waiting error
 	}{
-		"a handoff":                    {waiting: errLeaving},
-		"a handoff of a CronJob":       {finishes: true},
-		"a lost Lease":                 {losesLease: true, inFlight: context.Canceled, waiting: errLeaving},
-		"a lost Lease under a CronJob": {finishes: true, losesLease: true, inFlight: context.Canceled, waiting: errLeaving},
+		"a handoff":              {waiting: errLeaving},
+		"a handoff of a CronJob": {controller: CronJob},
+		"a lost Lease":           {losesLease: true, inFlight: context.Canceled, waiting: errLeaving},
+		"a lost Lease under a CronJob": {
+			controller: CronJob, losesLease: true, inFlight: context.Canceled, waiting: errLeaving,
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				f := &fence{
-					next:     slowServer{},
-					limiter:  flowcontrol.NewTokenBucketRateLimiter(0.001, 1),
-					finishes: test.finishes,
-					syncs:    map[string]*syncs{},
+					next:       slowServer{},
+					limiter:    flowcontrol.NewTokenBucketRateLimiter(0.001, 1),
+					controller: test.controller,
+					syncs:      map[string]*syncs{},
 				}
 				owned, lose := context.WithCancel(t.Context())
 				defer lose()
@@ -82,9 +85,43 @@ func TestFence(t *testing.T) {
 	}
 }
 
+func fenceOf(controller Controller) *fence {
+	return &fence{
+		next: slowServer{}, limiter: flowcontrol.NewFakeAlwaysRateLimiter(), controller: controller,
+		syncs: map[string]*syncs{},
+	}
+}
+
+func TestAJobThatHasBegunToEndStoresItsOutcomeInAHandoff(t *testing.T) {
+	const status = "/apis/batch/v1/namespaces/shop/jobs/a/status"
+	for _, test := range []struct {
+		controller  Controller
+		firstMethod string
+		want        error
+	}{
+		{Job, http.MethodDelete, nil},
+		{Job, http.MethodPost, errLeaving},
+		{ReplicaSet, http.MethodDelete, errLeaving},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			f := fenceOf(test.controller)
+			untilHandoff, handOff := context.WithCancel(t.Context())
+			defer f.open("shop", t.Context(), untilHandoff)()
+			first := send(f, test.firstMethod, shopPods+"/a")
+			handOff()
+			<-first
+			deleted, stored := <-send(f, http.MethodDelete, shopPods+"/b"), <-send(f, http.MethodPut, status)
+			if created := <-post(f, shopPods); !errors.Is(deleted, test.want) || !errors.Is(stored, test.want) ||
+				!errors.Is(created, errLeaving) {
+				t.Errorf("%+v: a deletion gave %v, the status %v, and a new pod %v", test, deleted, stored, created)
+			}
+		})
+	}
+}
+
 func TestAPodThatLostItsFinalizerIsDeletedInAHandoff(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := &fence{next: slowServer{}, limiter: flowcontrol.NewFakeAlwaysRateLimiter(), syncs: map[string]*syncs{}}
+		f := fenceOf(Job)
 		untilHandoff, handOff := context.WithCancel(t.Context())
 		defer f.open("shop", t.Context(), untilHandoff)()
 		patch := send(f, http.MethodPatch, shopPods+"/a")
@@ -100,7 +137,7 @@ func TestAPodThatLostItsFinalizerIsDeletedInAHandoff(t *testing.T) {
 
 func TestOnlyEventsPassOutsideASync(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := &fence{next: slowServer{}, limiter: flowcontrol.NewFakeAlwaysRateLimiter(), syncs: map[string]*syncs{}}
+		f := fenceOf(Job)
 		f.open("shop", t.Context(), t.Context())()
 		if pod, event := <-post(f, shopPods), <-post(f, "/api/v1/namespaces/shop/events"); pod == nil || event != nil {
 			t.Errorf("a pod gave %v, and an Event %v", pod, event)
