@@ -67,7 +67,7 @@ func (s *Source) ChangesSince(ctx context.Context, ranges shard.Set, from string
 	if err != nil {
 		return nil
 	}
-	defer stream.Stop()
+	defer stopAndDrain(stream)
 	if !s.collectChanges(ctx, stream, goal, reached, changes) {
 		return nil
 	}

@@ -32,6 +32,19 @@ func (s *Source) Watch(ctx context.Context, ranges shard.Set, resourceVersion st
 	return &Stream{events, s, r}, nil
 }
 
+// Stop implements watch.Interface.
+func (w *Stream) Stop() { stopAndDrain(w.Interface) }
+
+// stopAndDrain also takes any event that the watch still offers. A watch.Filter, which controller-runtime puts on
+// watches of metadata, would otherwise wait for ever to deliver it.
+func stopAndDrain(w watch.Interface) {
+	w.Stop()
+	go func() {
+		for range w.ResultChan() {
+		}
+	}()
+}
+
 func watchOptions(resourceVersion string, timeoutSeconds int64) metav1.ListOptions {
 	return metav1.ListOptions{
 		Watch: true, ResourceVersion: resourceVersion, AllowWatchBookmarks: true, TimeoutSeconds: &timeoutSeconds,
