@@ -16,6 +16,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -46,12 +47,11 @@ type Consumer struct {
 // Feed lists and watches for one Reflector.
 type Feed struct {
 	Consumer
-	source *source.Source
-	state  state // belongs to the List or the Watch that is running
-	poke   chan struct{}
-	errMu  sync.Mutex
-	// markers counts the marker events sent. Like state, it belongs to the Watch that is running.
-	markers uint64
+	source  *source.Source
+	state   state // belongs to the List or the Watch that is running
+	poke    chan struct{}
+	errMu   sync.Mutex
+	markers atomic.Uint64
 	health  health
 
 	mu       sync.Mutex
@@ -108,6 +108,9 @@ func (f *Feed) Changes() uint64 {
 	defer f.mu.Unlock()
 	return f.asked
 }
+
+// Markers counts the relay.Marker events. Each is counted before it is sent.
+func (f *Feed) Markers() uint64 { return f.markers.Load() }
 
 // ResourceVersion returns the revision that the watch would resume from.
 func (f *Feed) ResourceVersion() string {

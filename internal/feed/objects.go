@@ -81,11 +81,11 @@ func (l *loop) bookmark(ctx context.Context) error {
 // flush returns once the store shows everything that was sent.
 func (l *loop) flush(ctx context.Context) error {
 	if l.AwaitMarker != nil && l.maker.HasLearnt() {
-		l.markers++
-		if err := l.send(ctx, watch.Deleted, l.maker.Marker(l.markers, l.resourceVersion)); err != nil {
+		number := l.markers.Add(1)
+		if err := l.send(ctx, watch.Deleted, l.maker.Marker(number, l.resourceVersion)); err != nil {
 			return err
 		}
-		if err := l.AwaitMarker(ctx, l.markers); err != nil {
+		if err := l.AwaitMarker(ctx, number); err != nil {
 			return err
 		}
 	}

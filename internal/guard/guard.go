@@ -12,7 +12,6 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/internal/ownership"
@@ -42,7 +41,7 @@ type Config[T comparable] struct {
 	Forget func(T)
 	// Find, if set, looks up an object that is not cached and whose point cannot be computed from its name. It returns
 	// nil if the object does not exist. Retry is called if it fails. Without Find, requests for such objects are
-	// dropped.
+	// dropped, and the first that no other replica may know of is logged.
 	Find  func(cache.ObjectName) (metav1.Object, error)
 	Retry func(T)
 }
@@ -54,7 +53,8 @@ type Guard[T comparable] struct {
 	set    *Set
 	madeAt time.Time
 	// served is set once a worker has asked for an item.
-	served atomic.Bool
+	served     atomic.Bool
+	loggedDrop sync.Once
 
 	mu      sync.Mutex
 	waiting map[T]request // requests that have not been served, in the queue or not
@@ -132,6 +132,9 @@ func (g *Guard[T]) Accept(item T) bool {
 	g.sweepLocked()
 	r := g.locateLocked(item)
 	if !r.located && g.config.Find == nil {
+		if !madeByEveryReplica() {
+			g.loggedDrop.Do(func() { g.logDrop(item) })
+		}
 		return false
 	}
 	owned := g.set.admitter().Owns(r.point)
@@ -151,6 +154,12 @@ func (g *Guard[T]) Accept(item T) bool {
 		g.waiting[item] = r
 	}
 	return false
+}
+
+func (g *Guard[T]) logDrop(item T) {
+	g.set.logger().Error(nil, "Dropping requests for objects that are not cached, because their names do not say whose "+
+		"they are. Add such requests in every replica, or use a key that is computed from the name",
+		"queue", g.config.Name, "key", g.config.Locator.Key(), "first", item)
 }
 
 // Admit reports whether to work on an item now. Ownership is checked again here,
@@ -174,8 +183,7 @@ func (g *Guard[T]) Admit(item T) bool {
 			r.point, err = g.config.Locator.Point(obj)
 		}
 		if err != nil {
-			utilruntime.HandleErrorWithContext(g.set.ctx, err, "Cannot tell whose a request is",
-				"queue", g.config.Name, "request", item)
+			g.set.logger().Error(err, "Cannot tell whose a request is", "queue", g.config.Name, "request", item)
 			g.config.Retry(item)
 			return false
 		}

@@ -38,18 +38,9 @@ func (g *Guard[T]) wanted(obj metav1.Object) bool {
 // gained enqueues the objects of newly owned ranges, and the requests remembered for them. That makes up for the
 // requests that were rejected while another replica owned the ranges.
 func (g *Guard[T]) gained(ranges shard.Set) {
-	items := map[T]uint64{}
-	for obj, point := range ObjectsIn(g.config.Stores(), g.config.Locator, ranges) {
-		if g.wanted(obj) {
-			items[g.config.ItemOf(cache.MetaObjectToName(obj))] = point
-		}
-	}
+	items := g.itemsIn(ranges)
 	g.mu.Lock()
-	for item, r := range g.waiting {
-		if ranges.Contains(r.point) {
-			items[item] = r.point
-		}
-	}
+	g.addWaitingLocked(items, ranges)
 	maps.Copy(g.backlog, items)
 	g.gainedAt = time.Now()
 	g.mu.Unlock()
@@ -58,58 +49,67 @@ func (g *Guard[T]) gained(ranges shard.Set) {
 	}
 }
 
-// lost calls the OnRelease and Forget hooks for the ranges. It returns a function to call once the caches have caught
-// up on those ranges. That function forwards the requests that the next owner will not enqueue by itself, because their
-// objects are deleted or not Wanted.
-func (g *Guard[T]) lost(ranges shard.Set) (handOver func()) {
-	existed := map[cache.ObjectName]uint64{}
-	for obj, point := range ObjectsIn(g.config.Stores(), g.config.Locator, ranges) {
-		if g.wanted(obj) {
-			existed[cache.MetaObjectToName(obj)] = point
-		}
-		if g.config.OnRelease != nil {
+// release calls the OnRelease and Forget hooks for lost ranges.
+func (g *Guard[T]) release(ranges shard.Set) {
+	if g.config.OnRelease != nil {
+		for obj := range ObjectsIn(g.config.Stores(), g.config.Locator, ranges) {
 			g.config.OnRelease(obj)
 		}
 	}
-	if g.config.Forget != nil {
-		for item := range g.itemsIn(ranges, existed) {
-			g.config.Forget(item)
-		}
+	if g.config.Forget == nil {
+		return
 	}
+	items := g.itemsIn(ranges)
+	g.mu.Lock()
+	g.addWaitingLocked(items, ranges)
+	g.mu.Unlock()
+	for item := range items {
+		g.config.Forget(item)
+	}
+}
+
+// forwarder returns a function to call once the caches have caught up on ranges that are leaving, and again if more
+// requests may have come. It forwards those that the next owner will not enqueue by itself, because their objects are
+// deleted or not Wanted.
+func (g *Guard[T]) forwarder(ranges shard.Set) (forward func()) {
+	existed := g.itemsIn(ranges)
 	return func() {
-		// The next owner never hears of an object that was deleted before it listed the range. The deletion may not
-		// have reached our queue yet either, so objects that have left the cache are forwarded too.
 		unserved := map[T]request{}
 		for item, r := range g.takeWaiting(ranges) {
 			if !g.wanted(g.Cached(g.config.NameOf(item))) {
 				unserved[item] = r
 			}
 		}
-		for name, point := range existed {
-			if g.Cached(name) == nil {
-				unserved[g.config.ItemOf(name)] = request{point: point, located: true}
+		// Not every Cache can wait for its event handlers, so objects that have left it are forwarded too.
+		for item, point := range existed {
+			if g.Cached(g.config.NameOf(item)) == nil {
+				unserved[item] = request{point: point, located: true}
 			}
 		}
+		existed = nil
 		for item, r := range unserved {
 			g.set.mailbox.send(g.letterOf(item, r))
 		}
 	}
 }
 
-// itemsIn returns the items of some objects, and the requests that wait in ranges.
-func (g *Guard[T]) itemsIn(ranges shard.Set, objects map[cache.ObjectName]uint64) map[T]bool {
-	items := make(map[T]bool, len(objects))
-	for name := range objects {
-		items[g.config.ItemOf(name)] = true
-	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	for item, r := range g.waiting {
-		if ranges.Contains(r.point) {
-			items[item] = true
+// itemsIn returns the items of the Wanted objects in ranges, with their points.
+func (g *Guard[T]) itemsIn(ranges shard.Set) map[T]uint64 {
+	items := map[T]uint64{}
+	for obj, point := range ObjectsIn(g.config.Stores(), g.config.Locator, ranges) {
+		if g.wanted(obj) {
+			items[g.config.ItemOf(cache.MetaObjectToName(obj))] = point
 		}
 	}
 	return items
+}
+
+func (g *Guard[T]) addWaitingLocked(items map[T]uint64, ranges shard.Set) {
+	for item, r := range g.waiting {
+		if ranges.Contains(r.point) {
+			items[item] = r.point
+		}
+	}
 }
 
 // takeWaiting removes and returns the unserved requests in ranges, except where the replica owns the point again.

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -57,6 +58,9 @@ type mailbox struct {
 	// listen says whether to watch for letters. lastMail is when that watch last held a Lease.
 	listen   atomic.Bool
 	lastMail atomic.Pointer[time.Time]
+	// delivered holds, for each Lease that the watch still shows, the letters that were delivered from it. It belongs to
+	// run.
+	delivered map[string]sets.Set[letter]
 
 	mu       sync.Mutex
 	unsent   sets.Set[letter]
@@ -66,7 +70,7 @@ type mailbox struct {
 func newMailbox(client coordinationclient.LeaseInterface, group string, to recipient, onMail func()) *mailbox {
 	return &mailbox{
 		client: client, group: group, recipient: to, onMail: onMail, wakeUp: make(chan struct{}, 1),
-		unsent: sets.New[letter](), unposted: sets.New[string](),
+		unsent: sets.New[letter](), unposted: sets.New[string](), delivered: map[string]sets.Set[letter]{},
 	}
 }
 
@@ -116,6 +120,9 @@ func (m *mailbox) exchange(ctx context.Context, inbox []*coordinationv1.Lease) e
 	if len(inbox) > 0 {
 		m.noteMail()
 	}
+	maps.DeleteFunc(m.delivered, func(name string, _ sets.Set[letter]) bool {
+		return !slices.ContainsFunc(inbox, func(lease *coordinationv1.Lease) bool { return lease.Name == name })
+	})
 	ctx, cancel := context.WithTimeout(ctx, handOverTimeout)
 	defer cancel()
 	err := errors.Join(m.flush(ctx), m.postNotices(ctx))
@@ -180,12 +187,16 @@ func (m *mailbox) collect(ctx context.Context, lease *coordinationv1.Lease) erro
 	default:
 		_, err = m.client.Update(ctx, withLetters(lease, others), metav1.UpdateOptions{})
 	}
+	// Whatever the error, the letters may be gone from the Lease. Even a conflict can be with our own first attempt,
+	// since client-go retries some requests by itself.
+	for _, l := range mine {
+		if !m.delivered[lease.Name].Has(l) {
+			m.recipient.deliver(l)
+		}
+	}
+	m.delivered[lease.Name] = sets.New(mine...).Union(m.delivered[lease.Name])
 	if apierrors.IsConflict(err) || apierrors.IsNotFound(err) {
 		return nil // The watch will bring the Lease as it is now.
-	}
-	// After any other error the letters may be gone from the Lease, so they are delivered all the same.
-	for _, l := range mine {
-		m.recipient.deliver(l)
 	}
 	return err
 }

@@ -43,7 +43,8 @@ type member interface {
 	// unservedSince is zero once the queue has a worker.
 	unservedSince() time.Time
 	gained(shard.Set)
-	lost(shard.Set) (handOver func())
+	release(shard.Set)
+	forwarder(shard.Set) (forward func())
 	receive(letter) bool
 	stores() Stores
 	countWaiting(into map[uint64]int, gainedSince time.Time) (backlog int)
@@ -63,10 +64,12 @@ type Set struct {
 	started atomic.Bool
 	handing sync.WaitGroup
 	notices notices
+	log     atomic.Pointer[klog.Logger]
 
 	mu        sync.Mutex
 	guards    []member
 	wanted    shard.Set
+	synced    shard.Set // the part of wanted that has been cached in full, and not handed over since
 	lingering []*shard.Set
 	cached    shard.Set
 }
@@ -78,6 +81,7 @@ func NewSet(
 	ranges Cache, leases coordinationclient.LeaseInterface, group string, onMail func(),
 ) *Set {
 	s := &Set{admitter: admitter, cache: ranges, catchUp: ranges.CatchUp}
+	s.log.Store(new(klog.Background()))
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.mailbox = newMailbox(leases, group, s, onMail)
 	if host, ok := ranges.(Host); ok {
@@ -89,9 +93,12 @@ func NewSet(
 
 // Start runs the mailbox. The function that it returns sends what is left, and stops it.
 func (s *Set) Start(logger klog.Logger) (stop func()) {
+	s.log.Store(&logger)
 	var running sync.WaitGroup
 	running.Go(func() { s.mailbox.run(klog.NewContext(s.ctx, logger)) })
 	return func() {
+		deadline := time.AfterFunc(handOverTimeout, s.stop)
+		defer deadline.Stop()
 		s.handing.Wait()
 		s.stop()
 		running.Wait()
@@ -102,6 +109,8 @@ func (s *Set) Start(logger klog.Logger) (stop func()) {
 		}
 	}
 }
+
+func (s *Set) logger() klog.Logger { return *s.log.Load() }
 
 func (s *Set) add(g member) {
 	s.mu.Lock()
@@ -132,49 +141,6 @@ func (s *Set) Gained(ranges shard.Set) {
 		g.gained(ranges)
 	}
 	s.mailbox.wake()
-}
-
-// Lost is called once all work in the ranges has ended, before SetRanges drops them.
-func (s *Set) Lost(ranges shard.Set) {
-	var handOvers []func()
-	for _, g := range s.members() {
-		handOvers = append(handOvers, g.lost(ranges))
-	}
-	if len(handOvers) == 0 {
-		return
-	}
-	s.changeRanges(func() { s.lingering = append(s.lingering, &ranges) })
-	s.handing.Go(func() {
-		ctx, cancel := context.WithTimeout(s.ctx, handOverTimeout)
-		defer cancel()
-		_ = s.catchUp(ctx, ranges) // If the server cannot be reached, forward what is known.
-		for _, handOver := range handOvers {
-			handOver()
-		}
-		s.changeRanges(func() {
-			s.lingering = slices.DeleteFunc(s.lingering, func(r *shard.Set) bool { return r == &ranges })
-		})
-	})
-}
-
-// SetRanges gives the cache these ranges, and those that are still being handed over.
-func (s *Set) SetRanges(ranges shard.Set) { s.changeRanges(func() { s.wanted = ranges }) }
-
-func (s *Set) changeRanges(change func()) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	change()
-	s.cached = s.wanted
-	for _, ranges := range s.lingering {
-		s.cached = s.cached.Union(*ranges)
-	}
-	s.cache.SetRanges(s.cached)
-}
-
-func (s *Set) isCached(point uint64) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.cached.Contains(point)
 }
 
 func (s *Set) accepts(l letter) bool {

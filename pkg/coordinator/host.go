@@ -95,6 +95,9 @@ func (h *host) Call(call replica.Call, ranges shard.Set, done func(error)) (canc
 		}
 		h.post(ctx, func() {
 			cancel()
+			if err == nil && (call == replica.WaitForSync || call == replica.CatchUp) {
+				h.guards.Synced(ranges)
+			}
 			done(err)
 		})
 	})

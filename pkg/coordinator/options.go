@@ -18,7 +18,8 @@ import (
 
 // Cache is the cache that must hold a range before work on the range starts. *informer.Shard implements it.
 //
-// Two more methods are optional. Check(context.Context) error is called along with Options.Check, to the same effect.
+// Three more methods are optional. Check(context.Context) error is called along with Options.Check, to the same effect.
+// WaitForHandlers(context.Context) error lets a handoff forward the requests that event handlers are late to add.
 // The result of FiltersLocally() bool is shown by `kubectl shard status`.
 type Cache interface {
 	// SetRanges must not block.

@@ -31,6 +31,9 @@ type Queue[T comparable] struct {
 //
 // The name identifies the queue across replicas. A replica that lacks a queue which another has gets no share. Nor does
 // a replica get a share before a worker has called Get.
+//
+// An item for another replica's object is forwarded to it, unless an informer's handler added the item. That needs a
+// key that is computed from the name. With any other, such as UID, an item whose object is not cached here is dropped.
 func GuardQueue[T QueueItem](
 	c *Coordinator, name string, objects cache.SharedInformer, queue workqueue.TypedRateLimitingInterface[T],
 ) *Queue[T] {

@@ -1,10 +1,13 @@
 package informer
 
 import (
+	"context"
+	"sync/atomic"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/internal/relay"
@@ -30,10 +33,15 @@ func (h HandlerFuncs) OnEvict(obj runtime.Object) {
 	}
 }
 
-// removalSorter routes Deleted events: deletions go to OnDelete, evictions to OnEvict, and markers nowhere.
-type removalSorter struct{ cache.ResourceEventHandler }
+// removalSorter routes Deleted events: deletions go to OnDelete, and evictions to OnEvict. Markers are only noted.
+type removalSorter struct {
+	cache.ResourceEventHandler
+	// missed counts the markers that were sent before the handler was added. latest is the last that it has passed.
+	missed uint64
+	latest atomic.Uint64
+}
 
-func (h removalSorter) OnDelete(obj any) {
+func (h *removalSorter) OnDelete(obj any) {
 	removal := relay.Deleted
 	accessor, ok := obj.(metav1.Object)
 	if ok {
@@ -50,6 +58,8 @@ func (h removalSorter) OnDelete(obj any) {
 		if handler, ok := h.ResourceEventHandler.(EvictionHandler); ok {
 			handler.OnEvict(obj.(runtime.Object))
 		}
+	case relay.Marker:
+		h.latest.Store(uint64(accessor.GetGeneration()))
 	}
 }
 
@@ -69,5 +79,42 @@ func (i *Informer) AddEventHandlerWithResyncPeriod(
 func (i *Informer) AddEventHandlerWithOptions(
 	handler cache.ResourceEventHandler, options cache.HandlerOptions,
 ) (cache.ResourceEventHandlerRegistration, error) {
-	return i.SharedIndexInformer.AddEventHandlerWithOptions(removalSorter{handler}, options)
+	sorter := &removalSorter{ResourceEventHandler: handler}
+	registration, err := i.SharedIndexInformer.AddEventHandlerWithOptions(sorter, options)
+	if err != nil {
+		return nil, err
+	}
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	sorter.missed = i.lw.feed.Markers()
+	i.handlers[registration] = sorter
+	return registration, nil
+}
+
+// RemoveEventHandler implements cache.SharedInformer.
+func (i *Informer) RemoveEventHandler(registration cache.ResourceEventHandlerRegistration) error {
+	i.mu.Lock()
+	delete(i.handlers, registration)
+	i.mu.Unlock()
+	return i.SharedIndexInformer.RemoveEventHandler(registration)
+}
+
+// awaitHandlers returns once every handler has passed the latest marker that the store has, or the informer has
+// stopped.
+func (i *Informer) awaitHandlers(ctx context.Context) error {
+	marker := i.progress.latest.Load()
+	return wait.PollUntilContextCancel(ctx, 10*time.Millisecond, true, func(context.Context) (bool, error) {
+		return i.handlersHavePassed(marker) || i.IsStopped(), nil
+	})
+}
+
+func (i *Informer) handlersHavePassed(marker uint64) bool {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	for _, h := range i.handlers {
+		if max(h.missed, h.latest.Load()) < marker {
+			return false
+		}
+	}
+	return true
 }

@@ -27,9 +27,11 @@ type Informer struct {
 	cache.SharedIndexInformer
 	lw       *ListerWatcher
 	resource schema.GroupVersionResource
+	progress *progress
 
-	mu      sync.Mutex
-	started bool
+	mu       sync.Mutex
+	started  bool
+	handlers map[cache.ResourceEventHandlerRegistration]*removalSorter
 }
 
 // New returns an informer that the caller runs. For a generated factory, use Register.
@@ -41,17 +43,20 @@ func New(s *Shard, config Config, resync time.Duration, indexers cache.Indexers)
 	if indexers == nil {
 		indexers = cache.Indexers{}
 	}
-	i := &Informer{lw: lw, resource: config.Resource}
+	i := &Informer{
+		lw: lw, resource: config.Resource, progress: newProgress(),
+		handlers: map[cache.ResourceEventHandlerRegistration]*removalSorter{},
+	}
 	// There is no example object, because a transform may change the type before the Reflector sees it.
 	i.SharedIndexInformer = cache.NewSharedIndexInformerWithOptions(lw, nil, cache.SharedIndexInformerOptions{
 		ResyncPeriod: resync, Indexers: indexers, ObjectDescription: lw.reflector.TypeDescription(),
 	})
-	progress := newProgress()
-	lw.feed.Retain, lw.feed.AwaitMarker = true, progress.await
-	if _, err := i.SharedIndexInformer.AddEventHandlerWithResyncPeriod(progress, 0); err != nil {
+	lw.feed.Retain, lw.feed.AwaitMarker = true, i.progress.await
+	if _, err := i.SharedIndexInformer.AddEventHandlerWithResyncPeriod(i.progress, 0); err != nil {
 		lw.Close()
 		return nil, err
 	}
+	s.addInformer(i)
 	return i, nil
 }
 

@@ -237,3 +237,22 @@ func TestBadConfigsAreRefused(t *testing.T) {
 		t.Errorf("a refused informer stayed in the shard: %v", err)
 	}
 }
+
+func TestWaitForHandlersWaitsForOneThatIsBehind(t *testing.T) {
+	withFixture(t, shard.NamespacedName, func(f fixture, start func()) {
+		blocked := make(chan struct{})
+		defer close(blocked)
+		slow, err := f.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: func(any) { <-blocked }})
+		must(err)
+		start()
+		brief, cancel := context.WithTimeout(f.t.Context(), time.Minute)
+		defer cancel()
+		if f.shard.WaitForHandlers(brief) == nil {
+			f.t.Error("a blocked handler was not waited for")
+		}
+		must(f.RemoveEventHandler(slow))
+		_, err = f.AddEventHandler(cache.ResourceEventHandlerFuncs{}) // It was not there for the events.
+		must(err)
+		must(f.shard.WaitForHandlers(f.t.Context()))
+	})
+}

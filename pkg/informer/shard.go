@@ -7,6 +7,7 @@ package informer
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -40,12 +41,12 @@ type Shard struct {
 
 	mu     sync.Mutex
 	ranges shard.Set
-	feeds  map[*feed.Feed]struct{}
+	feeds  map[*feed.Feed]*Informer // nil for a bare ListerWatcher
 }
 
 // NewShard starts with the given ranges. With a nil or fake discovery client, all filtering is local.
 func NewShard(discovery Discovery, ranges shard.Set, options Options) *Shard {
-	s := &Shard{options: options, modes: modeGauge(options.Metrics), ranges: ranges, feeds: map[*feed.Feed]struct{}{}}
+	s := &Shard{options: options, modes: modeGauge(options.Metrics), ranges: ranges, feeds: map[*feed.Feed]*Informer{}}
 	if discovery != nil {
 		s.discovery = discovery.RESTClient()
 	}
@@ -90,6 +91,23 @@ func (s *Shard) CatchUp(ctx context.Context, ranges shard.Set) error {
 	return s.each(ctx, ranges, (*feed.Feed).CatchUp)
 }
 
+// WaitForHandlers completes WaitForSync and CatchUp, which wait only for the stores. It returns once the informers'
+// event handlers have dealt with every event that those calls have waited for.
+func (s *Shard) WaitForHandlers(ctx context.Context) error {
+	s.mu.Lock()
+	informers := slices.Collect(maps.Values(s.feeds))
+	s.mu.Unlock()
+	for _, i := range informers {
+		if i == nil {
+			continue
+		}
+		if err := i.awaitHandlers(ctx); err != nil {
+			return fmt.Errorf("waiting for the event handlers of %s: %w", i.resource.GroupResource(), err)
+		}
+	}
+	return nil
+}
+
 // Check fails if an informer's requests have been failing for some seconds. An informer with no ranges makes no
 // requests of its own, so Check has it list one object to see whether it could.
 func (s *Shard) Check(ctx context.Context) error {
@@ -123,7 +141,13 @@ func (s *Shard) add(f *feed.Feed) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	f.SetRanges(s.ranges)
-	s.feeds[f] = struct{}{}
+	s.feeds[f] = nil
+}
+
+func (s *Shard) addInformer(i *Informer) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.feeds[i.lw.feed] = i
 }
 
 func (s *Shard) remove(f *feed.Feed) {

@@ -6,7 +6,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
-	toolscache "k8s.io/client-go/tools/cache"
+	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
 
@@ -33,7 +33,7 @@ func (c consistentClient) Get(
 	ctx context.Context, key client.ObjectKey, obj client.Object, options ...client.GetOption,
 ) error {
 	if s := c.sharded(obj); s != nil && !new(client.GetOptions).ApplyOptions(options).DisableReadYourWritesConsistency {
-		if err := s.awaitWrites(ctx, toolscache.NamespacedNameAsObjectName(key)); err != nil {
+		if err := s.awaitWrites(ctx, key); err != nil {
 			return err
 		}
 		options = append(slices.Clip(options), takenOver)
@@ -43,7 +43,7 @@ func (c consistentClient) Get(
 
 func (c consistentClient) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
 	if s := c.sharded(list); s != nil && !new(client.ListOptions).ApplyOptions(options).DisableReadYourWritesConsistency {
-		if err := s.awaitWrites(ctx, toolscache.ObjectName{}); err != nil {
+		if err := s.awaitWrites(ctx, client.ObjectKey{}); err != nil {
 			return err
 		}
 		options = append(slices.Clip(options), takenOver)
@@ -51,23 +51,32 @@ func (c consistentClient) List(ctx context.Context, list client.ObjectList, opti
 	return c.Client.List(ctx, list, options...)
 }
 
+// target is what a write changes. Its store is nil if the type is not sharded.
+type target struct {
+	store  *store
+	object client.Object
+}
+
+func (c consistentClient) targetOf(obj client.Object) target { return target{c.sharded(obj), obj} }
+
 // tracked sends a write with controller-runtime's consistency turned off, and records the result for later reads to
 // wait for. If the type is not sharded or the caller has opted out, it just sends the write.
 func tracked[Option any](
-	s *store, optedOut bool, options []Option, own Option, send func(...Option) error, note func(*store) error,
+	t target, optedOut bool, options []Option, own Option, send func(...Option) error, note func(*store) error,
 ) error {
-	if s == nil || optedOut {
+	if t.store == nil || optedOut {
 		return send(options...)
 	}
+	defer t.store.beginWrite(t.object)()
 	if err := send(append(slices.Clip(options), own)...); err != nil {
 		return err
 	}
-	return note(s)
+	return note(t.store)
 }
 
 func returned(obj client.Object) func(*store) error {
 	return func(s *store) error {
-		s.noteWrite(obj, false)
+		s.noteWrite(obj, "")
 		return nil
 	}
 }
@@ -75,13 +84,13 @@ func returned(obj client.Object) func(*store) error {
 func (c consistentClient) Create(ctx context.Context, obj client.Object, options ...client.CreateOption) error {
 	optedOut := new(client.CreateOptions).ApplyOptions(options).DisableReadYourWritesConsistency
 	send := func(options ...client.CreateOption) error { return c.Client.Create(ctx, obj, options...) }
-	return tracked[client.CreateOption](c.sharded(obj), optedOut, options, takenOver, send, returned(obj))
+	return tracked[client.CreateOption](c.targetOf(obj), optedOut, options, takenOver, send, returned(obj))
 }
 
 func (c consistentClient) Update(ctx context.Context, obj client.Object, options ...client.UpdateOption) error {
 	optedOut := new(client.UpdateOptions).ApplyOptions(options).DisableReadYourWritesConsistency
 	send := func(options ...client.UpdateOption) error { return c.Client.Update(ctx, obj, options...) }
-	return tracked[client.UpdateOption](c.sharded(obj), optedOut, options, takenOver, send, returned(obj))
+	return tracked[client.UpdateOption](c.targetOf(obj), optedOut, options, takenOver, send, returned(obj))
 }
 
 func (c consistentClient) Patch(
@@ -89,15 +98,20 @@ func (c consistentClient) Patch(
 ) error {
 	optedOut := new(client.PatchOptions).ApplyOptions(options).DisableReadYourWritesConsistency
 	send := func(options ...client.PatchOption) error { return c.Client.Patch(ctx, obj, patch, options...) }
-	return tracked[client.PatchOption](c.sharded(obj), optedOut, options, takenOver, send, returned(obj))
+	return tracked[client.PatchOption](c.targetOf(obj), optedOut, options, takenOver, send, returned(obj))
 }
 
 func (c consistentClient) Delete(ctx context.Context, obj client.Object, options ...client.DeleteOption) error {
 	applied := new(client.DeleteOptions).ApplyOptions(options)
+	t := c.targetOf(obj)
+	var deleted types.UID
+	if t.store != nil && !c.dryRun && len(applied.DryRun) == 0 {
+		deleted = t.store.uidToDelete(obj, applied.Preconditions)
+	}
 	send := func(options ...client.DeleteOption) error { return c.Client.Delete(ctx, obj, options...) }
-	return tracked[client.DeleteOption](c.sharded(obj), applied.DisableReadYourWritesConsistency, options, takenOver, send,
+	return tracked[client.DeleteOption](t, applied.DisableReadYourWritesConsistency, options, takenOver, send,
 		func(s *store) error {
-			s.noteWrite(obj, !c.dryRun && len(applied.DryRun) == 0)
+			s.noteWrite(obj, deleted)
 			return nil
 		})
 }
@@ -107,27 +121,26 @@ func (c consistentClient) Apply(
 ) error {
 	optedOut := new(client.ApplyOptions).ApplyOptions(options).DisableReadYourWritesConsistency
 	send := func(options ...client.ApplyOption) error { return c.Client.Apply(ctx, configuration, options...) }
-	return tracked[client.ApplyOption](c.shardedTarget(configuration), optedOut, options, takenOver, send,
+	return tracked[client.ApplyOption](c.targetOfApply(configuration), optedOut, options, takenOver, send,
 		applied(configuration))
 }
 
-// shardedTarget is like the method sharded, for the type that an apply configuration writes.
-func (c consistentClient) shardedTarget(configuration runtime.ApplyConfiguration) *store {
+func (c consistentClient) targetOfApply(configuration runtime.ApplyConfiguration) target {
 	obj, err := contentOf(configuration)
 	if err != nil || c.stores.kinds[obj.GroupVersionKind().GroupKind()] == nil {
-		return nil
+		return target{}
 	}
 	if _, isUnstructured := configuration.(runtime.Unstructured); isUnstructured {
-		return c.sharded(obj)
+		return c.targetOf(obj)
 	}
-	return c.stores.ofForm(form{obj.GroupVersionKind(), asStruct})
+	return target{c.stores.ofForm(form{obj.GroupVersionKind(), asStruct}), obj}
 }
 
 func applied(configuration runtime.ApplyConfiguration) func(*store) error {
 	return func(s *store) error {
 		obj, err := contentOf(configuration)
 		if err == nil {
-			s.noteWrite(obj, false)
+			s.noteWrite(obj, "")
 		}
 		return err
 	}
@@ -171,7 +184,7 @@ func (c consistentSubResource) Update(
 	send := func(options ...client.SubResourceUpdateOption) error {
 		return c.SubResourceClient.Update(ctx, obj, options...)
 	}
-	return tracked[client.SubResourceUpdateOption](c.parent.sharded(obj), optedOut, options, takenOverSubResource{},
+	return tracked[client.SubResourceUpdateOption](c.parent.targetOf(obj), optedOut, options, takenOverSubResource{},
 		send, returned(obj))
 }
 
@@ -182,7 +195,7 @@ func (c consistentSubResource) Patch(
 	send := func(options ...client.SubResourcePatchOption) error {
 		return c.SubResourceClient.Patch(ctx, obj, patch, options...)
 	}
-	return tracked[client.SubResourcePatchOption](c.parent.sharded(obj), optedOut, options, takenOverSubResource{},
+	return tracked[client.SubResourcePatchOption](c.parent.targetOf(obj), optedOut, options, takenOverSubResource{},
 		send, returned(obj))
 }
 
@@ -193,6 +206,6 @@ func (c consistentSubResource) Apply(
 	send := func(options ...client.SubResourceApplyOption) error {
 		return c.SubResourceClient.Apply(ctx, configuration, options...)
 	}
-	return tracked[client.SubResourceApplyOption](c.parent.shardedTarget(configuration), optedOut, options,
+	return tracked[client.SubResourceApplyOption](c.parent.targetOfApply(configuration), optedOut, options,
 		takenOverSubResource{}, send, applied(configuration))
 }

@@ -99,13 +99,17 @@ func (x *ownerIndex) namesOnly(parent *kind) (naming, bool) {
 }
 
 func (x *ownerIndex) childOf(o owner) client.Object {
-	child := blankLike(x.example)
-	child.SetNamespace(o.name.Namespace)
-	child.SetName("probe-child")
-	child.SetOwnerReferences([]metav1.OwnerReference{{
+	return x.probeWith(o.name.Namespace, metav1.OwnerReference{
 		APIVersion: o.kind.gvk.GroupVersion().String(), Kind: o.kind.gvk.Kind, Name: o.name.Name, UID: o.uid,
 		Controller: new(true),
-	}})
+	})
+}
+
+func (x *ownerIndex) probeWith(namespace string, controller metav1.OwnerReference) client.Object {
+	child := blankLike(x.example)
+	child.SetNamespace(namespace)
+	child.SetName("probe-child")
+	child.SetOwnerReferences([]metav1.OwnerReference{controller})
 	return child
 }
 
@@ -134,15 +138,26 @@ func (x *ownerIndex) valuesOf(probe client.Object) []string {
 }
 
 func (x *ownerIndex) extractAndCheck(obj client.Object) []string {
-	values, controller := x.extract(obj), metav1.GetControllerOfNoCopy(obj)
+	values := x.extract(obj)
 	for _, value := range values {
-		named := controller != nil &&
-			(strings.Contains(value, controller.Name) || strings.Contains(value, string(controller.UID)))
-		if value != "" && !named {
+		if value != "" && !x.namesController(obj, value) {
 			x.announce(x.refutation)
 		}
 	}
 	return values
+}
+
+// namesController reports whether an object would have an index value if it had nothing but its namespace and its
+// controller.
+func (x *ownerIndex) namesController(obj client.Object, value string) bool {
+	controller := metav1.GetControllerOfNoCopy(obj)
+	if controller == nil {
+		return false
+	}
+	if value == controller.Name || value == string(controller.UID) {
+		return true // These are the usual values, and need no probe.
+	}
+	return slices.Contains(x.valuesOf(x.probeWith(obj.GetNamespace(), *controller)), value)
 }
 
 // regionOf returns the point of the reconciled object's children, if a List selects them by an owner index. Otherwise

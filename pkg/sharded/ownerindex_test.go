@@ -58,15 +58,32 @@ func TestOnlyIndexesOfTheControllerAreTakenForOne(t *testing.T) {
 
 // No probe can guess the key of a label, so real objects are checked too.
 func TestARealObjectCanRefuteAnOwnerIndex(t *testing.T) {
-	refuted := false
-	index := &ownerIndex{
-		extract:  func(obj client.Object) []string { return append(byControllerName(obj), obj.GetLabels()["parent"]) },
-		announce: func(string) { refuted = true },
-	}
-	index.extractAndCheck(&corev1.Pod{})
-	before := refuted
-	index.extractAndCheck(&corev1.Pod{ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{"parent": "a"}}})
-	if before || !refuted {
-		t.Errorf("refuted before: %v; after: %v", before, refuted)
+	byNamespacedName := byController(func(obj client.Object, o *metav1.OwnerReference) string {
+		return obj.GetNamespace() + "/" + o.Name
+	})
+	web := []metav1.OwnerReference{{Name: "web", UID: "1234", Controller: new(true)}}
+	for name, tc := range map[string]struct {
+		owners  []metav1.OwnerReference
+		label   string
+		refutes bool
+	}{
+		"an orphan":                     {},
+		"a child":                       {owners: web},
+		"a labelled orphan":             {label: "shop/web", refutes: true},
+		"a child labelled as its own":   {owners: web, label: "shop/web"},
+		"a child labelled as another's": {owners: web, label: "shop/web-canary", refutes: true},
+	} {
+		refuted := false
+		index := &ownerIndex{
+			example:  &corev1.Pod{},
+			extract:  func(obj client.Object) []string { return append(byNamespacedName(obj), obj.GetLabels()["parent"]) },
+			announce: func(string) { refuted = true },
+		}
+		index.extractAndCheck(&corev1.Pod{ObjectMeta: metav1.ObjectMeta{
+			Namespace: "shop", OwnerReferences: tc.owners, Labels: map[string]string{"parent": tc.label},
+		}})
+		if refuted != tc.refutes {
+			t.Errorf("%s: refuted is %v", name, refuted)
+		}
 	}
 }

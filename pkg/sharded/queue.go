@@ -94,11 +94,8 @@ func (g *guarded[request]) guardQueue(
 }
 
 func (g *guarded[request]) nameOf(req request) toolscache.ObjectName {
-	name := toolscache.NamespacedNameAsObjectName(g.options.NameOf(req))
-	if !g.store.kind.namespaced {
-		name.Namespace = "" // A mapped request may carry a child's namespace, which the cache ignores too.
-	}
-	return name
+	name := g.options.NameOf(req)
+	return g.store.nameOf(name.Namespace, name.Name)
 }
 
 // wanted reports whether an object of a gained range is to be enqueued. A predicate that only filters events must not
@@ -176,10 +173,7 @@ func (g *guarded[request]) noteChild(k *kind, stored any) {
 		GroupKind() != parent.gvk.GroupKind() {
 		return
 	}
-	name := toolscache.NewObjectName(child.GetNamespace(), reference.Name)
-	if !parent.namespaced {
-		name.Namespace = ""
-	}
+	name := g.store.nameOf(child.GetNamespace(), reference.Name)
 	point, _ := k.locator.Point(child)
 	if g.store.stores.guards.Owns(point) && g.store.cached(name) == nil {
 		g.guard.AddAt(name, point)

@@ -10,6 +10,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
 // reader is the cache behind the manager's client. It answers as a cache of every object would.
@@ -107,9 +109,10 @@ func regionOfGet(ctx context.Context, k *kind, scope *scope, key types.Namespace
 
 func (r reader) answer(s *store, scope *scope, key types.NamespacedName, found, out client.Object) error {
 	if found != nil && scope.isOf(s.kind, key) {
-		// Under the UID key, the name may by now be that of another replica's object.
+		// Under the UID key, the name may by now be that of a new object. That gets a reconcile of its own: even if it
+		// is this replica's now, its range could move without waiting for this one.
 		point, _ := s.kind.locator.Point(found)
-		if point == scope.point || r.stores.guards.Owns(point) {
+		if point == scope.point || s.kind.locator.Key() != shard.UID && r.stores.guards.Owns(point) {
 			scope.noteUID(found.GetUID())
 		} else {
 			found = nil

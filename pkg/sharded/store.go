@@ -117,6 +117,14 @@ func (s *store) contents() (stores []toolscache.Store) {
 	return stores
 }
 
+// nameOf leaves out the namespace if the type has none, as the cache does. A mapped request may carry a child's.
+func (s *store) nameOf(namespace, name string) toolscache.ObjectName {
+	if !s.kind.namespaced {
+		namespace = ""
+	}
+	return toolscache.NewObjectName(namespace, name)
+}
+
 // cached returns the stored object itself, or nil.
 func (s *store) cached(name toolscache.ObjectName) client.Object {
 	for _, p := range s.currentParts() {
@@ -138,9 +146,7 @@ func (s *store) setRanges(ranges shard.Set) {
 	defer s.mu.Unlock()
 	s.ranges, s.everHeld = ranges, s.everHeld.Union(s.ranges)
 	if s.whole.Load() {
-		for _, viewer := range s.viewers {
-			go viewer.reshard() // It calls the program's handler, which may be slow.
-		}
+		s.reshardViewersLocked()
 		return
 	}
 	// Mark lost ranges as not fresh before their objects are evicted, or a reader could take an eviction for NotFound.
@@ -151,9 +157,18 @@ func (s *store) setRanges(ranges shard.Set) {
 	s.shard.SetRanges(ranges)
 }
 
+func (s *store) reshardViewersLocked() {
+	for _, viewer := range s.viewers {
+		go viewer.reshard() // It calls the program's handler, which may be slow.
+	}
+}
+
 // widen makes the store hold every object from now on. It does not wait for them.
 func (s *store) widen(why cause) error {
-	if s.whole.Load() {
+	s.mu.Lock() // Another call may have set whole, and not yet the ranges.
+	whole := s.whole.Load()
+	s.mu.Unlock()
+	if whole {
 		return nil
 	}
 	if err := s.stores.fallbacks.note(s.form, s.kind, toWhole, why); err != nil {
@@ -164,6 +179,7 @@ func (s *store) widen(why cause) error {
 	if !s.whole.Swap(true) {
 		s.widened = span{shard.All().Difference(s.everHeld.Union(s.ranges)), s.stores.epoch()}
 		s.shard.SetRanges(shard.All())
+		s.reshardViewersLocked() // A range that was just lost may now never be evicted.
 	}
 	return nil
 }

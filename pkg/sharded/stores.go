@@ -215,6 +215,16 @@ func (ss *stores) CatchUpGuarded(ctx context.Context, ranges shard.Set) error {
 	})
 }
 
+// WaitForHandlers is an optional method of coordinator.Cache. It covers the types that CatchUpGuarded does.
+func (ss *stores) WaitForHandlers(ctx context.Context) error {
+	return ss.eachSharded(ctx, func(ctx context.Context, s *store) error {
+		if !s.kind.reconciled {
+			return nil
+		}
+		return s.shard.WaitForHandlers(ctx)
+	})
+}
+
 // ShardedStores implements guard.Host.
 func (ss *stores) ShardedStores() (all []guard.Stores) {
 	for _, s := range ss.all() {

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 	toolscache "k8s.io/client-go/tools/cache"
@@ -23,6 +24,8 @@ import (
 type pendingWrites struct {
 	mu     sync.Mutex
 	byName map[toolscache.ObjectName]write
+	// inFlight has a channel for each request that has not been answered. It is closed once the write is in byName.
+	inFlight map[chan struct{}]toolscache.ObjectName
 	// pruneAt is the size of byName at which the writes that the store already shows are next removed. That bounds the
 	// map even if nothing reads the store.
 	pruneAt int
@@ -41,13 +44,43 @@ func revisionOf(resourceVersion string) uint64 {
 	return revision
 }
 
-// noteWrite records a write for later reads to wait for. obj is the object that the write returned or, for a deletion,
-// the one that was passed to Delete.
-func (s *store) noteWrite(obj client.Object, isDeletion bool) {
-	name := toolscache.MetaObjectToName(obj)
-	if !s.kind.namespaced {
-		name.Namespace = ""
+// beginWrite makes reads of the object, and lists, wait until end is called.
+func (s *store) beginWrite(obj client.Object) (end func()) {
+	ended := make(chan struct{})
+	s.writes.mu.Lock()
+	defer s.writes.mu.Unlock()
+	if s.writes.inFlight == nil {
+		s.writes.inFlight = map[chan struct{}]toolscache.ObjectName{}
 	}
+	s.writes.inFlight[ended] = s.nameOf(obj.GetNamespace(), obj.GetName())
+	return func() {
+		s.writes.mu.Lock()
+		defer s.writes.mu.Unlock()
+		delete(s.writes.inFlight, ended)
+		close(ended)
+	}
+}
+
+// uidToDelete returns the UID of the object that a Delete is about to remove, as far as it is known. It must be called
+// before the request, since afterwards the name may be a new object's.
+func (s *store) uidToDelete(obj client.Object, preconditions *metav1.Preconditions) types.UID {
+	if preconditions != nil && preconditions.UID != nil {
+		return *preconditions.UID
+	}
+	name := s.nameOf(obj.GetNamespace(), obj.GetName())
+	s.writes.mu.Lock()
+	defer s.writes.mu.Unlock()
+	latest := s.writes.byName[name]
+	if cached := s.cached(name); cached != nil && revisionOf(cached.GetResourceVersion()) >= latest.revision {
+		latest.uid = cached.GetUID()
+	}
+	return cmp.Or(obj.GetUID(), latest.uid)
+}
+
+// noteWrite records a write for later reads to wait for. obj is the object that the write returned or, for a deletion,
+// the one that was passed to Delete. deleted is empty for any other write.
+func (s *store) noteWrite(obj client.Object, deleted types.UID) {
+	name := s.nameOf(obj.GetNamespace(), obj.GetName())
 	s.writes.mu.Lock()
 	defer s.writes.mu.Unlock()
 	w, known := s.writes.byName[name]
@@ -56,12 +89,7 @@ func (s *store) noteWrite(obj client.Object, isDeletion bool) {
 		w.point, _ = s.kind.locator.Point(obj)
 		w.uid = obj.GetUID()
 	}
-	if isDeletion {
-		w.deleted = cmp.Or(obj.GetUID(), w.uid)
-		if cached := s.cached(name); cached != nil && w.deleted == "" {
-			w.deleted = cached.GetUID()
-		}
-	}
+	w.deleted = cmp.Or(deleted, w.deleted)
 	if !known && len(s.writes.byName) >= s.writes.pruneAt {
 		s.pruneLocked()
 		s.writes.pruneAt = 2*len(s.writes.byName) + 64
@@ -88,10 +116,29 @@ func (s *store) shows(name toolscache.ObjectName, w write) bool {
 	return revisionOf(cached.GetResourceVersion()) >= w.revision && !awaitsDeletion
 }
 
-// awaitWrites returns once the store shows the earlier writes to one object, or to all if the name is empty.
-func (s *store) awaitWrites(ctx context.Context, name toolscache.ObjectName) error {
-	if !s.kind.namespaced {
-		name.Namespace = ""
+// awaitAnswers waits for the writes that are in flight to one object, or to all if the name is empty.
+func (s *store) awaitAnswers(ctx context.Context, name toolscache.ObjectName) error {
+	s.writes.mu.Lock()
+	inFlight := maps.Clone(s.writes.inFlight)
+	s.writes.mu.Unlock()
+	for ended, written := range inFlight {
+		if name.Name != "" && name != written {
+			continue
+		}
+		select {
+		case <-ended:
+		case <-ctx.Done():
+			return fmt.Errorf("waiting for this process's write of %s %s: %w", s.form, written, ctx.Err())
+		}
+	}
+	return nil
+}
+
+// awaitWrites returns once the store shows the writes that have begun: to one object, or to all if the key is empty.
+func (s *store) awaitWrites(ctx context.Context, key client.ObjectKey) error {
+	name := s.nameOf(key.Namespace, key.Name)
+	if err := s.awaitAnswers(ctx, name); err != nil {
+		return err
 	}
 	awaited := map[toolscache.ObjectName]write{}
 	s.writes.mu.Lock()

@@ -18,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
+	"k8s.io/klog/v2"
 
 	"github.com/kubeshard/kubeshard/pkg/coordinator"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -45,6 +46,7 @@ type member struct {
 	*coordinator.Coordinator
 	net      *network
 	registry *prometheus.Registry
+	logs     tally
 	stop     func()
 	result   chan error
 }
@@ -83,7 +85,7 @@ func (g *group) joinThrough(
 			}
 		})
 	}
-	m.stop = background(g.t, func(ctx context.Context) { m.result <- m.Run(ctx) })
+	m.stop = background(g.t, func(ctx context.Context) { m.result <- m.Run(klog.NewContext(ctx, m.logs.logger())) })
 	return m
 }
 
@@ -224,7 +226,10 @@ func TestEachStepOfAHandoffWaitsForTheOneBefore(t *testing.T) {
 	g := newGroup(t)
 	var lost atomic.Pointer[shard.Set]
 	lost.Store(new(shard.None()))
-	old := g.join(func(o *coordinator.Options) { o.OnLoss = func(s shard.Set) { lost.Store(new(lost.Load().Union(s))) } })
+	old := g.join(func(o *coordinator.Options) {
+		o.Identity = "old-owner"
+		o.OnLoss = func(s shard.Set) { lost.Store(new(lost.Load().Union(s))) }
+	})
 	g.settle(old)
 	cache := &slowCache{synced: make(chan struct{}), caughtUp: make(chan struct{})}
 	fresh := g.join(func(o *coordinator.Options) { o.Cache = cache })
@@ -251,6 +256,9 @@ func TestEachStepOfAHandoffWaitsForTheOneBefore(t *testing.T) {
 	expect("while the old owner finishes its work", 0.5, 0.5-1.0/4096)
 	if lost.Load().Contains(point) {
 		t.Error("OnLoss was called with work in flight")
+	}
+	if _, lines := fresh.logs.with("Waiting for ranges", `"from"="old-owner"`); lines != 1 {
+		t.Errorf("the wait for the old owner was logged %d times", lines)
 	}
 	done()
 	expect("at the end", 0.5, 0.5)

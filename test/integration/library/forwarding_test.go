@@ -2,9 +2,11 @@ package library
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -15,7 +17,9 @@ import (
 	toolscache "k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/predicate"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
 
@@ -67,10 +71,7 @@ func TestRequestOfAHandWrittenHandlerReachesTheOwner(t *testing.T) {
 				}})
 				return err
 			})
-			return n.control(func(_ context.Context, r reconcile.Request) error {
-				seen.add(r.Name)
-				return nil
-			}, func(b *sharded.Builder) { b.WatchesRawSource(byHand) })
+			return n.control(seen.addName, func(b *sharded.Builder) { b.WatchesRawSource(byHand) })
 		}
 		s.scale(3)
 		for i := range parents {
@@ -119,6 +120,126 @@ func TestOneShardsObjectRefutesAnOwnerIndexForAll(t *testing.T) {
 	})
 }
 
+// postRequests forwards requests for objects that do not exist, as another replica would.
+func (s *scene) postRequests() {
+	locator := Must(shard.NewLocator(shard.NamespacedName, ""))(s)
+	var letters []string
+	for i := range parents {
+		name := fmt.Sprint("gone", i)
+		point, _ := locator.PointOfName(s.namespace, name)
+		letters = append(letters, fmt.Sprintf(`{"queue":"configmaps/configmap","namespace":%q,"name":%q,"point":"%d"}`,
+			s.namespace, name, point))
+	}
+	lease := &coordinationv1.Lease{ObjectMeta: s.meta("g.requests-x")}
+	lease.Labels = map[string]string{"kubeshard.io/requests": "g"}
+	lease.Annotations = map[string]string{"kubeshard.io/requests": "[" + strings.Join(letters, ",") + "]"}
+	s.create(lease)
+}
+
+func TestRequestsSurviveARetryOfTheirCollection(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, false)
+	var seen tally
+	s.wire = func(n *node) error { return n.control(seen.addName) }
+	s.scale(1)
+	var once sync.Once
+	s.nodes[0].net.afterEach(http.MethodDelete, "leases/g.requests-", func(response *http.Response) {
+		once.Do(func() {
+			response.StatusCode = http.StatusServiceUnavailable
+			response.Header.Set("Retry-After", "0")
+		})
+	})
+	s.postRequests()
+	seen.await(t, parents)
+}
+
+func (t *tally) addName(_ context.Context, r reconcile.Request) error {
+	t.add(r.Name)
+	return nil
+}
+
+// controlNotingGone builds a controller that records whether each object is gone.
+func (n *node) controlNotingGone(seen *tally, changes ...func(*sharded.Builder)) error {
+	return n.control(func(ctx context.Context, request reconcile.Request) error {
+		err := n.GetClient().Get(ctx, request.NamespacedName, &corev1.ConfigMap{})
+		seen.add(request.Name, fmt.Sprint("gone=", apierrors.IsNotFound(err)))
+		return client.IgnoreNotFound(err)
+	}, changes...)
+}
+
+func (s *scene) deleteParents() {
+	Check(s, s.admin.DeleteAllOf(s.Context(), &corev1.ConfigMap{}, client.InNamespace(s.namespace)))
+}
+
+func (s *scene) awaitNoParents(n *node) {
+	Eventually(s, func() error {
+		var list corev1.ConfigMapList
+		err := n.GetCache().List(s.Context(), &list)
+		return errors.Join(err, expect("cached objects", len(list.Items), 0))
+	})
+}
+
+func TestDeletionThatAHandlerIsLateToSeeIsReconciled(t *testing.T) {
+	onBoth(t, func(s *scene) {
+		var seen tally
+		handedOff, release := context.WithCancel(s.Context())
+		defer release()
+		slow := predicate.Funcs{DeleteFunc: func(event.DeleteEvent) bool {
+			<-handedOff.Done()
+			return true
+		}}
+		s.wire = func(n *node) error {
+			return n.controlNotingGone(&seen, func(b *sharded.Builder) { b.WithEventFilter(slow) })
+		}
+		s.createParents("p")
+		s.scale(1)
+		seen.await(s, parents, "gone=false")
+		s.deleteParents()
+		s.awaitNoParents(s.nodes[0])
+		s.scale(2)
+		time.Sleep(time.Second) // The old owner has forwarded what it knew of.
+		release()
+		seen.await(s, parents, "gone=true")
+	})
+}
+
+// The old owner has let go, and the next stops while it is still catching up. Only that one hears of the deletions.
+func TestDeletionInAnAbandonedHandoffIsReconciled(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, false)
+	var seen tally
+	s.wire = func(n *node) error { return n.controlNotingGone(&seen) }
+	s.createParents("p")
+	s.scale(1)
+	seen.await(s, parents, "gone=false")
+	old := s.nodes[0]
+	s.wire = func(n *node) error {
+		n.net.setIntercept(func(r *http.Request) (*http.Response, error) {
+			catchesUp := strings.HasSuffix(r.URL.Path, "/configmaps") && r.URL.Query().Get("limit") == "1"
+			if catchesUp && gather(t, old.registry).Sum("kubeshard_owned_ratio") < 1 {
+				<-r.Context().Done()
+			}
+			return nil, nil
+		})
+		return n.controlNotingGone(&seen)
+	}
+	next := s.start()
+	Eventually(t, func() error {
+		var list corev1.ConfigMapList
+		if err := old.GetCache().List(t.Context(), &list); err != nil || len(list.Items) == parents {
+			return fmt.Errorf("the old owner still caches everything: %w", err)
+		}
+		return nil
+	})
+	s.deleteParents()
+	s.awaitNoParents(next)
+	if _, gone := seen.with("gone=true"); gone >= parents {
+		t.Fatal("the handoff was not held up, so this test shows nothing")
+	}
+	next.stop()
+	seen.await(s, parents, "gone=true")
+}
+
 func TestRequestThatIsCollectedDuringAHandoffIsPassedOn(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, false)
@@ -136,24 +257,10 @@ func TestRequestThatIsCollectedDuringAHandoffIsPassedOn(t *testing.T) {
 			}
 			return nil, nil
 		})
-		return n.control(func(_ context.Context, r reconcile.Request) error {
-			seen.add(r.Name)
-			return nil
-		})
+		return n.control(seen.addName)
 	}
 	s.scale(1)
-	locator := Must(shard.NewLocator(shard.NamespacedName, ""))(t)
-	var letters []string
-	for i := range parents {
-		name := fmt.Sprint("gone", i)
-		point, _ := locator.PointOfName(s.namespace, name)
-		letters = append(letters, fmt.Sprintf(`{"queue":"configmaps/configmap","namespace":%q,"name":%q,"point":"%d"}`,
-			s.namespace, name, point))
-	}
-	lease := &coordinationv1.Lease{ObjectMeta: s.meta("g.requests-x")}
-	lease.Labels = map[string]string{"kubeshard.io/requests": "g"}
-	lease.Annotations = map[string]string{"kubeshard.io/requests": "[" + strings.Join(letters, ",") + "]"}
-	s.create(lease)
+	s.postRequests()
 	<-collecting
 	s.scale(2)
 	close(collected)

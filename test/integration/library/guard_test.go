@@ -231,12 +231,27 @@ func TestClientGoWorkQueueCanBeGuarded(t *testing.T) {
 			}
 			seen.await(s, parents, fmt.Sprint("round=", round, ";"))
 		}
-		Check(s, s.admin.DeleteAllOf(s.Context(), &corev1.ConfigMap{}, client.InNamespace(s.namespace)))
+		s.deleteParents()
 		seen.await(s, parents, "failed")
 		scale(2)
 		flags.add("can clean")
 		seen.await(s, parents, "cleaned")
 	}, shard.NamespacedName, shard.UID)
+}
+
+func TestGuardedQueueSaysOnceThatItCannotPlaceARequest(t *testing.T) {
+	g := newGroup(t)
+	m := g.join(func(o *coordinator.Options) { o.Key = shard.UID })
+	g.settle(m)
+	objects := informers.NewSharedInformerFactory(admin(t), 0).Core().V1().ConfigMaps().Informer()
+	queue := coordinator.GuardQueue(m.Coordinator, "configmaps", objects,
+		workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[string]()))
+	defer queue.ShutDown()
+	queue.Add("shop/a")
+	queue.Add("shop/b")
+	if _, lines := m.logs.with("Dropping requests", `"first"="shop/a"`); lines != 1 || queue.Len() != 0 {
+		t.Errorf("%d lines were logged, and %d requests queued", lines, queue.Len())
+	}
 }
 
 // evenlyOwned fails unless the shares are even, and BeginObject succeeds in exactly one replica for each object.

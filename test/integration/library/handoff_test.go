@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -20,6 +21,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
+	"github.com/kubeshard/kubeshard/pkg/informer"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 	"github.com/kubeshard/kubeshard/pkg/sharded"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
@@ -211,18 +213,12 @@ func TestDeletionSurvivesAHandoff(t *testing.T) {
 func TestDeletionJustBeforeAHandoffIsReconciled(t *testing.T) {
 	onBoth(t, func(s *scene) {
 		var seen tally
-		s.wire = func(n *node) error {
-			return n.control(func(ctx context.Context, request reconcile.Request) error {
-				err := n.GetClient().Get(ctx, request.NamespacedName, &corev1.ConfigMap{})
-				seen.add(request.Name, fmt.Sprint("gone=", apierrors.IsNotFound(err)))
-				return client.IgnoreNotFound(err)
-			})
-		}
+		s.wire = func(n *node) error { return n.controlNotingGone(&seen) }
 		s.createParents("p")
 		s.scale(1)
 		seen.await(s, parents, "gone=false")
 		s.nodes[0].net.setLag(2*time.Second, "configmaps")
-		Check(s, s.admin.DeleteAllOf(s.Context(), &corev1.ConfigMap{}, client.InNamespace(s.namespace)))
+		s.deleteParents()
 		s.scale(2)
 		seen.await(s, parents, "gone=true")
 	})
@@ -255,4 +251,78 @@ func TestPredicatesThatFilterObjectsApplyToGainedOnes(t *testing.T) {
 			seen.await(s, 2*parents, "changes") // A change may have been waiting in the last owner's queue.
 		}
 	})
+}
+
+// Nothing would keep the new object's range from moving while this reconcile goes on.
+func TestReconcileDoesNotSeeItsObjectsSuccessorUnderTheUIDKey(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, false)
+	s.options.Key = shard.UID
+	first, second := &corev1.ConfigMap{ObjectMeta: s.meta("x")}, &corev1.ConfigMap{ObjectMeta: s.meta("x")}
+	s.create(first)
+	var calls, seen tally
+	replaced, goOn := context.WithCancel(t.Context())
+	defer goOn()
+	s.wire = func(n *node) error {
+		return n.control(func(ctx context.Context, r reconcile.Request) error {
+			isFirst := calls.change(1) == 1
+			<-replaced.Done()
+			var got corev1.ConfigMap
+			err := n.GetClient().Get(ctx, r.NamespacedName, &got)
+			seen.add(fmt.Sprintf("first=%v uid=%s;", isFirst, got.UID))
+			return client.IgnoreNotFound(err)
+		})
+	}
+	s.scale(1)
+	calls.await(t, 1)
+	Check(t, s.admin.Delete(t.Context(), first))
+	s.create(second)
+	s.awaitCached(s.nodes[0], second)
+	goOn()
+	seen.await(t, 1, "first=false uid="+string(second.UID))
+	seen.await(t, 1, "first=true uid=;")
+}
+
+func TestHandlerHearsOfEvictionsThatAWideningOvertakes(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, false)
+	s.options.Keys = map[client.Object]shard.Key{&corev1.Service{}: shard.NamespacedName}
+	var stuck, shown tally
+	widened, goOn := context.WithCancel(t.Context())
+	defer goOn()
+	s.wire = func(n *node) error { return n.control(func(context.Context, reconcile.Request) error { return nil }) }
+	s.managerOptions.Cache.DefaultTransform = func(obj any) (any, error) {
+		if valueOf(obj.(client.Object)) == "slow" && stuck.change(1) == 1 {
+			<-widened.Done()
+		}
+		return obj, nil
+	}
+	s.scale(1)
+	old := s.nodes[0]
+	services := Must(old.GetCache().GetInformer(t.Context(), &corev1.Service{}))(t)
+	events := informer.HandlerFuncs{EvictFunc: func(obj runtime.Object) { shown.change(-1, obj.(client.Object).GetName()) }}
+	events.AddFunc = func(obj any) { shown.add(obj.(client.Object).GetName()) }
+	Must(services.AddEventHandler(events))(t)
+	var service *corev1.Service
+	for i := range parents {
+		service = &corev1.Service{
+			ObjectMeta: s.meta(fmt.Sprint("s", i)),
+			Spec:       corev1.ServiceSpec{Type: corev1.ServiceTypeExternalName, ExternalName: "a"},
+		}
+		s.create(service)
+	}
+	shown.await(t, parents)
+	s.annotate(service, "slow")
+	stuck.await(t, 1)
+	s.scale(2)
+	time.Sleep(time.Second) // The old owner's cache has been told to drop half, and has not got to that.
+	brief, cancel := context.WithTimeout(t.Context(), 300*time.Millisecond)
+	defer cancel()
+	if old.GetClient().List(brief, &corev1.ServiceList{}) == nil {
+		t.Fatal("the informer is not stuck, so this test shows nothing")
+	}
+	goOn()
+	var inShard corev1.ServiceList
+	Check(t, old.GetCache().List(t.Context(), &inShard))
+	shown.await(t, len(inShard.Items))
 }

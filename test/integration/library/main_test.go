@@ -96,6 +96,8 @@ type network struct {
 	open     []context.CancelFunc
 	// intercept, if set, sees each request first. It may wait, and may answer in the server's place.
 	intercept interceptor
+	// answered, if set, sees each response before the client does. It may wait, and may change the response.
+	answered func(*http.Request, *http.Response)
 	// lag, if set, says how long a watch's bytes are under way.
 	lag func(*http.Request) time.Duration
 }
@@ -137,7 +139,7 @@ func (b balancer) RoundTrip(req *http.Request) (resp *http.Response, err error) 
 	i := len(b.requests)
 	b.requests, b.open = append(b.requests,
 		call{method: req.Method, path: req.URL.Path, query: req.URL.Query(), ctx: ctx}), append(b.open, cancel)
-	intercept := b.intercept
+	intercept, answered := b.intercept, b.answered
 	b.mu.Unlock()
 	req.URL.Host = b.servers[(i+i/5)%len(b.servers)].Address() // in no step with a client's own cycle
 	if intercept != nil {
@@ -145,6 +147,9 @@ func (b balancer) RoundTrip(req *http.Request) (resp *http.Response, err error) 
 	}
 	if resp == nil && err == nil {
 		resp, err = b.next.RoundTrip(req)
+	}
+	if err == nil && answered != nil {
+		answered(req, resp)
 	}
 	if err == nil {
 		b.mu.Lock()
@@ -235,6 +240,17 @@ func (n *network) setIntercept(intercept interceptor) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.intercept = intercept
+}
+
+// afterEach calls do with each response to a method on a resource.
+func (n *network) afterEach(method, resource string, do func(*http.Response)) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.answered = func(req *http.Request, resp *http.Response) {
+		if req.Method == method && strings.Contains(req.URL.Path, "/"+resource) {
+			do(resp)
+		}
+	}
 }
 
 // disconnect breaks every request in flight.

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/go-logr/logr"
 	"github.com/go-logr/logr/funcr"
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
@@ -119,7 +120,7 @@ func (s *scene) newNode() (*node, error) {
 	s.started++
 	n := &node{id: s.started, net: newNetwork(s.T, "on"), registry: prometheus.NewRegistry()}
 	options := s.managerOptions
-	options.Logger = funcr.New(func(_, line string) { n.logs.add(line) }, funcr.Options{})
+	options.Logger = n.logs.logger()
 	if options.Client.Cache != nil {
 		options.Client.Cache = new(*options.Client.Cache)
 	}
@@ -279,6 +280,11 @@ type tally struct {
 }
 
 func (t *tally) add(parts ...string) { t.change(1, parts...) }
+
+// logger counts the lines that are logged.
+func (t *tally) logger() logr.Logger {
+	return funcr.New(func(_, line string) { t.add(line) }, funcr.Options{})
+}
 
 func (t *tally) change(by int, parts ...string) int {
 	t.mu.Lock()
