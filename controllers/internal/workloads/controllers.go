@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -19,6 +20,7 @@ import (
 	"k8s.io/kubernetes/pkg/controller/job"
 	"k8s.io/kubernetes/pkg/controller/replicaset"
 	"k8s.io/kubernetes/pkg/controller/statefulset"
+	statefulsetmetrics "k8s.io/kubernetes/pkg/controller/statefulset/metrics"
 	"k8s.io/kubernetes/pkg/features"
 
 	"github.com/kubeshard/kubeshard/pkg/coordinator"
@@ -103,8 +105,18 @@ func newStatefulSet(r *Replica, c *client) (runFunc, error) {
 	queue, ownWrites := controller.Memory()
 	guard(r, c, "statefulset", apps.StatefulSets().Informer(), queue, forgetting(func(name types.NamespacedName) {
 		ownWrites.Clear(name, "")
+		dropStatefulSetGauges(name)
 	}))
 	return controller.Run, nil
+}
+
+// dropStatefulSetGauges keeps a former owner from exporting its last values for ever.
+func dropStatefulSetGauges(name types.NamespacedName) {
+	policies := []appsv1.PodManagementPolicyType{appsv1.OrderedReadyPodManagement, appsv1.ParallelPodManagement}
+	for _, policy := range policies {
+		statefulsetmetrics.MaxUnavailable.DeleteLabelValues(name.Namespace, name.Name, string(policy))
+		statefulsetmetrics.UnavailableReplicas.DeleteLabelValues(name.Namespace, name.Name, string(policy))
+	}
 }
 
 func newCronJob(r *Replica, c *client) (runFunc, error) {

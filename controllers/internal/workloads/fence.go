@@ -6,8 +6,8 @@ import (
 	"net/http"
 	"strings"
 	"sync"
-	"sync/atomic"
 
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/util/flowcontrol"
 )
 
@@ -28,15 +28,15 @@ type fence struct {
 	syncs map[string]*syncs
 }
 
-// syncs are those that are under way in one namespace.
+// syncs are those that are under way in one namespace. The fence's lock guards the fields.
 type syncs struct {
 	count int
 	// owned ends when the replica loses the namespace, and staying as soon as a handoff begins.
 	owned, staying context.Context
 	leave          context.CancelFunc
 	// patched holds the paths that have been patched. endsJob is set once a pod has been deleted without that.
-	patched sync.Map
-	endsJob atomic.Bool
+	patched sets.Set[string]
+	endsJob bool
 }
 
 // open admits requests in a namespace until end is called.
@@ -45,7 +45,7 @@ func (f *fence) open(namespace string, owned, untilHandoff context.Context) (end
 	defer f.mu.Unlock()
 	s := f.syncs[namespace]
 	if s == nil {
-		s = &syncs{owned: owned}
+		s = &syncs{owned: owned, patched: sets.New[string]()}
 		s.staying, s.leave = context.WithCancel(context.Background())
 		f.syncs[namespace] = s
 	}
@@ -85,44 +85,42 @@ func (f *fence) admit(request *http.Request) (context.Context, error) {
 	f.mu.Lock()
 	s := f.syncs[namespace]
 	f.mu.Unlock()
+	if s == nil && request.Method == http.MethodGet { // A restored CronJob's status can name another namespace.
+		return request.Context(), f.limiter.Wait(request.Context())
+	}
 	if s == nil {
 		return nil, errors.New("the request belongs to no sync, so its namespace may be another replica's")
 	}
 	_ = f.limiter.Wait(s.staying) // It fails only when staying ends.
-	if s.owned.Err() != nil || s.staying.Err() != nil && !f.mustFinish(s, request) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if s.owned.Err() != nil || s.staying.Err() != nil && !f.mustFinishLocked(s, request) {
 		return nil, errLeaving
 	}
-	s.note(request)
+	if request.Method == http.MethodPatch {
+		s.patched.Insert(request.URL.Path)
+	} else if request.Method == http.MethodDelete && !s.patched.Has(request.URL.Path) {
+		s.endsJob = true
+	}
 	return s.owned, nil
 }
 
-func (s *syncs) note(request *http.Request) {
-	if request.Method == http.MethodPatch {
-		s.patched.Store(request.URL.Path, true)
-	} else if request.Method == http.MethodDelete && !s.hasPatched(request) {
-		s.endsJob.Store(true)
-	}
-}
-
-func (s *syncs) hasPatched(request *http.Request) bool {
-	_, patched := s.patched.Load(request.URL.Path)
-	return patched
-}
-
-// mustFinish reports whether a request completes something that the next owner would get wrong if it were half done.
-func (f *fence) mustFinish(s *syncs, request *http.Request) bool {
+// mustFinishLocked reports whether a request completes something that the next owner would get wrong if left half done.
+func (f *fence) mustFinishLocked(s *syncs, request *http.Request) bool {
 	deletes := request.Method == http.MethodDelete
 	switch {
 	case f.controller == CronJob:
 		return true // A CronJob whose Job is not recorded in its status could fire again.
+	case f.controller == Deployment:
+		return true // A rollout whose new ReplicaSet is not recorded in its status could have no progress deadline.
 	case f.controller != Job:
 		return false
-	case deletes && s.hasPatched(request):
+	case deletes && s.patched.Has(request.URL.Path):
 		return true // The pod has lost its finalizer. If it ran on, its result would not be counted.
 	default:
 		// A Job that ends has its pods deleted first, and the outcome is stored only if all of them were. Without it the
 		// next owner would count those pods as failures, and could fail a Job that has succeeded.
 		storesStatus := request.Method == http.MethodPut && strings.HasSuffix(request.URL.Path, "/status")
-		return s.endsJob.Load() && (deletes || storesStatus)
+		return s.endsJob && (deletes || storesStatus)
 	}
 }

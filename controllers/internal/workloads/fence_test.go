@@ -49,9 +49,10 @@ func TestFence(t *testing.T) {
 		losesLease        bool
 		inFlight, waiting error
 	}{
-		"a handoff":              {waiting: errLeaving},
-		"a handoff of a CronJob": {controller: CronJob},
-		"a lost Lease":           {losesLease: true, inFlight: context.Canceled, waiting: errLeaving},
+		"a handoff":                 {waiting: errLeaving},
+		"a handoff of a CronJob":    {controller: CronJob},
+		"a handoff of a Deployment": {controller: Deployment},
+		"a lost Lease":              {losesLease: true, inFlight: context.Canceled, waiting: errLeaving},
 		"a lost Lease under a CronJob": {
 			controller: CronJob, losesLease: true, inFlight: context.Canceled, waiting: errLeaving,
 		},
@@ -135,12 +136,15 @@ func TestAPodThatLostItsFinalizerIsDeletedInAHandoff(t *testing.T) {
 	})
 }
 
-func TestOnlyEventsPassOutsideASync(t *testing.T) {
+func TestOnlyEventsAndReadsPassOutsideASync(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := fenceOf(Job)
 		f.open("shop", t.Context(), t.Context())()
 		if pod, event := <-post(f, shopPods), <-post(f, "/api/v1/namespaces/shop/events"); pod == nil || event != nil {
 			t.Errorf("a pod gave %v, and an Event %v", pod, event)
+		}
+		if err := <-send(f, http.MethodGet, shopPods+"/a"); err != nil {
+			t.Errorf("a read gave %v", err)
 		}
 	})
 }
