@@ -56,7 +56,7 @@ type Feed struct {
 
 	mu       sync.Mutex
 	desired  shard.Set
-	asked    uint64    // counts changes of desired
+	asked    uint64    // counts calls of SetRanges and Flush
 	applied  uint64    // the latest value of asked whose evictions have reached the store
 	synced   shard.Set // what the store holds in full
 	barriers []*job    // CatchUp calls that the loop has not taken yet
@@ -102,7 +102,7 @@ func (f *Feed) Ranges() (desired, synced shard.Set) {
 	return f.desired, f.synced.Intersect(f.desired)
 }
 
-// Changes counts the calls of SetRanges.
+// Changes rises with each call of SetRanges.
 func (f *Feed) Changes() uint64 {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -148,6 +148,13 @@ func (f *Feed) WaitForSync(ctx context.Context, ranges shard.Set) error {
 	asked := f.asked
 	f.mu.Unlock()
 	return f.await(ctx, ranges, func() bool { return f.applied >= asked && f.synced.Covers(ranges) })
+}
+
+// Flush returns once a new marker has reached the store, behind every event so far. It needs no server.
+func (f *Feed) Flush(ctx context.Context) error {
+	f.update(func() { f.asked++ })
+	f.wake()
+	return f.WaitForSync(ctx, shard.None())
 }
 
 // CatchUp returns once the store shows every write in ranges that had finished before the call.

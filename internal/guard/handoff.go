@@ -70,13 +70,13 @@ func (g *Guard[T]) release(ranges shard.Set) {
 
 // forwarder returns a function to call once the caches have caught up on ranges that are leaving, and again if more
 // requests may have come. It forwards those that the next owner will not enqueue by itself, because their objects are
-// deleted or not Wanted.
-func (g *Guard[T]) forwarder(ranges shard.Set) (forward func()) {
+// deleted or not Wanted. If the ranges were not owned, their owner has had all of those but the deletions.
+func (g *Guard[T]) forwarder(ranges shard.Set, wereOwned bool) (forward func()) {
 	existed := g.itemsIn(ranges)
 	return func() {
 		unserved := map[T]request{}
-		for item, r := range g.takeWaiting(ranges) {
-			if !g.wanted(g.Cached(g.config.NameOf(item))) {
+		for item, r := range g.takeWaiting(ranges, wereOwned) {
+			if obj := g.Cached(g.config.NameOf(item)); obj == nil || wereOwned && !g.wanted(obj) {
 				unserved[item] = r
 			}
 		}
@@ -113,13 +113,13 @@ func (g *Guard[T]) addWaitingLocked(items map[T]uint64, ranges shard.Set) {
 }
 
 // takeWaiting removes and returns the unserved requests in ranges, except where the replica owns the point again.
-func (g *Guard[T]) takeWaiting(ranges shard.Set) map[T]request {
+func (g *Guard[T]) takeWaiting(ranges shard.Set, unlocatedToo bool) map[T]request {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	maps.DeleteFunc(g.backlog, func(_ T, point uint64) bool { return !g.set.admitter().Owns(point) })
 	taken := map[T]request{}
 	for item, r := range g.waiting {
-		if ranges.Contains(r.point) && !g.set.admitter().Owns(r.point) {
+		if ranges.Contains(r.point) && !g.set.admitter().Owns(r.point) && (r.located || unlocatedToo) {
 			taken[item] = r
 			delete(g.waiting, item)
 		}

@@ -24,29 +24,31 @@ func (s *Set) Lost(ranges shard.Set) {
 	for _, g := range s.members() {
 		g.release(ranges)
 	}
-	s.handOver(ranges)
+	s.handOver(ranges, true)
 }
 
 // SetRanges gives the cache these ranges, and those that are still being handed over.
 func (s *Set) SetRanges(ranges shard.Set) {
 	s.mu.Lock()
-	neverStarted := s.synced.Difference(ranges)
+	// These ranges were not worked on just now: the handoff was abandoned, or the Lease was lost some time ago.
+	idle := s.synced.Difference(ranges)
+	for _, handing := range s.lingering {
+		idle = idle.Difference(*handing)
+	}
+	s.synced = s.synced.Intersect(ranges)
 	s.mu.Unlock()
-	if !neverStarted.IsEmpty() {
-		s.handOver(neverStarted)
+	if !idle.IsEmpty() {
+		s.handOver(idle, false)
 	}
 	s.changeRanges(func() { s.wanted = ranges })
 }
 
 // handOver keeps ranges cached until their requests have been forwarded. The next owner never hears of an object that
 // was deleted before it listed the range. That deletion may still be on its way to our cache, or from there to a queue.
-func (s *Set) handOver(ranges shard.Set) {
-	s.mu.Lock()
-	s.synced = s.synced.Difference(ranges)
-	s.mu.Unlock()
+func (s *Set) handOver(ranges shard.Set, wereOwned bool) {
 	var forwarders []func()
 	for _, g := range s.members() {
-		forwarders = append(forwarders, g.forwarder(ranges))
+		forwarders = append(forwarders, g.forwarder(ranges, wereOwned))
 	}
 	if len(forwarders) == 0 {
 		return

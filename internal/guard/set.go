@@ -44,7 +44,7 @@ type member interface {
 	unservedSince() time.Time
 	gained(shard.Set)
 	release(shard.Set)
-	forwarder(shard.Set) (forward func())
+	forwarder(ranges shard.Set, wereOwned bool) (forward func())
 	receive(letter) bool
 	stores() Stores
 	countWaiting(into map[uint64]int, gainedSince time.Time) (backlog int)
@@ -69,7 +69,7 @@ type Set struct {
 	mu        sync.Mutex
 	guards    []member
 	wanted    shard.Set
-	synced    shard.Set // the part of wanted that has been cached in full, and not handed over since
+	synced    shard.Set // the part of wanted that has been cached in full
 	lingering []*shard.Set
 	cached    shard.Set
 }

@@ -99,9 +99,11 @@ func (i *Informer) RemoveEventHandler(registration cache.ResourceEventHandlerReg
 	return i.SharedIndexInformer.RemoveEventHandler(registration)
 }
 
-// awaitHandlers returns once every handler has passed the latest marker that the store has, or the informer has
-// stopped.
+// awaitHandlers returns once every handler has passed a new marker, or the informer has stopped.
 func (i *Informer) awaitHandlers(ctx context.Context) error {
+	if err := i.lw.feed.Flush(ctx); err != nil {
+		return err
+	}
 	marker := i.progress.latest.Load()
 	return wait.PollUntilContextCancel(ctx, 10*time.Millisecond, true, func(context.Context) (bool, error) {
 		return i.handlersHavePassed(marker) || i.IsStopped(), nil

@@ -242,16 +242,18 @@ func TestWaitForHandlersWaitsForOneThatIsBehind(t *testing.T) {
 	withFixture(t, shard.NamespacedName, func(f fixture, start func()) {
 		blocked := make(chan struct{})
 		defer close(blocked)
-		slow, err := f.AddEventHandler(cache.ResourceEventHandlerFuncs{AddFunc: func(any) { <-blocked }})
+		slow, err := f.AddEventHandler(cache.ResourceEventHandlerFuncs{DeleteFunc: func(any) { <-blocked }})
 		must(err)
 		start()
+		must(f.client.CoreV1().Pods("shop").Delete(f.t.Context(), nameIn(0, "pod-"), metav1.DeleteOptions{}))
+		synctest.Wait()
 		brief, cancel := context.WithTimeout(f.t.Context(), time.Minute)
 		defer cancel()
 		if f.shard.WaitForHandlers(brief) == nil {
 			f.t.Error("a blocked handler was not waited for")
 		}
 		must(f.RemoveEventHandler(slow))
-		_, err = f.AddEventHandler(cache.ResourceEventHandlerFuncs{}) // It was not there for the events.
+		_, err = f.AddEventHandler(cache.ResourceEventHandlerFuncs{})
 		must(err)
 		must(f.shard.WaitForHandlers(f.t.Context()))
 	})

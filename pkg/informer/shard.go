@@ -91,8 +91,8 @@ func (s *Shard) CatchUp(ctx context.Context, ranges shard.Set) error {
 	return s.each(ctx, ranges, (*feed.Feed).CatchUp)
 }
 
-// WaitForHandlers completes WaitForSync and CatchUp, which wait only for the stores. It returns once the informers'
-// event handlers have dealt with every event that those calls have waited for.
+// WaitForHandlers returns once the informers' event handlers have dealt with every event that has reached the stores.
+// WaitForSync and CatchUp wait only for the stores.
 func (s *Shard) WaitForHandlers(ctx context.Context) error {
 	s.mu.Lock()
 	informers := slices.Collect(maps.Values(s.feeds))

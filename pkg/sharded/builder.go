@@ -33,6 +33,7 @@ type Builder struct {
 	filters    []predicate.Predicate
 	owned      []watched
 	mapped     []watched
+	declared   []watched // with a handler that is WithinShard
 	onRelease  func(client.Object)
 }
 
@@ -79,7 +80,9 @@ func (b *Builder) Owns(object client.Object, options ...builder.OwnsOption) *Bui
 func (b *Builder) Watches(
 	object client.Object, eventHandler handler.EventHandler, options ...builder.WatchesOption,
 ) *Builder {
-	if _, declared := eventHandler.(declaredWithinShard); !declared {
+	if _, declared := eventHandler.(declaredWithinShard); declared {
+		b.declared = append(b.declared, watchOf(object, options))
+	} else {
 		b.mapped = append(b.mapped, watchOf(object, options))
 	}
 	b.inner.Watches(object, eventHandler, options...)
@@ -180,7 +183,7 @@ func (b *Builder) project(w watched) (client.Object, error) {
 
 // widen caches a watched, sharded type in full if an event of one shard could enqueue an object of another.
 func (b *Builder) widen(reconciled *store) error {
-	for i, w := range slices.Concat(b.owned, b.mapped) {
+	for i, w := range slices.Concat(b.owned, b.declared, b.mapped) {
 		object, err := b.project(w)
 		if err != nil {
 			return err
@@ -189,8 +192,10 @@ func (b *Builder) widen(reconciled *store) error {
 		switch {
 		case err != nil || s.kind == nil:
 			continue // The controller reports a type that is not in the scheme.
-		case i >= len(b.owned):
+		case i >= len(b.owned)+len(b.declared):
 			err = s.widen(mappedWatch)
+		case i >= len(b.owned) && !s.kind.owned:
+			// A declared watch of an Owns type may enqueue the controller, and is treated as Owns is. Any other is trusted.
 		case !s.kind.follows(reconciled.kind), w.everyOwner && s.kind.locator.Key() != shard.Namespace:
 			err = s.widen(childElsewhere)
 		}

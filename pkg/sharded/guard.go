@@ -20,7 +20,7 @@ type GuardOptions[request comparable] struct {
 	// For is the reconciled type, in the form that the controller watches. It must be in Options.For.
 	For client.Object
 	// Predicates are those of the controller's watch of For. An object of a gained
-	// range is not reconciled if they reject both its creation and a change of its spec.
+	// range is not reconciled if they reject both its creation and a change of its generation.
 	Predicates []predicate.Predicate
 	// OnRelease is like Options.OnRelease, for this controller alone.
 	OnRelease func(client.Object)

@@ -21,6 +21,7 @@ type kind struct {
 	namespaced bool
 	locator    shard.Locator
 	reconciled bool // it is in Options.For
+	owned      bool // it is in Options.Owns
 	whole      bool // it is in Options.Whole
 }
 
@@ -83,8 +84,10 @@ func resolveKinds(scheme *runtime.Scheme, mapper meta.RESTMapper, options Option
 			return nil, err
 		}
 		if listed := r.kinds[k.gvk.GroupKind()]; listed != nil && listed.reconciled {
+			listed.owned = true
 			continue // It keeps the key of a For type. A controller that Owns it may then cache it in full.
 		}
+		k.owned = true
 		if err := r.add(k, keyOfChild(k, parents)); err != nil {
 			return nil, err
 		}

@@ -15,6 +15,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"k8s.io/client-go/discovery"
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
@@ -41,6 +42,8 @@ type shardedManager struct {
 	coordinator *coordinator.Coordinator
 	// end ends the stores' lifetime. With a cause, it makes Start fail.
 	end context.CancelCauseFunc
+	// base ends with the program's BaseContext, if it has one.
+	base context.Context
 
 	electsLeader   bool
 	servesWebhooks atomic.Bool
@@ -68,6 +71,12 @@ func NewManager(config *rest.Config, managerOptions manager.Options, options Opt
 	m.stores = &stores{fallbacks: fallbacks, byForm: map[form]*store{}}
 	m.stores.gains.Store(&freshness{})
 	m.stores.lifetime, m.end = context.WithCancelCause(context.Background())
+	m.base = context.Background()
+	if managerOptions.BaseContext != nil {
+		// Controllers and caches must outlast a signal, until their ranges have been handed over.
+		m.base = managerOptions.BaseContext()
+		managerOptions.BaseContext = func() context.Context { return context.WithoutCancel(m.base) }
+	}
 	managerOptions.NewCache = m.wrapNewCache(managerOptions.NewCache)
 	managerOptions.NewClient = m.wrapNewClient(managerOptions.NewClient, managerOptions.Client.Cache)
 	if managerOptions.Client.Cache != nil {
@@ -208,6 +217,10 @@ func (m *shardedManager) prepare(ctx context.Context) error {
 	return nil
 }
 
+// failureGrace is how long Start waits for a handoff after the manager has failed. A process that has lost its
+// leadership must end before the next leader starts, which by default is five seconds later.
+const failureGrace = 2 * time.Second
+
 // Start runs the manager. When ctx ends, the controllers go on until their ranges have been handed over.
 func (m *shardedManager) Start(ctx context.Context) error {
 	if m.started.Swap(true) {
@@ -218,20 +231,30 @@ func (m *shardedManager) Start(ctx context.Context) error {
 		return err
 	}
 	managerCtx, stopManager := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopManager()
 	ctx, leave := context.WithCancel(klog.NewContext(ctx, m.GetLogger().WithName("coordinator")))
 	defer leave()
 	defer context.AfterFunc(m.stores.lifetime, leave)()
-	managerErr := make(chan error, 1)
-	go func() {
-		defer leave()
-		managerErr <- m.Manager.Start(managerCtx)
-	}()
+	defer context.AfterFunc(m.base, leave)()
+	managerErr, coordinatorErr := make(chan error, 1), make(chan error, 1)
+	go func() { managerErr <- m.Manager.Start(managerCtx) }()
+	go func() { coordinatorErr <- m.coordinator.Run(ctx) }()
 	go m.failIfNeverSynced(ctx)
-	err := m.coordinator.Run(ctx)
-	err = errors.Join(context.Cause(m.stores.lifetime), err)
-	stopManager()
-	if errors.Is(err, coordinator.ErrStuck) {
-		return err // The manager would wait for the same reconcile, perhaps for ever.
+	select {
+	case err := <-managerErr:
+		leave()
+		select {
+		case alsoErr := <-coordinatorErr:
+			return errors.Join(err, context.Cause(m.stores.lifetime), alsoErr)
+		case <-time.After(failureGrace):
+			return err
+		}
+	case err := <-coordinatorErr:
+		err = errors.Join(context.Cause(m.stores.lifetime), err)
+		stopManager()
+		if errors.Is(err, coordinator.ErrStuck) {
+			return err // The manager would wait for the same reconcile, perhaps for ever.
+		}
+		return errors.Join(err, <-managerErr)
 	}
-	return errors.Join(err, <-managerErr)
 }

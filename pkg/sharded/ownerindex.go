@@ -9,6 +9,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/randfill"
 
@@ -74,8 +75,8 @@ func (x *ownerIndexes) examine(
 	return index.extractAndCheck, accepted
 }
 
-// namesOnly reports whether the index values of a child contain its controller's name or UID, while an object with no
-// controller has no values.
+// namesOnly reports whether the index values of a child contain its controller's name or UID and none of its own
+// fields, while an object with no controller has no values.
 func (x *ownerIndex) namesOnly(parent *kind) (naming, bool) {
 	probe := owner{parent, types.NamespacedName{Namespace: "probe-namespace", Name: "probe-parent"}, "probe-uid"}
 	values := x.valuesOf(x.childOf(probe))
@@ -94,8 +95,14 @@ func (x *ownerIndex) namesOnly(parent *kind) (naming, bool) {
 	references := coOwned.GetOwnerReferences()
 	references[0].Controller = nil
 	coOwned.SetOwnerReferences(references)
+	if !names.uid && !names.name || len(x.valuesOf(coOwned)) > 0 || len(x.valuesOf(x.filledOrphan())) > 0 {
+		return names, false
+	}
+
 	filled := x.filledOrphan()
-	return names, (names.uid || names.name) && len(x.valuesOf(coOwned)) == 0 && len(x.valuesOf(filled)) == 0
+	filled.SetNamespace(probe.name.Namespace)
+	filled.SetOwnerReferences(x.childOf(probe).GetOwnerReferences())
+	return names, sets.New(values...).HasAll(x.valuesOf(filled)...)
 }
 
 func (x *ownerIndex) childOf(o owner) client.Object {
@@ -147,15 +154,14 @@ func (x *ownerIndex) extractAndCheck(obj client.Object) []string {
 	return values
 }
 
-// namesController reports whether an object would have an index value if it had nothing but its namespace and its
-// controller.
+// namesController reports whether an index value stands for the object's controller, and no other.
 func (x *ownerIndex) namesController(obj client.Object, value string) bool {
 	controller := metav1.GetControllerOfNoCopy(obj)
 	if controller == nil {
 		return false
 	}
-	if value == controller.Name || value == string(controller.UID) {
-		return true // These are the usual values, and need no probe.
+	if value == controller.Name || controller.UID != "" && strings.Contains(value, string(controller.UID)) {
+		return true // Such a value cannot be another controller's. A part of a name could: "web" is in "web-canary".
 	}
 	return slices.Contains(x.valuesOf(x.probeWith(obj.GetNamespace(), *controller)), value)
 }

@@ -45,6 +45,9 @@ func TestOnlyIndexesOfTheControllerAreTakenForOne(t *testing.T) {
 		"by controller or a field": {func(obj client.Object) []string {
 			return append(byControllerName(obj), obj.(*corev1.Pod).Spec.NodeName)
 		}, naming{}},
+		"by controller and a field": {byController(func(obj client.Object, o *metav1.OwnerReference) string {
+			return o.Name + "/" + obj.(*corev1.Pod).Spec.NodeName
+		}), naming{}},
 		"by a field that may be nil": {func(obj client.Object) []string {
 			return []string{*obj.(*corev1.Pod).Spec.RuntimeClassName}
 		}, naming{}},

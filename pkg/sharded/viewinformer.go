@@ -55,12 +55,14 @@ func (v viewInformer) AddEventHandlerWithOptions(
 ) (toolscache.ResourceEventHandlerRegistration, error) {
 	isSource, withinShard := describeHandler(h)
 	switch {
+	case withinShard && v.store.liesApartFromParents():
+		return v.addToWhole(h, options, childElsewhere)
 	case withinShard:
 		return v.Informer.AddEventHandlerWithOptions(h, options)
 	case isSource:
 		return v.addToWhole(h, options, mappedWatch)
 	case v.onLeader:
-		return v.addToWhole(h, options, leaderRead)
+		return v.addToWhole(inOneReplica{h}, options, leaderRead)
 	}
 	viewer := &shardHandler{store: v.store, inner: h, objects: map[toolscache.ObjectName]viewed{}}
 	registration, err := v.Informer.AddEventHandlerWithOptions(viewer, options)
@@ -79,16 +81,56 @@ func (v viewInformer) AddEventHandlerWithOptions(
 func (v viewInformer) addToWhole(
 	h toolscache.ResourceEventHandler, options toolscache.HandlerOptions, why cause,
 ) (toolscache.ResourceEventHandlerRegistration, error) {
-	if err := v.store.widen(why); err != nil {
+	if err := v.widen(why); err != nil {
 		return nil, err
-	}
-	if v.HasSynced() {
-		if err := v.store.awaitWidening(v.store.stores.lifetime); err != nil {
-			return nil, err
-		}
 	}
 	return v.Informer.AddEventHandlerWithOptions(h, options)
 }
+
+func (v viewInformer) widen(why cause) error {
+	if err := v.store.widen(why); err != nil || !v.HasSynced() {
+		return err
+	}
+	return v.store.awaitWidening(v.store.stores.lifetime)
+}
+
+// GetIndexer implements cache.SharedIndexInformer. On the leader, a lister that is made from it shows every object.
+func (v viewSharedInformer) GetIndexer() toolscache.Indexer {
+	if v.onLeader {
+		if err := v.widen(leaderRead); err != nil {
+			v.store.stores.fallbacks.logger.Error(err, "A lister on the leader shows only the shard", "type", v.store.form)
+		}
+	}
+	return v.part.GetIndexer()
+}
+
+// GetStore implements cache.SharedInformer.
+func (v viewSharedInformer) GetStore() toolscache.Store { return v.GetIndexer() }
+
+// liesApartFromParents reports whether the type is in Options.Owns, and yet has a key that follows no For type.
+func (s *store) liesApartFromParents() bool {
+	for _, parent := range s.stores.kinds {
+		if parent.reconciled && s.kind.follows(parent) {
+			return false
+		}
+	}
+	return s.kind.owned
+}
+
+// inOneReplica is a handler that other replicas do not have, so that its requests for their objects are forwarded.
+type inOneReplica struct {
+	inner toolscache.ResourceEventHandler
+}
+
+func (h inOneReplica) OnAdd(obj any, initial bool) {
+	guard.InOneReplica(func() { h.inner.OnAdd(obj, initial) })
+}
+
+func (h inOneReplica) OnUpdate(old, obj any) {
+	guard.InOneReplica(func() { h.inner.OnUpdate(old, obj) })
+}
+
+func (h inOneReplica) OnDelete(obj any) { guard.InOneReplica(func() { h.inner.OnDelete(obj) }) }
 
 func (v viewInformer) RemoveEventHandler(registration toolscache.ResourceEventHandlerRegistration) error {
 	v.store.mu.Lock()

@@ -15,7 +15,8 @@ import (
 // the Namespace key anything in the same namespace. It is also so for a channel that gets the same events in every
 // replica.
 //
-// The watched type then stays sharded, and requests for other replicas' objects are dropped.
+// The watched type then stays sharded, unless Owns would cache it whole too. Requests for other replicas' objects are
+// dropped.
 // Without it, a watch of a sharded type caches that type whole, and a channel's requests are forwarded.
 func WithinShard[object any, request comparable](
 	h handler.TypedEventHandler[object, request],

@@ -189,3 +189,32 @@ func TestRequestsFromOneReplicasChannelAreForwarded(t *testing.T) {
 		})
 	}, shard.NamespacedName, shard.UID)
 }
+
+// A type that is in For too does not lie with its controller, though the declaration is true.
+func TestDeclaredWatchOfAChildThatIsReconciledToo(t *testing.T) {
+	toController := func(n *node) handler.EventHandler {
+		return sharded.WithinShard(handler.EnqueueRequestForOwner(n.GetScheme(), n.GetRESTMapper(), &corev1.ConfigMap{},
+			handler.OnlyControllerOwner()))
+	}
+	for name, watch := range map[string]func(*node, *sharded.Builder){
+		"Watches": func(n *node, b *sharded.Builder) { b.Watches(&corev1.Secret{}, toController(n)) },
+		"a raw source": func(n *node, b *sharded.Builder) {
+			b.WatchesRawSource(source.Kind[client.Object](n.GetCache(), &corev1.Secret{}, toController(n)))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onBoth(t, func(s *scene) {
+				s.options.For = append(s.options.For, &corev1.Secret{})
+				var seen tally
+				s.wire = func(n *node) error { return n.control(seen.addName, func(b *sharded.Builder) { watch(n, b) }) }
+				s.scale(2)
+				for i := range parents {
+					absent := &corev1.ConfigMap{ObjectMeta: s.meta(fmt.Sprint("p", i))}
+					absent.UID = "absent"
+					s.create(controlledBy(absent, &corev1.Secret{ObjectMeta: s.meta(fmt.Sprint("child", i))}))
+				}
+				seen.await(s, parents)
+			})
+		})
+	}
+}

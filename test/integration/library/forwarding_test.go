@@ -288,3 +288,33 @@ func TestReadGoesOnWhenTheInformerThatItWaitsForIsRemoved(t *testing.T) {
 	defer cancel()
 	Check(t, n.GetClient().Get(patient, s.key("late"), &corev1.ServiceAccount{}))
 }
+
+func TestRequestsAreForwardedWhenTheBaseContextEndsWithTheSignal(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, false)
+	var seen tally
+	s.wire = func(n *node) error {
+		return n.control(func(ctx context.Context, r reconcile.Request) error {
+			err := n.GetClient().Get(ctx, r.NamespacedName, &corev1.ConfigMap{})
+			if apierrors.IsNotFound(err) && n.id == 2 {
+				seen.add(r.Name, "cleaned")
+				return nil
+			}
+			seen.add(r.Name, fmt.Sprint("gone=", apierrors.IsNotFound(err)))
+			return err
+		})
+	}
+	base, signal := context.WithCancel(t.Context())
+	defer signal()
+	s.managerOptions.BaseContext = func() context.Context { return base }
+	s.createParents("p")
+	s.scale(1)
+	seen.await(t, parents, "gone=false")
+	s.deleteParents()
+	seen.await(t, parents, "gone=true")
+	s.managerOptions.BaseContext = nil
+	s.scale(2)
+	signal()
+	s.scale(1)
+	seen.await(t, parents, "cleaned")
+}
