@@ -130,7 +130,8 @@ test-series: fork ## Compile the exported series at each patch, with its tests
 include hack/kind/kind.mk
 include controllers/controllers.mk
 
-FUZZTIME ?= 30s
+# A count, because Go 1.26 can report the end of a duration as a failure (go.dev/issue/75804).
+FUZZTIME ?= 200000x
 # Minimizing one manifest would otherwise take the whole run.
 FUZZ = -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
 fuzz: assemble ## Fuzz each parser, and the selector's and the encoder against upstream's

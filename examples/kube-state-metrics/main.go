@@ -90,7 +90,7 @@ func run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	server.Handler = metricsHandler(writers)
+	server.Handler = metricsHandler(writers, group)
 	running, ctx := errgroup.WithContext(ctx)
 	running.Go(func() error {
 		defer server.Close()
@@ -121,10 +121,15 @@ func newServer() (*http.Server, error) {
 	}, nil
 }
 
-func metricsHandler(writers metricsstore.MetricsWriterList) http.Handler {
+func metricsHandler(writers metricsstore.MetricsWriterList, group *coordinator.Coordinator) http.Handler {
 	format := expfmt.NewFormat(expfmt.TypeTextPlain)
 	mux := http.NewServeMux()
-	mux.HandleFunc("GET /metrics", func(response http.ResponseWriter, _ *http.Request) {
+	mux.HandleFunc("GET /metrics", func(response http.ResponseWriter, request *http.Request) {
+		// A replica that is cut off keeps its old objects, while the others take them over.
+		if err := group.Ready(request); err != nil {
+			http.Error(response, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
 		response.Header().Set("Content-Type", string(format))
 		for _, writer := range metricsstore.SanitizeHeaders(format, writers) {
 			if writer.WriteAll(response) != nil {

@@ -118,7 +118,7 @@ func (p *planning) admit(newcomers, holders []*seat) (admitted []*seat) {
 		}
 	}
 	p.noteGrowth(len(holders), slices.DeleteFunc(slices.Clone(admitted), func(s *seat) bool {
-		return p.Planned()[s.name].Standby == noKeys
+		return p.Planned()[s.name].Standby == NoKeys
 	}))
 	return admitted
 }

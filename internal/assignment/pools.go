@@ -102,7 +102,7 @@ func (p *planning) divideByLoad(holders []*seat) (waiting []string, withheld sha
 		for i, s := range pools[pool] {
 			s.Slots.Set = bins[i].share
 			if !s.holds() {
-				s.Standby = noKeys
+				s.Standby = NoKeys
 			}
 		}
 	}
@@ -112,7 +112,8 @@ func (p *planning) divideByLoad(holders []*seat) (waiting []string, withheld sha
 	return waiting, withheld
 }
 
-const noKeys = "its pool has too few keys to give it one"
+// NoKeys is the Standby reason of a member whose pool has fewer keys than members.
+const NoKeys = "its pool has too few keys to give it one"
 
 // summaries returns the members' load summaries. Those of members that have stopped or expired come last. They are
 // included because they show how much load their ranges will bring to the next owners.
@@ -134,7 +135,7 @@ func (p *planning) binsOf(seats []*seat, space shard.Set) (bins []*bin, needed b
 	for _, s := range seats {
 		b := &bin{weight: cmp.Or(s.Weight, 1), share: s.Slots.Intersect(space), settled: true}
 		bins, held = append(bins, b), append(held, b.share.Ranges()...)
-		needed = needed || b.share.IsEmpty() && p.Planned()[s.name].Standby != noKeys
+		needed = needed || b.share.IsEmpty() && p.Planned()[s.name].Standby != NoKeys
 		if s.peer != nil && s.peer.Record.Balance != nil {
 			b.summary = s.peer.Record.Balance.Load
 		}

@@ -1,6 +1,12 @@
 package groupstatus
 
-import "fmt"
+import (
+	"fmt"
+	"slices"
+
+	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/membership"
+)
 
 // Fault returns the first thing that is wrong with the group, or "". A handoff makes a brief gap, which counts.
 func (g Group) Fault() string {
@@ -48,4 +54,21 @@ func (g Group) Unsettled(replicas int) string {
 		}
 	}
 	return ""
+}
+
+// HasSuccessor reports whether another replica could take over all of a replica's work.
+func (g Group) HasSuccessor(replica Replica) bool {
+	return slices.ContainsFunc(g.Replicas, func(r Replica) bool {
+		inPool := !g.Balanced || r.Pool == replica.Pool || r.Pool == "" && !g.waitsFor(replica.Pool)
+		return r.Lease != replica.Lease && inPool && slices.Contains([]string{Active, Joining, Standby}, r.State) &&
+			len(membership.Lacks(r.record, replica.record)) == 0
+	})
+}
+
+// waitsFor reports whether some keys are pinned to a pool, and may go to no other replica.
+func (g Group) waitsFor(pool string) bool {
+	return slices.ContainsFunc(g.Replicas, func(r Replica) bool {
+		return r.Live() && r.record.Balance != nil &&
+			slices.ContainsFunc(r.record.Balance.Pins, func(pin leases.Pin) bool { return pin.Pool == pool && pin.Wait })
+	})
 }

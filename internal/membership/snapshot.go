@@ -209,7 +209,7 @@ func (c *Snapshot) Unowned(since time.Time) float64 {
 			worked = append(worked, p.Record.Claims.Difference(p.Record.Idle.Set).Ranges()...)
 		}
 	}
-	return 1 - shard.NewSet(worked...).Fraction()
+	return shard.All().Difference(shard.NewSet(worked...)).Fraction() // 1 minus the rest would round a pinned key away.
 }
 
 // Oldest returns the member that release 0.1.0 takes for the planner, or nil.

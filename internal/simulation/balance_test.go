@@ -287,6 +287,9 @@ func TestPinnedKeysGoOnlyToTheirPool(t *testing.T) {
 				if plan, _, _ := s.plan(); s.worked().Contains(pinned[0]) == wait || (len(plan.Waiting) == 1) != wait {
 					s.Errorf("waiting is %v; the key has a worker: %v", wait, s.worked().Contains(pinned[0]))
 				}
+				if status := s.processes[0].Status(); (status.Unowned > 0) != wait || (status.UnownedFor > 0) != wait {
+					s.Errorf("waiting is %v; the metrics show %v unowned for %v", wait, status.Unowned, status.UnownedFor)
+				}
 			}
 			expectEmptyPool()
 			gold := []*process{s.start(balancing(inPool("gold"), pin)), s.start(balancing(inPool("gold"), pin))}

@@ -7,6 +7,8 @@ import (
 	"testing"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
 	"github.com/kubeshard/kubeshard/internal/devcluster/process"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 	"github.com/kubeshard/kubeshard/test/internal/workloads"
@@ -35,7 +37,11 @@ func TestStateMetricsOfAllReplicasAreThoseOfOne(t *testing.T) {
 			r.settle()
 		})
 		Poll(t, time.Second, time.Minute, func() error {
-			want, got := Must(workloads.Samples(t.Context(), whole))(t), Must(workloads.Samples(t.Context(), replicas...))(t)
+			want := Must(workloads.Samples(t.Context(), whole))(t)
+			got, err := workloads.Samples(t.Context(), replicas...)
+			if err != nil {
+				return err
+			}
 			if !slices.Equal(got, want) || len(want) < 10*tenants {
 				return fmt.Errorf("%d replicas serve %d samples, which differ from the %d of one unsharded instance",
 					n, len(got), len(want))
@@ -48,4 +54,13 @@ func TestStateMetricsOfAllReplicasAreThoseOfOne(t *testing.T) {
 			return nil
 		})
 	}
+
+	r.proxies[r.fleet.Running[0]].Cut(true)
+	Eventually(t, func() error {
+		if _, err := replicas[0](t.Context()); !apierrors.IsServiceUnavailable(err) {
+			return fmt.Errorf("a scrape of a replica that is cut off gave %w", err)
+		}
+		return nil
+	})
+	r.kill(r.fleet.Running[0])
 }

@@ -6,4 +6,5 @@ metadata:
 rules:
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list]}
 - {apiGroups: [""], resources: [events], verbs: [list, watch]}
+- {apiGroups: [""], resources: [namespaces], verbs: [list]} # `check` tries a list where the server advertises no sharding.
 - {apiGroups: [example.kubeshard.io], resources: [bundles], verbs: [get, list, watch]}

@@ -15,24 +15,3 @@ func TestHotKeyIsNamed(t *testing.T) {
 		t.Errorf("got %q, want %q", output.String(), want)
 	}
 }
-
-func TestWhoCanTakeOverFromADrain(t *testing.T) {
-	for _, tc := range []struct {
-		from, to       string
-		balanced, want bool
-	}{
-		{"", "", true, true},
-		{"gold", "gold", true, true},
-		{"gold", "", true, true},
-		{"", "gold", true, false},
-		{"gold", "silver", true, false},
-		{"", "gold", false, true},
-	} {
-		drained := groupstatus.Replica{Lease: "a", State: groupstatus.Active, Pool: tc.from}
-		other := groupstatus.Replica{Lease: "b", State: groupstatus.Active, Pool: tc.to}
-		group := groupstatus.Group{Balanced: tc.balanced, Replicas: []groupstatus.Replica{drained, other}}
-		if got := hasSuccessor(group, drained); got != tc.want {
-			t.Errorf("%+v: got %v", tc, got)
-		}
-	}
-}

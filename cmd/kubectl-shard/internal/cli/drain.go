@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/kubeshard/kubeshard/internal/assignment"
 	"github.com/kubeshard/kubeshard/internal/groupstatus"
 	"github.com/kubeshard/kubeshard/internal/leases"
 )
@@ -91,7 +92,7 @@ func (a *app) drain(ctx context.Context, name string, o drainOptions) error {
 		if o.drain {
 			return now.State == groupstatus.Drained, nil
 		}
-		return now.State == groupstatus.Active && now.HasItsShare(), nil
+		return now.State == groupstatus.Active && now.HasItsShare() || now.Reason == assignment.NoKeys, nil
 	})
 	if wait.Interrupted(err) && ctx.Err() == nil {
 		return fmt.Errorf("after %v, %s; the request stands, and `kubectl shard status` says what it waits for",
@@ -107,18 +108,10 @@ func checkDrain(group groupstatus.Group, replica groupstatus.Replica) error {
 	if !slices.ContainsFunc(group.Replicas, func(r groupstatus.Replica) bool { return r.Live() && r.KnowsDrains() }) {
 		return errors.New("every replica of the group is of release 0.1.0, which cannot drain")
 	}
-	if !hasSuccessor(group, replica) {
+	if !group.HasSuccessor(replica) {
 		return fmt.Errorf("no other replica of group %s could take the work", group.Name)
 	}
 	return nil
-}
-
-func hasSuccessor(group groupstatus.Group, replica groupstatus.Replica) bool {
-	return slices.ContainsFunc(group.Replicas, func(r groupstatus.Replica) bool {
-		inAnotherPool := group.Balanced && r.Pool != "" && r.Pool != replica.Pool
-		return r.Lease != replica.Lease && !inAnotherPool &&
-			slices.Contains([]string{groupstatus.Active, groupstatus.Joining, groupstatus.Standby}, r.State)
-	})
 }
 
 func (a *app) markDrained(ctx context.Context, namespace, lease string, drained bool) error {
