@@ -150,7 +150,8 @@ func (f *Feed) WaitForSync(ctx context.Context, ranges shard.Set) error {
 	return f.await(ctx, ranges, func() bool { return f.applied >= asked && f.synced.Covers(ranges) })
 }
 
-// Flush returns once a new marker has reached the store, behind every event so far. It needs no server.
+// Flush returns once a new marker has reached the store, behind every event so far. It needs no server, once
+// the first list has succeeded.
 func (f *Feed) Flush(ctx context.Context) error {
 	f.update(func() { f.asked++ })
 	f.wake()

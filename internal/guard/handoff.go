@@ -70,13 +70,14 @@ func (g *Guard[T]) release(ranges shard.Set) {
 
 // forwarder returns a function to call once the caches have caught up on ranges that are leaving, and again if more
 // requests may have come. It forwards those that the next owner will not enqueue by itself, because their objects are
-// deleted or not Wanted. If the ranges were not owned, their owner has had all of those but the deletions.
+// deleted or not Wanted. If the ranges were not owned, requests that are placed only by name stay: their objects'
+// owners have had them.
 func (g *Guard[T]) forwarder(ranges shard.Set, wereOwned bool) (forward func()) {
 	existed := g.itemsIn(ranges)
 	return func() {
 		unserved := map[T]request{}
 		for item, r := range g.takeWaiting(ranges, wereOwned) {
-			if obj := g.Cached(g.config.NameOf(item)); obj == nil || wereOwned && !g.wanted(obj) {
+			if !g.wanted(g.Cached(g.config.NameOf(item))) {
 				unserved[item] = r
 			}
 		}

@@ -16,7 +16,7 @@ const handlerTimeout = time.Minute
 func (s *Set) Synced(ranges shard.Set) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.synced = s.synced.Union(ranges.Intersect(s.wanted))
+	s.synced, s.justLost = s.synced.Union(ranges.Intersect(s.wanted)), s.justLost.Difference(ranges)
 }
 
 // Lost is called once all work in the ranges has ended, before SetRanges drops them.
@@ -24,6 +24,9 @@ func (s *Set) Lost(ranges shard.Set) {
 	for _, g := range s.members() {
 		g.release(ranges)
 	}
+	s.mu.Lock()
+	s.justLost = s.justLost.Union(ranges)
+	s.mu.Unlock()
 	s.handOver(ranges, true)
 }
 
@@ -31,10 +34,7 @@ func (s *Set) Lost(ranges shard.Set) {
 func (s *Set) SetRanges(ranges shard.Set) {
 	s.mu.Lock()
 	// These ranges were not worked on just now: the handoff was abandoned, or the Lease was lost some time ago.
-	idle := s.synced.Difference(ranges)
-	for _, handing := range s.lingering {
-		idle = idle.Difference(*handing)
-	}
+	idle := s.synced.Difference(ranges).Difference(s.justLost)
 	s.synced = s.synced.Intersect(ranges)
 	s.mu.Unlock()
 	if !idle.IsEmpty() {
@@ -67,6 +67,7 @@ func (s *Set) handOver(ranges shard.Set, wereOwned bool) {
 		s.awaitHandlers()
 		forward()
 		s.changeRanges(func() {
+			s.justLost = s.justLost.Difference(ranges)
 			s.lingering = slices.DeleteFunc(s.lingering, func(r *shard.Set) bool { return r == &ranges })
 		})
 	})

@@ -101,6 +101,9 @@ func (i *Informer) RemoveEventHandler(registration cache.ResourceEventHandlerReg
 
 // awaitHandlers returns once every handler has passed a new marker, or the informer has stopped.
 func (i *Informer) awaitHandlers(ctx context.Context) error {
+	if !i.HasSynced() {
+		return nil // Its first list may never succeed, and it has reported no deletion.
+	}
 	if err := i.lw.feed.Flush(ctx); err != nil {
 		return err
 	}

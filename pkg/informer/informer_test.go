@@ -244,6 +244,7 @@ func TestWaitForHandlersWaitsForOneThatIsBehind(t *testing.T) {
 		defer close(blocked)
 		slow, err := f.AddEventHandler(cache.ResourceEventHandlerFuncs{DeleteFunc: func(any) { <-blocked }})
 		must(err)
+		must(f.shard.WaitForHandlers(f.t.Context())) // An informer that has not listed holds nothing up.
 		start()
 		must(f.client.CoreV1().Pods("shop").Delete(f.t.Context(), nameIn(0, "pod-"), metav1.DeleteOptions{}))
 		synctest.Wait()

@@ -222,6 +222,7 @@ func (m *shardedManager) prepare(ctx context.Context) error {
 const failureGrace = 2 * time.Second
 
 // Start runs the manager. When ctx ends, the controllers go on until their ranges have been handed over.
+// After an error the process must end: the replica may not have left its group yet.
 func (m *shardedManager) Start(ctx context.Context) error {
 	if m.started.Swap(true) {
 		return errors.New("the manager has been started already")
@@ -245,10 +246,10 @@ func (m *shardedManager) Start(ctx context.Context) error {
 		leave()
 		select {
 		case alsoErr := <-coordinatorErr:
-			return errors.Join(err, context.Cause(m.stores.lifetime), alsoErr)
+			err = errors.Join(err, alsoErr)
 		case <-time.After(failureGrace):
-			return err
 		}
+		return errors.Join(err, context.Cause(m.stores.lifetime))
 	case err := <-coordinatorErr:
 		err = errors.Join(context.Cause(m.stores.lifetime), err)
 		stopManager()
