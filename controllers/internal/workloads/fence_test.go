@@ -110,7 +110,9 @@ func TestAJobThatHasBegunToEndStoresItsOutcomeInAHandoff(t *testing.T) {
 			defer f.open("shop", t.Context(), untilHandoff)()
 			first := send(f, test.firstMethod, shopPods+"/a")
 			handOff()
-			<-first
+			if err := <-first; err != nil {
+				t.Fatal(err)
+			}
 			deleted, stored := <-send(f, http.MethodDelete, shopPods+"/b"), <-send(f, http.MethodPut, status)
 			if created := <-post(f, shopPods); !errors.Is(deleted, test.want) || !errors.Is(stored, test.want) ||
 				!errors.Is(created, errLeaving) {
