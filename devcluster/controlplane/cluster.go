@@ -12,12 +12,14 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/transport"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
+	"google.golang.org/grpc"
 )
 
 const loopback = "127.0.0.1"
@@ -36,6 +38,7 @@ type Cluster struct {
 	lock        *os.File
 	pki         pki
 	etcd        *embed.Etcd
+	etcdRPC     atomic.Pointer[grpc.Server]
 	etcdAddress string
 	servers     []*Server
 	isNew       bool
@@ -92,6 +95,8 @@ func (c *Cluster) StartEtcd(ctx context.Context) error {
 		ClientCertAuth: true,
 	}
 	config.EnableGRPCGateway = false
+	config.ServiceRegister = c.etcdRPC.Store
+	config.GRPCAdditionalServerOptions = []grpc.ServerOption{grpc.WaitForHandlers(true)}
 	config.TickMs, config.ElectionMs = 10, 100 // It waits out an election before it serves.
 	config.WatchProgressNotifyInterval = 5 * time.Second
 	config.QuotaBackendBytes = 8 << 30
@@ -118,7 +123,11 @@ func (c *Cluster) StopEtcd() {
 	if c.etcd == nil {
 		return
 	}
-	// Close waits for clients to hang up, which API servers never do.
+	// Close waits for clients to hang up, which API servers never do. HardStop does not, but a request that is still
+	// running would panic on the closed database.
+	if rpc := c.etcdRPC.Swap(nil); rpc != nil {
+		rpc.Stop()
+	}
 	c.etcd.Server.HardStop()
 	c.etcd.Close()
 	c.etcd = nil
