@@ -300,7 +300,8 @@ func TestHandlerHearsOfEvictionsThatAWideningOvertakes(t *testing.T) {
 	s.scale(1)
 	old := s.nodes[0]
 	services := Must(old.GetCache().GetInformer(t.Context(), &corev1.Service{}))(t)
-	events := informer.HandlerFuncs{EvictFunc: func(obj runtime.Object) { shown.change(-1, obj.(client.Object).GetName()) }}
+	var events informer.HandlerFuncs
+	events.EvictFunc = func(obj runtime.Object) { shown.change(-1, obj.(client.Object).GetName()) }
 	events.AddFunc = func(obj any) { shown.add(obj.(client.Object).GetName()) }
 	Must(services.AddEventHandler(events))(t)
 	var service *corev1.Service
