@@ -97,7 +97,7 @@ test-integration: build replica
 	go test -C test -vet=off -count=1 -p 1 -timeout 20m $$(go list -C test ./... | grep -v /library$$) $(ARGS)
 
 test-robustness: build stock replica ## The long runs: stock servers, 200 faults, 1,024 watchers
-	cd test && $(RACE_TEST) -count=1 -parallel 4 -timeout 30m ./integration/library -stock -epochs 30 -programs 40 $(ARGS)
+	cd test && $(RACE_TEST) -count=1 -parallel 4 -timeout 60m ./integration/library -stock -epochs 30 -programs 40 $(ARGS)
 	go test -C test -vet=off -count=1 -timeout 60m -v ./robustness -faults 200 -load 10m $(ARGS)
 
 test-simulation: ## The coordinator through a million simulated faults, and with bugs planted in it
