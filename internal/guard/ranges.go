@@ -64,10 +64,13 @@ func (s *Set) handOver(ranges shard.Set, wereOwned bool) {
 		defer cancel()
 		_ = s.catchUp(ctx, ranges) // If the server cannot be reached, forward what is known.
 		forward()
+		// The wait below covers only the events so far, so dropping the ranges later needs a handover of its own.
+		s.mu.Lock()
+		s.justLost = s.justLost.Difference(ranges)
+		s.mu.Unlock()
 		s.awaitHandlers()
 		forward()
 		s.changeRanges(func() {
-			s.justLost = s.justLost.Difference(ranges)
 			s.lingering = slices.DeleteFunc(s.lingering, func(r *shard.Set) bool { return r == &ranges })
 		})
 	})

@@ -70,7 +70,7 @@ type Set struct {
 	guards    []member
 	wanted    shard.Set
 	synced    shard.Set // the part of wanted that has been cached in full
-	justLost  shard.Set // what Lost is handing over, unless it has been synced again since
+	justLost  shard.Set // what Lost is catching up on, unless it has been synced again since
 	lingering []*shard.Set
 	cached    shard.Set
 }
