@@ -20,6 +20,8 @@ import (
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 )
 
 const loopback = "127.0.0.1"
@@ -96,7 +98,9 @@ func (c *Cluster) StartEtcd(ctx context.Context) error {
 	}
 	config.EnableGRPCGateway = false
 	config.ServiceRegister = c.etcdRPC.Store
-	config.GRPCAdditionalServerOptions = []grpc.ServerOption{grpc.WaitForHandlers(true)}
+	config.GRPCAdditionalServerOptions = []grpc.ServerOption{
+		grpc.WaitForHandlers(true), grpc.ChainStreamInterceptor(c.refuseOnceStopping),
+	}
 	config.TickMs, config.ElectionMs = 10, 100 // It waits out an election before it serves.
 	config.WatchProgressNotifyInterval = 5 * time.Second
 	config.QuotaBackendBytes = 8 << 30
@@ -131,6 +135,16 @@ func (c *Cluster) StopEtcd() {
 	c.etcd.Server.HardStop()
 	c.etcd.Close()
 	c.etcd = nil
+}
+
+// refuseOnceStopping ends the streams that clients open again during StopEtcd, which would wait for them for ever.
+func (c *Cluster) refuseOnceStopping(
+	service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handle grpc.StreamHandler,
+) error {
+	if c.etcdRPC.Load() == nil {
+		return status.Error(codes.Unavailable, "etcd is stopping")
+	}
+	return handle(service, stream)
 }
 
 // EtcdClient connects to etcd. The caller closes the client.
