@@ -256,7 +256,9 @@ func (s *store) awaitWidening(ctx context.Context) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.fresh.Store(new(s.fresh.Load().with(s.widened.ranges, s.widened.asOf)))
-	s.widened = span{}
+	if !s.widened.ranges.IsEmpty() { // Replacing fresh makes reads start again.
+		s.fresh.Store(new(s.fresh.Load().with(s.widened.ranges, s.widened.asOf)))
+		s.widened = span{}
+	}
 	return nil
 }
