@@ -105,8 +105,11 @@ func (c consistentClient) Delete(ctx context.Context, obj client.Object, options
 	applied := new(client.DeleteOptions).ApplyOptions(options)
 	t := c.targetOf(obj)
 	var deleted types.UID
-	if t.store != nil && !c.dryRun && len(applied.DryRun) == 0 {
-		deleted = t.store.uidToDelete(obj, applied.Preconditions)
+	if t.store != nil && !c.dryRun && len(applied.DryRun) == 0 && !applied.DisableReadYourWritesConsistency {
+		var err error
+		if deleted, err = t.store.uidToDelete(ctx, obj, applied.Preconditions); err != nil {
+			return err
+		}
 	}
 	send := func(options ...client.DeleteOption) error { return c.Client.Delete(ctx, obj, options...) }
 	return tracked[client.DeleteOption](t, applied.DisableReadYourWritesConsistency, options, takenOver, send,

@@ -63,18 +63,26 @@ func (s *store) beginWrite(obj client.Object) (end func()) {
 
 // uidToDelete returns the UID of the object that a Delete is about to remove, as far as it is known. It must be called
 // before the request, since afterwards the name may be a new object's.
-func (s *store) uidToDelete(obj client.Object, preconditions *metav1.Preconditions) types.UID {
+func (s *store) uidToDelete(
+	ctx context.Context, obj client.Object, preconditions *metav1.Preconditions,
+) (types.UID, error) {
 	if preconditions != nil && preconditions.UID != nil {
-		return *preconditions.UID
+		return *preconditions.UID, nil
+	}
+	if obj.GetUID() != "" {
+		return obj.GetUID(), nil
 	}
 	name := s.nameOf(obj.GetNamespace(), obj.GetName())
+	if err := s.awaitAnswers(ctx, name); err != nil { // One of them may be the object's creation.
+		return "", err
+	}
 	s.writes.mu.Lock()
 	defer s.writes.mu.Unlock()
 	latest := s.writes.byName[name]
 	if cached := s.cached(name); cached != nil && revisionOf(cached.GetResourceVersion()) >= latest.revision {
 		latest.uid = cached.GetUID()
 	}
-	return cmp.Or(obj.GetUID(), latest.uid)
+	return latest.uid, nil
 }
 
 // noteWrite records a write for later reads to wait for. obj is the object that the write returned or, for a deletion,

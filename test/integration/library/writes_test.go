@@ -171,3 +171,22 @@ func TestListWaitsForAWriteThatIsInFlight(t *testing.T) {
 		Check(s, errors.Join(expect("Secrets", len(list.Items), 1), <-created))
 	})
 }
+
+// There is no control: controller-runtime refuses to delete by name an object that it has not cached.
+func TestDeletionByNameIsReadWhileTheCreationIsInFlight(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, false)
+	n, ctx := s.consistentNode()
+	n.net.setLag(500*time.Millisecond, "secrets")
+	stored, created := make(chan struct{}), make(chan error, 1)
+	n.net.afterEach(http.MethodPost, "secrets", func(*http.Response) {
+		close(stored)
+		time.Sleep(300 * time.Millisecond)
+	})
+	go func() { created <- n.GetClient().Create(ctx, &corev1.Secret{ObjectMeta: s.meta("x")}) }()
+	<-stored
+	Check(s, errors.Join(n.GetClient().Delete(ctx, &corev1.Secret{ObjectMeta: s.meta("x")}), <-created))
+	if err := n.GetClient().Get(ctx, s.key("x"), &corev1.Secret{}); !apierrors.IsNotFound(err) {
+		s.Errorf("after the deletion: %v", err)
+	}
+}
