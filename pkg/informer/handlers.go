@@ -2,6 +2,7 @@ package informer
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -84,18 +85,13 @@ func (i *Informer) AddEventHandlerWithOptions(
 	if err != nil {
 		return nil, err
 	}
-	i.mu.Lock()
-	defer i.mu.Unlock()
-	sorter.missed = i.lw.feed.Markers()
-	i.handlers[registration] = sorter
+	i.handlers.add(registration, sorter, i.lw.feed.Markers())
 	return registration, nil
 }
 
 // RemoveEventHandler implements cache.SharedInformer.
 func (i *Informer) RemoveEventHandler(registration cache.ResourceEventHandlerRegistration) error {
-	i.mu.Lock()
-	delete(i.handlers, registration)
-	i.mu.Unlock()
+	i.handlers.remove(registration)
 	return i.SharedIndexInformer.RemoveEventHandler(registration)
 }
 
@@ -109,14 +105,37 @@ func (i *Informer) awaitHandlers(ctx context.Context) error {
 	}
 	marker := i.progress.latest.Load()
 	return wait.PollUntilContextCancel(ctx, 10*time.Millisecond, true, func(context.Context) (bool, error) {
-		return i.handlersHavePassed(marker) || i.IsStopped(), nil
+		return i.handlers.havePassed(marker) || i.IsStopped(), nil
 	})
 }
 
-func (i *Informer) handlersHavePassed(marker uint64) bool {
-	i.mu.Lock()
-	defer i.mu.Unlock()
-	for _, h := range i.handlers {
+// handlerSet is the program's event handlers of one informer.
+type handlerSet struct {
+	mu      sync.Mutex
+	sorters map[cache.ResourceEventHandlerRegistration]*removalSorter
+}
+
+func newHandlerSet() *handlerSet {
+	return &handlerSet{sorters: map[cache.ResourceEventHandlerRegistration]*removalSorter{}}
+}
+
+func (s *handlerSet) add(registration cache.ResourceEventHandlerRegistration, sorter *removalSorter, missed uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	sorter.missed = missed
+	s.sorters[registration] = sorter
+}
+
+func (s *handlerSet) remove(registration cache.ResourceEventHandlerRegistration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.sorters, registration)
+}
+
+func (s *handlerSet) havePassed(marker uint64) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, h := range s.sorters {
 		if max(h.missed, h.latest.Load()) < marker {
 			return false
 		}

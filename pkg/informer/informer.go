@@ -28,10 +28,10 @@ type Informer struct {
 	lw       *ListerWatcher
 	resource schema.GroupVersionResource
 	progress *progress
+	handlers *handlerSet
 
-	mu       sync.Mutex
-	started  bool
-	handlers map[cache.ResourceEventHandlerRegistration]*removalSorter
+	mu      sync.Mutex
+	started bool
 }
 
 // New returns an informer that the caller runs. For a generated factory, use Register.
@@ -43,10 +43,7 @@ func New(s *Shard, config Config, resync time.Duration, indexers cache.Indexers)
 	if indexers == nil {
 		indexers = cache.Indexers{}
 	}
-	i := &Informer{
-		lw: lw, resource: config.Resource, progress: newProgress(),
-		handlers: map[cache.ResourceEventHandlerRegistration]*removalSorter{},
-	}
+	i := &Informer{lw: lw, resource: config.Resource, progress: newProgress(), handlers: newHandlerSet()}
 	// There is no example object, because a transform may change the type before the Reflector sees it.
 	i.SharedIndexInformer = cache.NewSharedIndexInformerWithOptions(lw, nil, cache.SharedIndexInformerOptions{
 		ResyncPeriod: resync, Indexers: indexers, ObjectDescription: lw.reflector.TypeDescription(),
