@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// In a group of up to smallGroup members, a newcomer that sees no fresh bulletin soon starts to watch every Lease.
+	// In a group of up to smallGroup members, a newcomer that gets no answer soon starts to watch every Lease.
 	// If all the other members are dead, that is the quickest way to find out.
 	smallGroup = 8
 	// snapshotCost, times the number of members, is the least time between two computations of the Snapshot. That bounds
@@ -148,7 +148,9 @@ func (r *Replica) mustWatchGroup() bool {
 		return true
 	default:
 		isSmall := n.bulletin.Members > 0 && n.bulletin.Members <= smallGroup
-		unanswered := len(s.lease.writes) > 0 && len(s.lease.writes.upTo(n.revision)) == 0
+		// A bulletin that is newer than our Lease is no answer until it has an order for us. It may be the last one of
+		// a planner that has left.
+		unanswered := len(s.lease.writes) > 0 && (s.plan == 0 || len(s.lease.writes.upTo(n.revision)) == 0)
 		return isSmall && unanswered && r.now.Sub(s.lease.createdAt) >= r.RenewPeriod/4
 	}
 }

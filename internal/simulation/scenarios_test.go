@@ -126,6 +126,26 @@ func TestTakeoverTakesOneLease(t *testing.T) {
 	}
 }
 
+// The old planner's last bulletin may be stored after the new members' Leases, and yet know nothing of them.
+func TestGroupThatIsReplacedAllAtOnceNeedsNoTakeover(t *testing.T) {
+	for _, n := range []int{1, 2, 3} {
+		eachSeed(t, n, func(s scenario) {
+			for range 30 {
+				for _, p := range slices.Clone(s.processes) {
+					p.stop()
+				}
+				s.run(s.upTo(20 * time.Millisecond))
+				var successors []*process
+				for range n {
+					successors = append(successors, s.start())
+				}
+				s.settle(2*period, successors...)
+				s.run(5 * leaseDuration)
+			}
+		})
+	}
+}
+
 func TestGroupOutlivesAllWhoWatchIt(t *testing.T) {
 	eachSeed(t, 30, func(s scenario) {
 		for _, p := range slices.Clone(s.processes) {
