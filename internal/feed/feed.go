@@ -35,6 +35,9 @@ type Consumer struct {
 	// Retain makes the feed keep a reference to each object, which is cheap if the store keeps them too. Without it, a
 	// Deleted event that the feed generates, such as an eviction, carries only the object's name and UID.
 	Retain bool
+	// RelayPassing is set if the consumer has event handlers, and takes a relay.Passing to them. It needs Retain.
+	// Without it, the store is given every event.
+	RelayPassing bool
 	// Transform, if set, is applied once to each object from the server.
 	Transform func(runtime.Object) (runtime.Object, error)
 	// AwaitMarker, if set, returns once the store has processed the relay.Marker event of that number, and so every

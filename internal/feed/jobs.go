@@ -183,7 +183,7 @@ func (l *loop) replace(ctx context.Context, result *listing) error {
 		uids[item.Name] = item.UID
 	}
 	for name, item := range l.known {
-		if uid, listed := uids[name]; !listed || uid != item.UID {
+		if uid, listed := uids[name]; !listed || uid != item.UID || l.passing.names.Has(name) {
 			if err := l.remove(ctx, item, l.lastState(item, relay.Vanished)); err != nil {
 				return err
 			}
@@ -244,11 +244,14 @@ func (l *loop) caughtUp(j *job) bool {
 func (l *loop) settle(ctx context.Context) error {
 	var ended []*job
 	l.jobs = slices.DeleteFunc(l.jobs, func(j *job) bool {
-		over := j.ranges.IsEmpty() && j.kind != relist || j.abandoned.Load() || l.caughtUp(j)
-		if over {
-			ended = append(ended, j)
+		if wanted := (j.kind == relist || !j.ranges.IsEmpty()) && !j.abandoned.Load(); wanted {
+			if !l.caughtUp(j) {
+				return false
+			}
+			l.noteAgreement(j)
 		}
-		return over
+		ended = append(ended, j)
+		return true
 	})
 	if slices.Contains(ended, l.fetching) {
 		l.stopFetch()

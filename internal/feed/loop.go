@@ -7,6 +7,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
 
@@ -17,10 +18,11 @@ import (
 
 // state records what the consumer has been sent: the ranges, the objects in them, and the revision reached.
 type state struct {
-	held  shard.Set
-	known map[cache.ObjectName]source.Item
-	maker relay.Maker
-	jobs  []*job
+	held    shard.Set
+	known   map[cache.ObjectName]source.Item
+	maker   relay.Maker
+	jobs    []*job
+	passing passing
 
 	// While resumable, every event in held up to the revision has been applied.
 	resumable       bool
@@ -36,6 +38,7 @@ func (s *state) restart(ranges shard.Set, resourceVersion string) {
 	jobs := slices.DeleteFunc(s.jobs, func(j *job) bool { return j.kind != catchUp })
 	*s = state{
 		held: ranges, known: map[cache.ObjectName]source.Item{}, jobs: jobs, dirty: true,
+		passing:   passing{names: sets.New[cache.ObjectName]()},
 		resumable: !ranges.IsEmpty(), resourceVersion: resourceVersion, revision: source.ParseRevision(resourceVersion),
 	}
 }
@@ -178,7 +181,7 @@ func (l *loop) reshard(ctx context.Context, desired shard.Set) error {
 func (l *loop) startOver() {
 	l.disconnect()
 	l.stopFetch()
-	l.resumable = false
+	l.resumable, l.passing.ahead = false, nil
 	l.jobs = slices.DeleteFunc(l.jobs, func(j *job) bool { return j.kind != catchUp })
 	for _, j := range l.jobs {
 		j.listed, j.replaced = nil, true
@@ -278,7 +281,7 @@ func (l *loop) handle(ctx context.Context, event watch.Event) error {
 	l.failures, l.refusals = 0, 0
 	switch {
 	case mine && event.Type != watch.Deleted:
-		err = l.put(ctx, item)
+		err = l.putWatched(ctx, item)
 	case known && mine:
 		err = l.remove(ctx, old, item.Object)
 	case known:

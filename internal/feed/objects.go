@@ -61,6 +61,7 @@ func (l *loop) remove(ctx context.Context, item source.Item, last runtime.Object
 		return err
 	}
 	delete(l.known, item.Name)
+	l.passing.names.Delete(item.Name)
 	return nil
 }
 

@@ -1,6 +1,6 @@
 // Package relay makes the synthetic watch events that tell a stock Reflector what no API server would: that an object
-// has left the shard, or that a position in the stream has been reached. Their objects have the Go type that the
-// Reflector's store holds.
+// has left the shard, that a position in the stream has been reached, or that an event is for the handlers alone.
+// Except for the last, their objects have the Go type that the Reflector's store holds.
 package relay
 
 import (
@@ -91,9 +91,28 @@ func (m *Maker) Bookmark(resourceVersion string) runtime.Object {
 	return obj
 }
 
-// Marker makes the object of a Deleted event that changes nothing, since no stored object has a slash in its name.
+// noObject is a name whose deletion changes no store, since no stored object has a slash in its name.
+const noObject = "kubeshard.io/marker/"
+
+// Marker makes the object of a Deleted event that changes nothing.
 func (m *Maker) Marker(number uint64, resourceVersion string) runtime.Object {
-	marker := m.LastState(source.Item{Name: cache.NewObjectName("", "kubeshard.io/marker/")}, Marker, resourceVersion)
+	marker := m.LastState(source.Item{Name: cache.NewObjectName("", noObject)}, Marker, resourceVersion)
 	marker.(metav1.Object).SetGeneration(int64(number))
 	return marker
+}
+
+// Passing is the object of a Deleted event that changes nothing. It carries an addition or an update past the store, to
+// the event handlers.
+type Passing struct {
+	metav1.PartialObjectMetadata
+	// Old is nil for an addition.
+	Old, New runtime.Object
+}
+
+// NewPassing returns a Passing with the resourceVersion of obj, so that the store's own advances.
+func NewPassing(old, obj runtime.Object) *Passing {
+	accessor, _ := meta.Accessor(obj) // The feed has located it.
+	p := &Passing{Old: old, New: obj}
+	p.Name, p.ResourceVersion = noObject, accessor.GetResourceVersion()
+	return p
 }

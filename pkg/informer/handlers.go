@@ -34,7 +34,8 @@ func (h HandlerFuncs) OnEvict(obj runtime.Object) {
 	}
 }
 
-// removalSorter routes Deleted events: deletions go to OnDelete, and evictions to OnEvict. Markers are only noted.
+// removalSorter routes Deleted events: deletions go to OnDelete, evictions to OnEvict, and what was carried past the
+// store to OnAdd or OnUpdate. Markers are only noted.
 type removalSorter struct {
 	cache.ResourceEventHandler
 	// missed counts the markers that were sent before the handler was added. latest is the last that it has passed.
@@ -43,6 +44,14 @@ type removalSorter struct {
 }
 
 func (h *removalSorter) OnDelete(obj any) {
+	if passing, ok := obj.(*relay.Passing); ok {
+		if passing.Old == nil {
+			h.OnAdd(passing.New, false)
+		} else {
+			h.OnUpdate(passing.Old, passing.New)
+		}
+		return
+	}
 	removal := relay.Deleted
 	accessor, ok := obj.(metav1.Object)
 	if ok {

@@ -48,7 +48,7 @@ func New(s *Shard, config Config, resync time.Duration, indexers cache.Indexers)
 	i.SharedIndexInformer = cache.NewSharedIndexInformerWithOptions(lw, nil, cache.SharedIndexInformerOptions{
 		ResyncPeriod: resync, Indexers: indexers, ObjectDescription: lw.reflector.TypeDescription(),
 	})
-	lw.feed.Retain, lw.feed.AwaitMarker = true, i.progress.await
+	lw.feed.Retain, lw.feed.RelayPassing, lw.feed.AwaitMarker = true, true, i.progress.await
 	if _, err := i.SharedIndexInformer.AddEventHandlerWithResyncPeriod(i.progress, 0); err != nil {
 		lw.Close()
 		return nil, err

@@ -85,8 +85,8 @@ func (s *Shard) WaitForSync(ctx context.Context, ranges shard.Set) error {
 // finished before the call, whoever made it. That costs each informer a list of one object
 // and, if its watch is quiet, a short second watch. Only where the server offers no better are the ranges listed.
 //
-// A list cannot show an object that was created and deleted again while the watch lagged. No event is
-// dropped, so such an object may still pass through a store after CatchUp has returned.
+// The events of an object that was created and deleted again before the call may still be on their way. An Informer
+// gives them to its handlers, and keeps the object out of its store. A ListerWatcher has only the store to give them to.
 func (s *Shard) CatchUp(ctx context.Context, ranges shard.Set) error {
 	return s.each(ctx, ranges, (*feed.Feed).CatchUp)
 }

@@ -3,12 +3,15 @@ package library
 import (
 	"context"
 	"fmt"
+	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/pkg/informer"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -51,5 +54,59 @@ func TestCatchUpNeedsNoList(t *testing.T) {
 				t.Errorf("%d of 5 catch-ups listed", listed)
 			}
 		})
+	}
+}
+
+// A list cannot show an object that is gone again, while a watch that is behind the list still has its events to bring.
+func TestObjectThatCameAndWentReachesHandlersButNotTheStore(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{"on", "off", "stock"} {
+		for way, first := range map[string]shard.Set{"gain": halves[0], "catch-up": shard.All()} {
+			t.Run(name+"/"+way, func(t *testing.T) {
+				net, namespace, ctx := newNetwork(t, name), newNamespace(t, 10), t.Context()
+				client, objects := Must(kubernetes.NewForConfig(net.config()))(t), admin(t).CoreV1().ConfigMaps(namespace)
+				mine := informer.NewShard(client.Discovery(), first, informer.Options{})
+				var returned atomic.Bool
+				held := Must(informer.New(mine, configMapConfig(client, namespace, shard.NamespacedName), 0, cache.Indexers{
+					"spy": func(obj any) ([]string, error) {
+						if returned.Load() {
+							t.Errorf("%s entered the store", version(obj.(*corev1.ConfigMap)))
+						}
+						return nil, nil
+					},
+				}))(t)
+				seen := record(t, held)
+				background(t, held.RunWithContext)
+				Check(t, mine.WaitForSync(ctx, first))
+
+				net.setLag(time.Second, "configmaps")
+				brief := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: "brief"}}
+				locator := Must(shard.NewLocator(shard.NamespacedName, ""))(t)
+				for halves[0].Contains(Must(locator.Point(brief))(t)) {
+					brief.Name += "x"
+				}
+				brief = Must(objects.Create(ctx, brief, metav1.CreateOptions{}))(t)
+				brief.Data = map[string]string{"v": "2"}
+				Must(objects.Update(ctx, brief, metav1.UpdateOptions{}))(t)
+				Check(t, objects.Delete(ctx, brief.Name, metav1.DeleteOptions{}))
+				if way == "gain" {
+					mine.SetRanges(shard.All())
+					Check(t, mine.WaitForSync(ctx, shard.All()))
+				} else {
+					Check(t, mine.CatchUp(ctx, shard.All()))
+				}
+				returned.Store(true)
+
+				Eventually(t, func() error {
+					var events []string
+					for _, n := range seen.of("") {
+						if n.obj.Name == brief.Name {
+							events = append(events, n.kind+n.obj.Data["v"])
+						}
+					}
+					return expect("its events", strings.Join(events, " "), "add update2 delete2")
+				})
+			})
+		}
 	}
 }

@@ -239,10 +239,7 @@ func (w *world) checkStore() (want []string) {
 		}
 	}
 	for _, item := range w.informer.GetStore().List() {
-		// An object that came and went after the last listed write may still pass through.
-		if obj := item.(*corev1.ConfigMap); w.in(w.shard.Ranges(), w.objects[obj.Name]) || !w.cameAndWent(obj) {
-			got = append(got, version(obj))
-		}
+		got = append(got, version(item.(*corev1.ConfigMap)))
 	}
 	slices.Sort(want)
 	slices.Sort(got)
@@ -250,18 +247,6 @@ func (w *world) checkStore() (want []string) {
 		w.t.Fatalf("the store after CatchUp (-model +store):\n%s", cmp.Diff(want, got))
 	}
 	return want
-}
-
-func (w *world) cameAndWent(obj *corev1.ConfigMap) bool {
-	for _, c := range slices.Backward(w.changes) {
-		if c.after != nil && version(c.after) == version(obj) {
-			return true
-		}
-		if w.in(w.shard.Ranges(), c.after) && w.objects[c.after.Name] == c.after {
-			return false
-		}
-	}
-	return false
 }
 
 func (w *world) checkNotListed(kept shard.Set, calls []call) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"testing"
 	"time"
 
@@ -104,6 +105,38 @@ func TestReadYourWritesWhenOneNamespaceLags(t *testing.T) {
 			s.Errorf("after the deletion: %v", err)
 		}
 	}
+}
+
+// The List widens the cache, whose watch then brings the other shard's events from before the deletions.
+func TestListThatWidensTheCacheOmitsWhatWasDeleted(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, false)
+	s.managerOptions.Client.Cache = &client.CacheOptions{EnableReadYourWritesConsistency: new(true)}
+	all := s.createParents("p")
+	s.scale(2)
+	ctx, n := s.Context(), s.nodes[0]
+	Eventually(s, func() error { return expect("cached", cachedIn(s, n)+cachedIn(s, s.nodes[1]), parents) })
+	others := slices.DeleteFunc(slices.Clone(all), func(obj *corev1.ConfigMap) bool {
+		return n.GetCache().Get(ctx, s.key(obj.Name), &corev1.ConfigMap{}) == nil
+	})
+	Check(s, s.admin.DeleteAllOf(ctx, &corev1.ConfigMap{}, client.InNamespace(s.namespace)))
+	Eventually(s, func() error { return expect("cached", cachedIn(s, n), 0) })
+
+	n.net.setLag(time.Second, "configmaps")
+	c := n.GetClient()
+	for _, obj := range others {
+		Check(s, c.Create(ctx, &corev1.ConfigMap{ObjectMeta: s.meta(obj.Name)}))
+	}
+	for _, obj := range others {
+		Check(s, c.Delete(ctx, &corev1.ConfigMap{ObjectMeta: s.meta(obj.Name)}))
+	}
+	var list corev1.ConfigMapList
+	Check(s, c.List(ctx, &list))
+	s.create(&corev1.ConfigMap{ObjectMeta: s.meta("last")})
+	for len(list.Items) == 0 { // The loop does not pause: a deleted object would be there for a moment only.
+		Check(s, c.List(ctx, &list))
+	}
+	Check(s, expect("the first object to be listed", list.Items[0].Name, "last"))
 }
 
 // consistentNode starts one replica with read-your-writes consistency, and its cache of Secrets.
