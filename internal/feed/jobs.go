@@ -111,6 +111,10 @@ func (l *loop) startFetch(ctx context.Context) {
 		return
 	}
 	l.fetching, l.watched = l.jobs[i], map[cache.ObjectName]struct{}{}
+	if l.fetching.kind == catchUp && l.source.ObjectsMove() && !l.source.IsAdvertised() {
+		// This server sends every object anyway. Only a list of all the ranges tells one that moved from one that is gone.
+		l.fetching.ranges = l.held
+	}
 	ranges, withObjects := l.fetching.ranges, l.fetching.kind != catchUp
 	mayProbe, from := l.fetching.kind == catchUp && l.resumable && !l.fetching.replaced, l.resourceVersion
 	l.fetch = startTask(ctx, func(ctx context.Context) *listing {

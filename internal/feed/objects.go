@@ -57,6 +57,9 @@ func (l *loop) put(ctx context.Context, item source.Item) error {
 
 // remove sends a Deleted event for a known item.
 func (l *loop) remove(ctx context.Context, item source.Item, last runtime.Object) error {
+	if l.passing.names.Has(item.Name) {
+		last = relay.NewPassing(last, true)
+	}
 	if err := l.send(ctx, watch.Deleted, last); err != nil {
 		return err
 	}

@@ -32,9 +32,13 @@ type agreement struct {
 
 // noteAgreement records the list of a job that has caught up.
 func (l *loop) noteAgreement(j *job) {
-	// The versions of a fake client's objects say nothing about its lists.
-	if !l.RelayPassing || j.listed.changesOnly || l.source.Discovery == nil {
+	switch {
+	case !l.RelayPassing, j.listed.changesOnly:
 		return
+	case l.source.Discovery == nil:
+		return // The versions of a fake client's objects say nothing about its lists.
+	case l.source.ObjectsMove() && !j.ranges.Covers(l.held):
+		return // An object that the list did not find may be alive in another of the feed's ranges.
 	}
 	latest := agreement{j.ranges, source.ParseRevision(j.listed.resourceVersion)}
 	l.passing.ahead = slices.DeleteFunc(l.passing.ahead, func(a agreement) bool {
@@ -58,7 +62,7 @@ func (l *loop) putWatched(ctx context.Context, item source.Item) error {
 	stored := known && !l.passing.names.Has(item.Name)
 	if !stored && l.passing.includes(item) {
 		l.maker.Learn(item.Object)
-		if err := l.send(ctx, watch.Deleted, relay.NewPassing(previous.Object, item.Object)); err != nil {
+		if err := l.send(ctx, watch.Deleted, relay.NewPassing(item.Object, false)); err != nil {
 			return err
 		}
 		l.known[item.Name] = item
@@ -66,7 +70,7 @@ func (l *loop) putWatched(ctx context.Context, item source.Item) error {
 		return nil
 	}
 	if known && !stored {
-		// Its key value changed, and took it out of the listed ranges. The store will report it as new.
+		// Its key value took it out of the shard, into a range that has been gained since the list.
 		if err := l.remove(ctx, previous, l.lastState(previous, relay.Deleted)); err != nil {
 			return err
 		}

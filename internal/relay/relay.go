@@ -101,18 +101,18 @@ func (m *Maker) Marker(number uint64, resourceVersion string) runtime.Object {
 	return marker
 }
 
-// Passing is the object of a Deleted event that changes nothing. It carries an addition or an update past the store, to
-// the event handlers.
+// Passing is the object of a Deleted event that changes nothing. It carries an event past the store, to the handlers.
 type Passing struct {
 	metav1.PartialObjectMetadata
-	// Old is nil for an addition.
-	Old, New runtime.Object
+	Object runtime.Object
+	// Removed is set if Object is that of a Deleted event, and not of an addition or an update.
+	Removed bool
 }
 
 // NewPassing returns a Passing with the resourceVersion of obj, so that the store's own advances.
-func NewPassing(old, obj runtime.Object) *Passing {
+func NewPassing(obj runtime.Object, removed bool) *Passing {
 	accessor, _ := meta.Accessor(obj) // The feed has located it.
-	p := &Passing{Old: old, New: obj}
+	p := &Passing{Object: obj, Removed: removed}
 	p.Name, p.ResourceVersion = noObject, accessor.GetResourceVersion()
 	return p
 }

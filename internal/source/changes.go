@@ -53,7 +53,7 @@ func (s *Source) ChangesSince(ctx context.Context, ranges shard.Set, from string
 		return nil
 	}
 	timeout, patience := int64(promptTimeout), promptPatience
-	if !s.isAdvertised() || r.local {
+	if !s.IsAdvertised() || r.local {
 		remaining := present.GetRemainingItemCount()
 		isSmall := present.GetContinue() == "" || remaining != nil && *remaining < PageSize
 		if isSmall || !r.local && !s.ignoresSelectors.Load() {

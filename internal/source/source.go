@@ -98,6 +98,12 @@ func (s *Source) Locate(obj runtime.Object) (Item, error) {
 	}, err
 }
 
+// ObjectsMove reports whether an object's point can change during its life.
+func (s *Source) ObjectsMove() bool {
+	_, byName := s.Locator.PointOfName("", "")
+	return !byName && s.Locator.Key() != shard.UID
+}
+
 // A request is the selector that is sent for some ranges.
 type request struct {
 	selector string    // empty if none is sent
@@ -174,8 +180,8 @@ func (s *Source) discover(ctx context.Context) (capability.Sharding, error) {
 	return sharding, nil
 }
 
-// isAdvertised reports whether discovery last described sharding, as only a patched server's does.
-func (s *Source) isAdvertised() bool {
+// IsAdvertised reports whether discovery last described sharding, as only a patched server's does.
+func (s *Source) IsAdvertised() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.advertised

@@ -34,22 +34,39 @@ func (h HandlerFuncs) OnEvict(obj runtime.Object) {
 	}
 }
 
-// removalSorter routes Deleted events: deletions go to OnDelete, evictions to OnEvict, and what was carried past the
-// store to OnAdd or OnUpdate. Markers are only noted.
+// removalSorter routes Deleted events: deletions go to OnDelete, and evictions to OnEvict. It unpacks the events that
+// were carried past the store. Markers are only noted.
 type removalSorter struct {
 	cache.ResourceEventHandler
 	// missed counts the markers that were sent before the handler was added. latest is the last that it has passed.
 	missed uint64
 	latest atomic.Uint64
+	// passing holds the objects that the handler has been given, and the store has not.
+	passing map[cache.ObjectName]runtime.Object
+}
+
+// onPassing keeps a handler's events in order even if it was added in the middle of the object's life.
+func (h *removalSorter) onPassing(event *relay.Passing) {
+	name := cache.MetaObjectToName(event.Object.(metav1.Object))
+	previous, given := h.passing[name]
+	if event.Removed {
+		delete(h.passing, name)
+		if given {
+			h.OnDelete(event.Object)
+		}
+		return
+	}
+	h.passing[name] = event.Object
+	if given {
+		h.OnUpdate(previous, event.Object)
+	} else {
+		h.OnAdd(event.Object, false)
+	}
 }
 
 func (h *removalSorter) OnDelete(obj any) {
-	if passing, ok := obj.(*relay.Passing); ok {
-		if passing.Old == nil {
-			h.OnAdd(passing.New, false)
-		} else {
-			h.OnUpdate(passing.Old, passing.New)
-		}
+	if event, ok := obj.(*relay.Passing); ok {
+		h.onPassing(event)
 		return
 	}
 	removal := relay.Deleted
@@ -89,7 +106,7 @@ func (i *Informer) AddEventHandlerWithResyncPeriod(
 func (i *Informer) AddEventHandlerWithOptions(
 	handler cache.ResourceEventHandler, options cache.HandlerOptions,
 ) (cache.ResourceEventHandlerRegistration, error) {
-	sorter := &removalSorter{ResourceEventHandler: handler}
+	sorter := &removalSorter{ResourceEventHandler: handler, passing: map[cache.ObjectName]runtime.Object{}}
 	registration, err := i.SharedIndexInformer.AddEventHandlerWithOptions(sorter, options)
 	if err != nil {
 		return nil, err

@@ -86,7 +86,7 @@ func (s *Shard) WaitForSync(ctx context.Context, ranges shard.Set) error {
 // and, if its watch is quiet, a short second watch. Only where the server offers no better are the ranges listed.
 //
 // The events of an object that was created and deleted again before the call may still be on their way. An Informer
-// gives them to its handlers, and keeps the object out of its store. A ListerWatcher has only the store to give them to.
+// gives them to its handlers, and keeps the object out of its store; docs/informers.md lists the exceptions.
 func (s *Shard) CatchUp(ctx context.Context, ranges shard.Set) error {
 	return s.each(ctx, ranges, (*feed.Feed).CatchUp)
 }

@@ -42,11 +42,6 @@ type store struct {
 	parts []*part
 	// ranges are the replica's, even if the store is whole.
 	ranges shard.Set
-	// everHeld is the union of the earlier values of ranges. The informers may not have evicted a lost range
-	// yet, and would then not list it when the store is widened.
-	everHeld shard.Set
-	// widened is the ranges that widen added, and the epoch at that time. It is cleared once they have synced.
-	widened span
 	// following holds, for each catch-up in progress, the ranges that have been cached ever since it began.
 	following map[*shard.Set]struct{}
 	viewers   map[toolscache.ResourceEventHandlerRegistration]*shardHandler
@@ -144,7 +139,7 @@ func (s *store) replicaRanges() shard.Set {
 func (s *store) setRanges(ranges shard.Set) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.ranges, s.everHeld = ranges, s.everHeld.Union(s.ranges)
+	s.ranges = ranges
 	if s.whole.Load() {
 		s.reshardViewersLocked()
 		return
@@ -177,7 +172,6 @@ func (s *store) widen(why cause) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.whole.Swap(true) {
-		s.widened = span{shard.All().Difference(s.everHeld.Union(s.ranges)), s.stores.epoch()}
 		s.shard.SetRanges(shard.All())
 		s.reshardViewersLocked() // A range that was just lost may now never be evicted.
 	}
@@ -231,34 +225,18 @@ func (s *store) refresh(ctx context.Context, needed epoch) error {
 }
 
 func (s *store) refreshNow(ctx context.Context, needed epoch) error {
-	held := s.fresh.Load().since(0)
-	if s.whole.Load() {
+	held, whole := s.fresh.Load().since(0), s.whole.Load()
+	if whole {
 		held = shard.All()
-		if err := s.awaitWidening(ctx); err != nil {
-			return err
-		}
 	}
 	stale := held.Difference(s.fresh.Load().since(needed))
 	if stale.IsEmpty() {
 		return nil
 	}
+	if whole {
+		// The list of the ranges that widen added is not enough. It may have begun before a write that the reader must
+		// see, and it misses an object that has just moved to one of the other ranges.
+		stale = shard.All()
+	}
 	return s.catchUp(ctx, stale, s.stores.epoch())
-}
-
-// awaitWidening waits until the ranges that widen added have synced. They were listed after the widening, so it records
-// them as fresh as of then without a catch-up.
-func (s *store) awaitWidening(ctx context.Context) error {
-	if s.shard == nil {
-		return nil
-	}
-	if err := s.shard.WaitForSync(ctx, shard.All()); err != nil {
-		return err
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if !s.widened.ranges.IsEmpty() { // Replacing fresh makes reads start again.
-		s.fresh.Store(new(s.fresh.Load().with(s.widened.ranges, s.widened.asOf)))
-		s.widened = span{}
-	}
-	return nil
 }

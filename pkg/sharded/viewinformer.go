@@ -11,6 +11,7 @@ import (
 
 	"github.com/kubeshard/kubeshard/internal/guard"
 	"github.com/kubeshard/kubeshard/pkg/informer"
+	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
 // viewInformer is the informer of a sharded type, as GetCache gives it. A controller's source gets the
@@ -91,7 +92,7 @@ func (v viewInformer) widen(why cause) error {
 	if err := v.store.widen(why); err != nil || !v.HasSynced() {
 		return err
 	}
-	return v.store.awaitWidening(v.store.stores.lifetime)
+	return v.store.shard.WaitForSync(v.store.stores.lifetime, shard.All())
 }
 
 // GetIndexer implements cache.SharedIndexInformer. On the leader, a lister that is made from it shows every object.

@@ -63,7 +63,9 @@ func TestObjectThatCameAndWentReachesHandlersButNotTheStore(t *testing.T) {
 	for _, name := range []string{"on", "off", "stock"} {
 		for way, first := range map[string]shard.Set{"gain": halves[0], "catch-up": shard.All()} {
 			t.Run(name+"/"+way, func(t *testing.T) {
-				net, namespace, ctx := newNetwork(t, name), newNamespace(t, 10), t.Context()
+				net, namespace := newNetwork(t, name), newNamespace(t, 10)
+				ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+				defer cancel()
 				client, objects := Must(kubernetes.NewForConfig(net.config()))(t), admin(t).CoreV1().ConfigMaps(namespace)
 				mine := informer.NewShard(client.Discovery(), first, informer.Options{})
 				var returned atomic.Bool
@@ -76,10 +78,11 @@ func TestObjectThatCameAndWentReachesHandlersButNotTheStore(t *testing.T) {
 					},
 				}))(t)
 				seen := record(t, held)
+				hold, release := net.holdWatches("configmaps")
 				background(t, held.RunWithContext)
 				Check(t, mine.WaitForSync(ctx, first))
 
-				net.setLag(time.Second, "configmaps")
+				hold()
 				brief := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: "brief"}}
 				locator := Must(shard.NewLocator(shard.NamespacedName, ""))(t)
 				for halves[0].Contains(Must(locator.Point(brief))(t)) {
@@ -96,6 +99,7 @@ func TestObjectThatCameAndWentReachesHandlersButNotTheStore(t *testing.T) {
 					Check(t, mine.CatchUp(ctx, shard.All()))
 				}
 				returned.Store(true)
+				release()
 
 				Eventually(t, func() error {
 					var events []string

@@ -234,6 +234,29 @@ func (n *network) lagLongWatches(lag time.Duration) {
 	}
 }
 
+// holdWatches makes a gate for the watches of a resource that open from now on. From hold to release, they stall.
+func (n *network) holdWatches(resource string) (hold, release func()) {
+	var gate sync.RWMutex
+	n.afterEach(http.MethodGet, resource, func(resp *http.Response) {
+		if resp.Request.URL.Query().Has("watch") {
+			resp.Body = gatedBody{resp.Body, &gate}
+		}
+	})
+	return gate.Lock, gate.Unlock
+}
+
+type gatedBody struct {
+	io.ReadCloser
+	gate *sync.RWMutex
+}
+
+func (b gatedBody) Read(buffer []byte) (int, error) {
+	size, err := b.ReadCloser.Read(buffer)
+	b.gate.RLock()
+	defer b.gate.RUnlock()
+	return size, err
+}
+
 type interceptor func(*http.Request) (*http.Response, error)
 
 func (n *network) setIntercept(intercept interceptor) {

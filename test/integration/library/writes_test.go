@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -107,36 +108,80 @@ func TestReadYourWritesWhenOneNamespaceLags(t *testing.T) {
 	}
 }
 
+// otherShardsNames starts two replicas with read-your-writes consistency, and returns the first. The names are of
+// ConfigMaps that do not exist, and would be the second's.
+func (s *scene) otherShardsNames() (n *node, names []string) {
+	s.managerOptions.Client.Cache = &client.CacheOptions{EnableReadYourWritesConsistency: new(true)}
+	all := s.createParents("p")
+	s.scale(2)
+	n = s.nodes[0]
+	Eventually(s, func() error { return expect("cached", cachedIn(s, n)+cachedIn(s, s.nodes[1]), parents) })
+	for _, obj := range all {
+		if n.GetCache().Get(s.Context(), s.key(obj.Name), &corev1.ConfigMap{}) != nil {
+			names = append(names, obj.Name)
+		}
+	}
+	Check(s, s.admin.DeleteAllOf(s.Context(), &corev1.ConfigMap{}, client.InNamespace(s.namespace)))
+	Eventually(s, func() error { return expect("cached", cachedIn(s, n), 0) })
+	return n, names
+}
+
 // The List widens the cache, whose watch then brings the other shard's events from before the deletions.
 func TestListThatWidensTheCacheOmitsWhatWasDeleted(t *testing.T) {
 	t.Parallel()
 	s := newScene(t, false)
-	s.managerOptions.Client.Cache = &client.CacheOptions{EnableReadYourWritesConsistency: new(true)}
-	all := s.createParents("p")
-	s.scale(2)
-	ctx, n := s.Context(), s.nodes[0]
-	Eventually(s, func() error { return expect("cached", cachedIn(s, n)+cachedIn(s, s.nodes[1]), parents) })
-	others := slices.DeleteFunc(slices.Clone(all), func(obj *corev1.ConfigMap) bool {
-		return n.GetCache().Get(ctx, s.key(obj.Name), &corev1.ConfigMap{}) == nil
-	})
-	Check(s, s.admin.DeleteAllOf(ctx, &corev1.ConfigMap{}, client.InNamespace(s.namespace)))
-	Eventually(s, func() error { return expect("cached", cachedIn(s, n), 0) })
-
+	n, names := s.otherShardsNames()
+	ctx, c := s.Context(), n.GetClient()
+	var listed atomic.Bool
+	Check(s, n.GetCache().IndexField(ctx, &corev1.ConfigMap{}, "spy", func(obj client.Object) []string {
+		if listed.Load() && slices.Contains(names, obj.GetName()) {
+			s.Errorf("%s entered the cache after the List", obj.GetName())
+		}
+		return nil
+	}))
 	n.net.setLag(time.Second, "configmaps")
-	c := n.GetClient()
-	for _, obj := range others {
-		Check(s, c.Create(ctx, &corev1.ConfigMap{ObjectMeta: s.meta(obj.Name)}))
-	}
-	for _, obj := range others {
-		Check(s, c.Delete(ctx, &corev1.ConfigMap{ObjectMeta: s.meta(obj.Name)}))
+	for _, name := range names {
+		Check(s, errors.Join(c.Create(ctx, &corev1.ConfigMap{ObjectMeta: s.meta(name)}),
+			c.Delete(ctx, &corev1.ConfigMap{ObjectMeta: s.meta(name)})))
 	}
 	var list corev1.ConfigMapList
-	Check(s, c.List(ctx, &list))
+	Check(s, errors.Join(c.List(ctx, &list), expect("objects", len(list.Items), 0)))
+	listed.Store(true)
 	s.create(&corev1.ConfigMap{ObjectMeta: s.meta("last")})
-	for len(list.Items) == 0 { // The loop does not pause: a deleted object would be there for a moment only.
-		Check(s, c.List(ctx, &list))
+	Eventually(s, func() error { return c.Get(ctx, s.key("last"), &corev1.ConfigMap{}) })
+}
+
+// The list that widens the cache has the object, and is still on its way when the object is deleted.
+func TestDeletionIsReadWhileTheCacheWidens(t *testing.T) {
+	t.Parallel()
+	s := newScene(t, false)
+	n, names := s.otherShardsNames()
+	ctx, c := s.Context(), n.GetClient()
+	doomed, own := &corev1.ConfigMap{ObjectMeta: s.meta(names[0])}, &corev1.ConfigMap{ObjectMeta: s.meta("p0")}
+	for i := 1; slices.Contains(names, own.Name); i++ {
+		own.Name = fmt.Sprint("p", i)
 	}
-	Check(s, expect("the first object to be listed", list.Items[0].Name, "last"))
+	s.create(doomed)
+	s.create(own)
+	s.awaitCached(n, own) // The watch has passed the other object's revision.
+
+	n.net.setLag(2*time.Second, "configmaps")
+	fetched, noteFetched := context.WithCancel(ctx)
+	deleted, noteDeleted := context.WithCancel(ctx)
+	defer noteDeleted()
+	n.net.afterEach(http.MethodGet, "configmaps", func(resp *http.Response) {
+		if resp.Request.URL.Query().Get("limit") == "500" {
+			noteFetched()
+			<-deleted.Done()
+			time.Sleep(100 * time.Millisecond) // The second List is waiting by now.
+		}
+	})
+	background(t, func(ctx context.Context) { _ = c.List(ctx, &corev1.ConfigMapList{}) })
+	<-fetched.Done()
+	Check(s, c.Delete(ctx, doomed))
+	noteDeleted()
+	var list corev1.ConfigMapList
+	Check(s, errors.Join(c.List(ctx, &list), expect("objects", len(list.Items), 1)))
 }
 
 // consistentNode starts one replica with read-your-writes consistency, and its cache of Secrets.
