@@ -1,6 +1,7 @@
 RELEASE := $(shell cat internal/version/VERSION)
 # The commit of the last release. Its Go API must hold, and its replicas must share a group with today's.
-RELEASED_COMMIT := ac72cc4
+RELEASED_COMMIT := a7ebc75
+NEXT_GO := go1.27.3
 GOLANGCI_LINT_VERSION := v2.15.0
 CONTROLLER_GEN_VERSION := v0.22.0
 APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
@@ -29,12 +30,12 @@ EXAMPLE_LDFLAGS := -ldflags '-s -w -X main.version=$(RELEASE)'
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: help build server clients replica stock kubectl envtest install dist up demo \
+.PHONY: help build server clients replica stock stock-v1.38 kubectl envtest install dist up demo \
 	test test-unit test-integration test-upstream test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-series \
 	fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 build: server clients ## Build the server, the commands and the example into _output/bin
 
@@ -56,6 +57,13 @@ stock: fork ## Build the unpatched server, kube-apiserver-stock
 	@$(FORK) stock
 	@echo "Building kube-apiserver-stock"
 	@go build -C _output/stock -ldflags "$(call server-ldflags,,)" -o $(BIN)/kube-apiserver-stock ./cmd/kube-apiserver
+
+# Kubernetes v1.38 needs a newer Go, which the go command fetches.
+stock-v1.38: export GOTOOLCHAIN := $(NEXT_GO)
+stock-v1.38: fork ## Build the unpatched server of v1.38, kube-apiserver-stock-v1.38
+	@$(FORK) stock v1.38
+	@echo "Building kube-apiserver-stock-v1.38"
+	@go build -C _output/stock-v1.38 -ldflags "$$($(FORK) ldflags '' '' v1.38)" -o $(BIN)/kube-apiserver-stock-v1.38 ./cmd/kube-apiserver
 
 kubectl: assemble ## Build kubectl into _output/tools
 	go build -C $(TREE) -ldflags "$(call server-ldflags,,)" -o $(TOOLS)/ ./cmd/kubectl
@@ -106,7 +114,7 @@ test-simulation: ## The coordinator through a million simulated faults, and with
 COMPAT := go run ./hack/compat -up $(BIN)/kubeshard-up
 test-compat: build ## The library with client-go v0.36 and v0.38
 	$(COMPAT) -client-go v0.36.6
-	GOTOOLCHAIN=go1.27.3 $(COMPAT) -client-go v0.38.0 -tags clientgo38
+	GOTOOLCHAIN=$(NEXT_GO) $(COMPAT) -client-go v0.38.0 -tags clientgo38
 
 test-tools: build stock kubectl envtest ## The plugin and --apply beside a real kubectl, a stock server, and envtest
 	go test -C test -vet=off -count=1 ./integration/commands -run 'Plugin|Apply|Envtest' -tools $(ARGS)
@@ -185,12 +193,10 @@ APIDIFF := $(TOOLS)/apidiff-$(APIDIFF_VERSION)/apidiff
 $(APIDIFF):
 	GOBIN=$(dir $@) go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
 
-# The example's generated DeepCopy methods hide those that its types inherited from their metadata.
-EXAMPLE_DEEP_COPIES := Meta)\.DeepCopy.* to func.*\*Bundle
 apidiff: $(APIDIFF) $(RELEASED)/go.mod ## Fail if a program written against the last release would not compile
 	cd $(RELEASED) && $(APIDIFF) -m -w ../api $$(go list -m)
 	$(APIDIFF) -m -incompatible _output/released/api $$(go list -m) > _output/released/breaks
-	@! grep -v '$(EXAMPLE_DEEP_COPIES)' _output/released/breaks
+	@! grep . _output/released/breaks
 
 CONTROLLER_GEN := $(TOOLS)/controller-gen-$(CONTROLLER_GEN_VERSION)/controller-gen
 $(CONTROLLER_GEN):
@@ -224,4 +230,4 @@ generate: fork ## Run upstream's generators and save their output (needs protoc)
 	@$(FORK) generate
 
 clean: ## Remove what was built, keeping the tree and the local cluster's data
-	rm -rf $(BIN) $(TOOLS) _output/stock _output/steps _output/export _output/bench _output/envtest _output/dist _output/compat $(IMAGES)
+	rm -rf $(BIN) $(TOOLS) _output/stock _output/stock-v1.38 _output/steps _output/export _output/bench _output/envtest _output/dist _output/compat $(IMAGES)

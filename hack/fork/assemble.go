@@ -23,7 +23,7 @@ const (
 // assemble makes the tree match staging/. While staging/ is unchanged the tree is
 // left alone, so edits in it are what gets built.
 func (f *fork) assemble(ctx context.Context, policy editPolicy) error {
-	pin, err := f.pinDigest()
+	pin, err := pinDigest(f.staging)
 	if err != nil {
 		return err
 	}

@@ -10,6 +10,8 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"path/filepath"
+	"strings"
 )
 
 const usage = `usage: fork COMMAND
@@ -20,11 +22,13 @@ const usage = `usage: fork COMMAND
   export DIR            write a series for git am in a Kubernetes checkout
   steps [PACKAGE...]    compile what each exported patch changes, and these packages, at that patch
   rebase VERSION        move to another release; with "", go on after a conflict
-  stock                 lay out unpatched upstream in _output/stock
+  stock [MINOR]         lay out unpatched upstream in _output/stock, or the pin staging/MINOR in _output/stock-MINOR
+  pin MINOR VERSION     write the pin staging/MINOR, of a release that is built without the patches
   generate              run upstream's code generators in the tree, and refresh
   verify                fail unless the series and generated code are up to date
   packages KIND         print the Go packages with files of ours (own), tests of ours (tested), or edits (patched)
-  ldflags SUFFIX COMMIT print the linker flags that stamp a program's version
+  ldflags SUFFIX COMMIT [MINOR]
+                        print the linker flags that stamp a program's version
   version               print the pinned Kubernetes version`
 
 func main() {
@@ -69,8 +73,12 @@ func run(ctx context.Context, args []string) error {
 			fmt.Println(p)
 		}
 		return err
-	case command == "ldflags" && len(args) == 2:
-		version, err := pinnedVersion(ctx, f.staging)
+	case command == "stock" && len(args) <= 1:
+		return f.stock(ctx, strings.Join(args, ""))
+	case command == "pin" && len(args) == 2:
+		return downloadPin(ctx, args[1], filepath.Join(f.staging, args[0]), filepath.Join(f.staging, args[0]))
+	case command == "ldflags" && (len(args) == 2 || len(args) == 3):
+		version, err := pinnedVersion(ctx, filepath.Join(f.staging, strings.Join(args[2:], "")))
 		fmt.Println(linkerFlags(version, args[0], args[1]))
 		return err
 	case len(args) > 0:
@@ -79,8 +87,6 @@ func run(ctx context.Context, args []string) error {
 		return f.assemble(ctx, keepEdits)
 	case command == "reset":
 		return f.assemble(ctx, discardEdits)
-	case command == "stock":
-		return f.stock(ctx)
 	case command == "generate":
 		return f.generate(ctx)
 	case command == "verify":

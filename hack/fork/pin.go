@@ -58,11 +58,11 @@ func writePin(dir, model string, modules []module) error {
 	return writeFile(filepath.Join(dir, "go.sum"), sums.String())
 }
 
-// pinDigest identifies the pinned release.
-func (f *fork) pinDigest() (string, error) {
+// pinDigest identifies the release that is pinned in dir.
+func pinDigest(dir string) (string, error) {
 	var content []byte
 	for _, name := range pinFiles {
-		data, err := os.ReadFile(filepath.Join(f.staging, name))
+		data, err := os.ReadFile(filepath.Join(dir, name))
 		if err != nil {
 			return "", fmt.Errorf("run this from the root of the repository: %w", err)
 		}

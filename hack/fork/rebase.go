@@ -183,7 +183,7 @@ func (f *fork) finishRebase(ctx context.Context, was state) error {
 			return err
 		}
 	}
-	pin, err := f.pinDigest()
+	pin, err := pinDigest(f.staging)
 	if err != nil {
 		return err
 	}

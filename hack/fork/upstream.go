@@ -126,13 +126,17 @@ func checkSum(goSum string, m module) error {
 	return nil
 }
 
-// stock lays out the unpatched release beside the patched one.
-func (f *fork) stock(ctx context.Context) error {
-	pin, err := f.pinDigest()
+// stock lays out an unpatched release beside the patched one: the same release, or if minor is set, the one that is
+// pinned in that directory of staging.
+func (f *fork) stock(ctx context.Context, minor string) error {
+	pinDir, dir := filepath.Join(f.staging, minor), filepath.Join(f.output, "stock")
+	if minor != "" {
+		dir += "-" + minor
+	}
+	pin, err := pinDigest(pinDir)
 	if err != nil {
 		return err
 	}
-	dir := filepath.Join(f.output, "stock")
 	stamp := filepath.Join(dir, ".pin")
 	if have, err := os.ReadFile(stamp); err == nil && string(have) == pin {
 		return nil
@@ -140,7 +144,7 @@ func (f *fork) stock(ctx context.Context) error {
 	if err := os.RemoveAll(dir); err != nil {
 		return err
 	}
-	if err := f.upstream(ctx, f.staging, dir); err != nil {
+	if err := f.upstream(ctx, pinDir, dir); err != nil {
 		return err
 	}
 	return writeFile(stamp, pin)
