@@ -18,6 +18,13 @@ const (
 	ProofAnnotation = "k8s.io/shard-selector"
 )
 
+// MaxHeaderBytes is the longest selector that a watch repeats in ProofHeader, and that the library sends. By default
+// nginx takes 4 KiB for all the headers of a response, and 8 KiB for a request's URL, in which a selector is escaped.
+const MaxHeaderBytes = 3000
+
+// MovesParameter, with the value "true", asks a watch for a MODIFIED event when an object moves into or out of the shard.
+const MovesParameter = "shardMoves"
+
 // endOfSpace is 2^64, the only bound that does not fit a uint64.
 const endOfSpace = "0x10000000000000000"
 
