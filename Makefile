@@ -94,7 +94,7 @@ test: test-unit test-integration ## Unit and integration tests
 
 test-unit: controllers-workspace
 	$(RACE_TEST) $$(go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /simulation$$)
-	go test -vet=off ./internal/simulation
+	go test -vet=off ./internal/group/simulation
 	go test -C devcluster -vet=off ./...
 	$(IN_WORKSPACE) go test -C controllers -vet=off ./...
 	cd $(TREE) && $(RACE_TEST) -run '^(Test|Fuzz)Shard' $$(cd $(CURDIR) && $(FORK) packages tested)
@@ -109,7 +109,7 @@ test-robustness: build stock replica ## The long runs: stock servers, 200 faults
 	go test -C test -vet=off -count=1 -timeout 60m -v ./robustness -faults 200 -load 10m $(ARGS)
 
 test-simulation: ## The coordinator through a million simulated faults, and with bugs planted in it
-	go test -vet=off -count=1 -timeout 60m -v ./internal/simulation -run 'TestFaults|Planted' -faults 1000000 -mutants $(ARGS)
+	go test -vet=off -count=1 -timeout 60m -v ./internal/group/simulation -run 'TestFaults|Planted' -faults 1000000 -mutants $(ARGS)
 
 COMPAT := go run ./hack/compat -up $(BIN)/kubeshard-up
 test-compat: build ## The library with client-go v0.36 and v0.38
@@ -144,8 +144,8 @@ FUZZTIME ?= 200000x
 FUZZ = -fuzztime $(FUZZTIME) -fuzzminimizetime 100x
 fuzz: assemble ## Fuzz each parser, and the selector's and the encoder against upstream's
 	go test -run '^$$' -fuzz FuzzParse $(FUZZ) ./internal/keyspace
-	go test -run '^$$' -fuzz FuzzText $(FUZZ) ./internal/slots
-	go test -run '^$$' -fuzz FuzzText $(FUZZ) ./internal/leases
+	go test -run '^$$' -fuzz FuzzText $(FUZZ) ./internal/group/slots
+	go test -run '^$$' -fuzz FuzzText $(FUZZ) ./internal/group/leases
 	go test -C devcluster -run '^$$' -fuzz FuzzParse $(FUZZ) ./manifest
 	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardselector
 	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardwire

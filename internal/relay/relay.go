@@ -14,7 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/tools/cache"
 
-	"github.com/kubeshard/kubeshard/internal/source"
+	"github.com/kubeshard/kubeshard/internal/stream/source"
 )
 
 // Removal says why an object left the store.

@@ -7,10 +7,10 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/kubeshard/kubeshard/internal/guard"
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+	"github.com/kubeshard/kubeshard/internal/group/load"
 	"github.com/kubeshard/kubeshard/internal/keyspace"
-	"github.com/kubeshard/kubeshard/internal/leases"
-	"github.com/kubeshard/kubeshard/internal/load"
+	"github.com/kubeshard/kubeshard/internal/queue/guard"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 

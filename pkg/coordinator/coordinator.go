@@ -27,10 +27,10 @@ import (
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/klog/v2"
 
-	"github.com/kubeshard/kubeshard/internal/guard"
-	"github.com/kubeshard/kubeshard/internal/leases"
-	"github.com/kubeshard/kubeshard/internal/ownership"
-	"github.com/kubeshard/kubeshard/internal/replica"
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+	"github.com/kubeshard/kubeshard/internal/group/ownership"
+	"github.com/kubeshard/kubeshard/internal/group/replica"
+	"github.com/kubeshard/kubeshard/internal/queue/guard"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 

@@ -11,8 +11,8 @@ import (
 	"k8s.io/client-go/util/flowcontrol"
 	"k8s.io/klog/v2"
 
-	"github.com/kubeshard/kubeshard/internal/leases"
-	"github.com/kubeshard/kubeshard/internal/replica"
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+	"github.com/kubeshard/kubeshard/internal/group/replica"
 )
 
 const (

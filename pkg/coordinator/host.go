@@ -8,9 +8,9 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/kubeshard/kubeshard/internal/leases"
-	"github.com/kubeshard/kubeshard/internal/ownership"
-	"github.com/kubeshard/kubeshard/internal/replica"
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+	"github.com/kubeshard/kubeshard/internal/group/ownership"
+	"github.com/kubeshard/kubeshard/internal/group/replica"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"k8s.io/klog/v2"
 
-	"github.com/kubeshard/kubeshard/internal/replica"
+	"github.com/kubeshard/kubeshard/internal/group/replica"
 )
 
 // loop is the one goroutine that calls the replica. Requests, watches and calls run beside it, and post their

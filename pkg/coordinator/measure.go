@@ -5,9 +5,9 @@ import (
 	"math"
 	"time"
 
-	"github.com/kubeshard/kubeshard/internal/guard"
-	"github.com/kubeshard/kubeshard/internal/leases"
-	"github.com/kubeshard/kubeshard/internal/load"
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+	"github.com/kubeshard/kubeshard/internal/group/load"
+	"github.com/kubeshard/kubeshard/internal/queue/guard"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 

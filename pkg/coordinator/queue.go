@@ -9,7 +9,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
 
-	"github.com/kubeshard/kubeshard/internal/guard"
+	"github.com/kubeshard/kubeshard/internal/queue/guard"
 )
 
 // QueueItem is the name of an object, in one of the forms that controllers put in their queues.

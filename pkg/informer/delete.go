@@ -9,7 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/util/retry"
 
-	"github.com/kubeshard/kubeshard/internal/source"
+	"github.com/kubeshard/kubeshard/internal/stream/source"
 )
 
 // DeleteFunc deletes one object, and must pass the options on.

@@ -8,7 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/klog/v2"
 
-	"github.com/kubeshard/kubeshard/internal/source"
+	"github.com/kubeshard/kubeshard/internal/stream/source"
 )
 
 func modeGauge(registerer prometheus.Registerer) *prometheus.GaugeVec {

@@ -7,7 +7,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 
-	"github.com/kubeshard/kubeshard/internal/guard"
+	"github.com/kubeshard/kubeshard/internal/queue/guard"
 )
 
 // WithinShard declares that each event reaches the replica that owns the objects which the handler enqueues for it.

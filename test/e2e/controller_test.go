@@ -21,7 +21,7 @@ import (
 	"github.com/kubeshard/kubeshard/examples/controller/manifests"
 	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
 	"github.com/kubeshard/kubeshard/internal/devcluster/manifest"
-	"github.com/kubeshard/kubeshard/internal/groupstatus"
+	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 

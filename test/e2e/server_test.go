@@ -17,8 +17,8 @@ import (
 	coreapply "k8s.io/client-go/applyconfigurations/core/v1"
 	metaapply "k8s.io/client-go/applyconfigurations/meta/v1"
 
-	"github.com/kubeshard/kubeshard/internal/capability"
 	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
+	"github.com/kubeshard/kubeshard/internal/stream/capability"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )

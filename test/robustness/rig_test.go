@@ -20,8 +20,8 @@ import (
 
 	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
 	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
-	"github.com/kubeshard/kubeshard/internal/groupstatus"
-	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 	"github.com/kubeshard/kubeshard/test/internal/history"
 	"github.com/kubeshard/kubeshard/test/internal/tcpproxy"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"

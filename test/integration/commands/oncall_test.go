@@ -25,7 +25,7 @@ import (
 	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
 	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
 	"github.com/kubeshard/kubeshard/internal/devcluster/manifest"
-	"github.com/kubeshard/kubeshard/internal/groupstatus"
+	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 	"github.com/kubeshard/kubeshard/internal/version"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )

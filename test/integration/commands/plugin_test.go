@@ -21,7 +21,7 @@ import (
 
 	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
 	"github.com/kubeshard/kubeshard/internal/devcluster/process"
-	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/group/leases"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 

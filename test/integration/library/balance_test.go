@@ -14,7 +14,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
-	"github.com/kubeshard/kubeshard/internal/groupstatus"
+	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 	"github.com/kubeshard/kubeshard/pkg/coordinator"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"

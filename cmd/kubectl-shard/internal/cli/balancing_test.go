@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kubeshard/kubeshard/internal/groupstatus"
+	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 )
 
 func TestHotKeyIsNamed(t *testing.T) {

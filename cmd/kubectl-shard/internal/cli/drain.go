@@ -13,9 +13,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 
-	"github.com/kubeshard/kubeshard/internal/assignment"
-	"github.com/kubeshard/kubeshard/internal/groupstatus"
-	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/group/assignment"
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 )
 
 type drainOptions struct {

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	kubectlget "k8s.io/kubectl/pkg/cmd/get"
 
-	"github.com/kubeshard/kubeshard/internal/groupstatus"
+	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 

@@ -11,8 +11,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/validation"
 
-	"github.com/kubeshard/kubeshard/internal/groupstatus"
-	"github.com/kubeshard/kubeshard/internal/leases"
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 )
 
 // groupChoice says which groups to read. An empty field stands for all.

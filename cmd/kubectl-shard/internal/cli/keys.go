@@ -14,7 +14,7 @@ import (
 	"k8s.io/client-go/discovery"
 	"k8s.io/client-go/openapi3"
 
-	"github.com/kubeshard/kubeshard/internal/capability"
+	"github.com/kubeshard/kubeshard/internal/stream/capability"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 

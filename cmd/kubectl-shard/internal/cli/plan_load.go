@@ -3,7 +3,7 @@ package cli
 import (
 	"slices"
 
-	"github.com/kubeshard/kubeshard/internal/assignment"
+	"github.com/kubeshard/kubeshard/internal/group/assignment"
 )
 
 // The preview of balancing keeps at most maxHistogram counts, and is made for at most maxBalancedShards.

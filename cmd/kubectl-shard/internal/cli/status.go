@@ -12,7 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/kubeshard/kubeshard/internal/groupstatus"
+	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 )
 
 type statusOptions struct {

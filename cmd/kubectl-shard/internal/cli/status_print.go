@@ -9,8 +9,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/duration"
 
-	"github.com/kubeshard/kubeshard/internal/groupstatus"
-	"github.com/kubeshard/kubeshard/internal/slots"
+	"github.com/kubeshard/kubeshard/internal/group/slots"
+	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 )
 
 // maxHandoffs is how many are listed, except with -o wide.

@@ -10,8 +10,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/dynamic"
 
-	"github.com/kubeshard/kubeshard/internal/groupstatus"
-	"github.com/kubeshard/kubeshard/internal/slots"
+	"github.com/kubeshard/kubeshard/internal/group/slots"
+	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 

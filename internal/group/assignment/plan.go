@@ -1,0 +1,195 @@
+// Package assignment computes the plan: which member should own which ranges. It does no I/O and reads no clock.
+//
+// Wrong shares can delay work, but cannot give an object two owners. Safety depends only on which members the plan
+// lists.
+package assignment
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+	"github.com/kubeshard/kubeshard/internal/group/membership"
+	"github.com/kubeshard/kubeshard/internal/group/slots"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+// Input is all that a plan depends on. Every delay is a multiple of the observer's LeaseDuration.
+type Input struct {
+	*membership.Snapshot
+	Now time.Time
+	// Memory is the result of the last call, which was Elapsed ago.
+	Memory  leases.Memory
+	Elapsed time.Duration
+	// ReturnedAt is when the planner joined again after losing its Lease, or zero.
+	ReturnedAt time.Time
+}
+
+// A seat is one member's entry in the plan that is being computed. A holder is a seat with a non-empty share.
+type seat struct {
+	name string
+	// peer is nil if the member's Lease is missing, damaged or expired.
+	peer *membership.Peer
+	leases.Share
+}
+
+func (s *seat) holds() bool { return !s.Slots.IsEmpty() }
+
+func (s *seat) is(standing leases.Standing) bool {
+	return s.peer != nil && s.peer.Record.EffectiveStanding() == standing
+}
+
+type planning struct {
+	Input
+	seats []*seat
+	// underRelease is set while the oldest member is of release 0.1.0, and so writes plans too. That member would undo
+	// any change to who is listed, and take away the share of any member that is not Able, so our plan must agree.
+	underRelease bool
+	// afterOutage is set while the members of a group that lost its Leases together are coming back.
+	afterOutage bool
+	balanced    bool
+}
+
+// Next returns the plan for the present membership, and the memory for the next call. It is stable: given its own plan,
+// it returns the same one until the group changes or time passes.
+func Next(in Input) (leases.Plan, leases.Memory) {
+	p := &planning{Input: in}
+	p.Memory = aged(in.Memory, in.Elapsed)
+	oldest := in.Oldest()
+	p.balanced = p.isBalanced()
+	p.underRelease = in.HasPlan() && !in.Plan.Record.Balanced && oldest != nil && !oldest.Record.ReadsBulletin()
+	p.afterOutage = p.isAfterOutage()
+	p.fillSeats()
+	p.noteCrashes()
+	holders := p.chooseHolders()
+	p.unseatAllBut(holders)
+
+	plan := leases.Plan{Members: make(map[string]leases.Share, len(p.seats)), Balanced: p.balanced}
+	if p.balanced {
+		plan.Waiting, plan.Withheld.Set = p.divideByLoad(holders)
+	} else {
+		divideByHash(holders)
+	}
+	for _, s := range p.seats {
+		plan.Members[s.name] = s.Share
+	}
+	return plan, p.Memory
+}
+
+// isAfterOutage reports whether the group is recovering from an outage in which the planner lost its Lease. That lasts
+// until no member has rejoined for one Lease duration, and for three at most.
+func (p *planning) isAfterOutage() bool {
+	if p.ReturnedAt.IsZero() || p.Now.Sub(p.ReturnedAt) > 3*p.LeaseDuration {
+		return false
+	}
+	latest := p.ReturnedAt
+	for _, peer := range p.Members {
+		if peer.Record.Replaces != "" && peer.FirstSeenAt.After(latest) {
+			latest = peer.FirstSeenAt
+		}
+	}
+	return p.Now.Sub(latest) < p.LeaseDuration
+}
+
+// fillSeats decides which members the plan lists, and starts each with its present share.
+func (p *planning) fillSeats() {
+	listed := map[string]bool{}
+	for name, share := range p.Planned() {
+		awaited := p.afterOutage && !p.Ended[name] && !share.Slots.IsEmpty()
+		if p.Present[name] || awaited || p.underRelease {
+			listed[name] = true
+		}
+	}
+	for name, peer := range p.Members {
+		// A member that reads the bulletin has no claims until its Lease has been updated, so it is listed only then. A
+		// member of release 0.1.0 refuses a plan by load and never has claims under one, so it is not listed in one.
+		isReady := peer.Record.ReadsBulletin() && !peer.Provisional || !peer.Record.ReadsBulletin() && !p.balanced
+		if isReady && !p.underRelease {
+			listed[name] = true
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(listed)) {
+		share, planned := p.Planned()[name]
+		s := &seat{name: name, peer: p.Members[name], Share: leases.Share{Slots: share.Slots, Duration: share.Duration}}
+		if s.peer != nil && !planned {
+			// A member that the plan does not list starts with what it claims, in case the plan was lost, and with the
+			// share of its previous Lease.
+			record := s.peer.Record
+			s.Slots.Set, s.Duration = record.Claims.Union(p.Planned()[record.Replaces].Slots.Set), record.Duration
+		}
+		if p.balanced {
+			s.notePool(share)
+		}
+		p.seats = append(p.seats, s)
+	}
+}
+
+func (s *seat) notePool(before leases.Share) {
+	s.Pool, s.Weight = before.Pool, before.Weight
+	if s.peer != nil && s.peer.Record.Balance != nil {
+		s.Pool, s.Weight = s.peer.Record.Balance.Pool, s.peer.Record.Balance.Weight
+	}
+	if s.Weight == 1 {
+		s.Weight = 0
+	}
+}
+
+func (p *planning) unseatAllBut(holders []*seat) {
+	chosen := make(map[*seat]bool, len(holders))
+	for _, s := range holders {
+		chosen[s] = true
+	}
+	for _, s := range p.seats {
+		if !chosen[s] {
+			s.Slots.Set = shard.None()
+		}
+	}
+}
+
+func divideByHash(holders []*seat) {
+	if len(holders) == 0 || isDivided(holders) {
+		return
+	}
+	for i, assigned := range byHash(startingPoints(holders)) {
+		holders[i].Slots.Set = assigned.Ranges()
+	}
+}
+
+// isDivided reports whether all holders have shares, which cover the hash space once.
+func isDivided(holders []*seat) bool {
+	var all slots.Set
+	total := 0
+	for _, s := range holders {
+		if !s.holds() || !s.Slots.IsWholeSlots() {
+			return false
+		}
+		share := slots.Touching(s.Slots.Set)
+		all, total = all.Or(share), total+share.Len()
+	}
+	return total == slots.Count && all.Len() == slots.Count
+}
+
+// startingPoints returns the slots that each holder starts from in byHash, which are normally its present share. When a
+// member returns after losing its share, every holder that asks for an earlier share back starts with that too, unless
+// it is well above the mean.
+func startingPoints(holders []*seat) []slots.Set {
+	had := func(s *seat) shard.Set {
+		if s.peer == nil || s.peer.Record.Had.Fraction()*float64(len(holders)) > 1+2*tolerance {
+			return shard.None()
+		}
+		return s.peer.Record.Had.Set
+	}
+	points := make([]slots.Set, len(holders))
+	var restored slots.Set
+	if slices.ContainsFunc(holders, func(s *seat) bool { return !s.holds() && !had(s).IsEmpty() }) {
+		for i, s := range holders {
+			points[i] = slots.Touching(had(s)).Minus(restored)
+			restored = restored.Or(points[i])
+		}
+	}
+	for i, s := range holders {
+		points[i] = points[i].Or(slots.Touching(s.Slots.Set).Minus(restored))
+	}
+	return points
+}

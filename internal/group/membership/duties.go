@@ -1,0 +1,33 @@
+package membership
+
+import (
+	"slices"
+
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+)
+
+// Lacks returns the duties (guarded controllers) that other has and member does not. If either is of release 0.1.0, or
+// neither lists any duty, it compares instead the resources that each shards by the group's key.
+func Lacks(member, other leases.Member) []string {
+	own, wanted := member.Duties, other.Duties
+	if !member.ReadsBulletin() || !other.ReadsBulletin() || len(own)+len(wanted) == 0 {
+		own, wanted = placedResources(member), placedResources(other)
+	}
+	lacking := slices.Clone(wanted)
+	for _, duty := range own {
+		if i := slices.Index(lacking, duty); i >= 0 {
+			lacking = slices.Delete(lacking, i, i+1)
+		}
+	}
+	return lacking
+}
+
+func placedResources(m leases.Member) (resources []string) {
+	for resource, key := range m.Resources {
+		if key == m.Key {
+			resources = append(resources, resource)
+		}
+	}
+	slices.Sort(resources)
+	return resources
+}
