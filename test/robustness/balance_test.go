@@ -3,9 +3,7 @@ package robustness
 import (
 	"errors"
 	"fmt"
-	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -130,7 +128,7 @@ func TestBalancingComesAndGoesBesideTheLastRelease(t *testing.T) {
 	old := []*bundles.Replica{r.add(), r.add()}
 	r.settle()
 
-	// While a released replica is alive, the group stays readable for it.
+	// The released replicas here do not ask for balancing, so it starts when the last of them has gone.
 	r.uneven = true
 	r.released, r.moreArgs = 0, func() []string { return []string{"--balance", "--pin", "default/" + bundles.Name(1)} }
 	r.add()
@@ -144,21 +142,9 @@ func TestBalancingComesAndGoesBesideTheLastRelease(t *testing.T) {
 	r.awaitFormat("2")
 	r.settle()
 
-	r.released = 1
-	late := r.launch()
-	r.fleet.Remove(late)
-	<-late.Done()
-	log := Must(os.ReadFile(filepath.Join(r.fleet.Dir, late.Identity+".log")))(t)
-	if late.Err() == nil || !strings.Contains(string(log), "has format 2") ||
-		slices.ContainsFunc(r.members(), func(m leases.Member) bool { return m.Identity == late.Identity }) {
-		t.Errorf("a released replica that came late ended with %v, and says: %s", late.Err(), log)
-	}
-
-	r.released, r.uneven, r.moreArgs = 0, false, func() []string { return nil }
+	r.released, r.uneven = 1, false
 	r.add()
 	r.awaitFormat("1")
-	r.roll()
-	r.released = 1
 	r.roll()
 	r.check()
 }

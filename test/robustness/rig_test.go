@@ -175,19 +175,11 @@ func (r *rig) roll() {
 	}
 }
 
-// planner returns the replica that wrote the bulletin or is the oldest, as the releases differ, or else any.
+// planner returns the replica that wrote the bulletin, or else any.
 func (r *rig) planner() *bundles.Replica {
-	var identities []string
 	bulletin, err := r.leases().Get(r.t.Context(), leases.BulletinName(r.fleet.Account().Group), metav1.GetOptions{})
-	members := r.members()
-	if err == nil && len(members) > 0 && members[0].ReadsBulletin() {
-		identities = append(identities, *bulletin.Spec.HolderIdentity)
-	}
-	for _, member := range members {
-		identities = append(identities, member.Identity)
-	}
-	for _, identity := range identities {
-		if i := slices.Index(r.fleet.Identities(), identity); i >= 0 {
+	if err == nil {
+		if i := slices.Index(r.fleet.Identities(), *bulletin.Spec.HolderIdentity); i >= 0 {
 			return r.fleet.Running[i]
 		}
 	}

@@ -19,9 +19,9 @@ func (p *planning) chooseHolders() []*seat {
 		switch {
 		case s.peer == nil && s.holds():
 			unreachable = append(unreachable, s) // Its share stays until it is back under a new name, or has expired.
-		case s.is(leases.Able), s.is(leases.Reserve) && !p.underRelease:
+		case s.is(leases.Able), s.is(leases.Reserve):
 			fit = append(fit, s)
-		case s.is(leases.Unable) && s.holds() && !p.underRelease:
+		case s.is(leases.Unable) && s.holds():
 			sick = append(sick, s)
 		}
 	}
@@ -148,10 +148,7 @@ func (p *planning) withAllDuties(fit []*seat) []*seat {
 			return false
 		}
 		lacks, extra := membership.Lacks(record, model.peer.Record), membership.Lacks(model.peer.Record, record)
-		// With a member of release 0.1.0, only sharded resources can be compared. If each side has one that the other
-		// lacks, a child type may just have been swapped for another, so the member is accepted.
-		comparable := record.ReadsBulletin() && model.peer.Record.ReadsBulletin()
-		if len(lacks) == 0 || len(extra) > 0 && !comparable {
+		if len(lacks) == 0 {
 			return false
 		}
 		s.Standby = "it does not work on " + strings.Join(lacks, ", ") + ", as others do"
@@ -165,8 +162,7 @@ func (p *planning) withAllDuties(fit []*seat) []*seat {
 }
 
 func sameDuties(a, b leases.Member) bool {
-	return a.ReadsBulletin() == b.ReadsBulletin() && slices.Equal(a.Duties, b.Duties) &&
-		maps.Equal(a.Resources, b.Resources)
+	return slices.Equal(a.Duties, b.Duties) && maps.Equal(a.Resources, b.Resources)
 }
 
 // mostDutiful returns the member that the others' duties are compared with: one whose duties are not a strict subset of
@@ -189,9 +185,6 @@ func mostDutiful(fit []*seat) (model *seat) {
 		if !exceeded && (model == nil || precedes(s, model)) {
 			model = s
 		}
-	}
-	if model == nil && len(kinds) > 0 {
-		return kinds[0] // Members of different releases are compared differently, so "subset" can form a cycle.
 	}
 	return model
 }

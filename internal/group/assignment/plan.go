@@ -37,15 +37,12 @@ type seat struct {
 func (s *seat) holds() bool { return !s.Slots.IsEmpty() }
 
 func (s *seat) is(standing leases.Standing) bool {
-	return s.peer != nil && s.peer.Record.EffectiveStanding() == standing
+	return s.peer != nil && s.peer.Record.Standing == standing
 }
 
 type planning struct {
 	Input
 	seats []*seat
-	// underRelease is set while the oldest member is of release 0.1.0, and so writes plans too. That member would undo
-	// any change to who is listed, and take away the share of any member that is not Able, so our plan must agree.
-	underRelease bool
 	// afterOutage is set while the members of a group that lost its Leases together are coming back.
 	afterOutage bool
 	balanced    bool
@@ -56,9 +53,7 @@ type planning struct {
 func Next(in Input) (leases.Plan, leases.Memory) {
 	p := &planning{Input: in}
 	p.Memory = aged(in.Memory, in.Elapsed)
-	oldest := in.Oldest()
 	p.balanced = p.isBalanced()
-	p.underRelease = in.HasPlan() && !in.Plan.Record.Balanced && oldest != nil && !oldest.Record.ReadsBulletin()
 	p.afterOutage = p.isAfterOutage()
 	p.fillSeats()
 	p.noteCrashes()
@@ -97,15 +92,12 @@ func (p *planning) fillSeats() {
 	listed := map[string]bool{}
 	for name, share := range p.Planned() {
 		awaited := p.afterOutage && !p.Ended[name] && !share.Slots.IsEmpty()
-		if p.Present[name] || awaited || p.underRelease {
+		if p.Present[name] || awaited {
 			listed[name] = true
 		}
 	}
 	for name, peer := range p.Members {
-		// A member that reads the bulletin has no claims until its Lease has been updated, so it is listed only then. A
-		// member of release 0.1.0 refuses a plan by load and never has claims under one, so it is not listed in one.
-		isReady := peer.Record.ReadsBulletin() && !peer.Provisional || !peer.Record.ReadsBulletin() && !p.balanced
-		if isReady && !p.underRelease {
+		if !peer.Provisional { // A member has no claims until its Lease has been updated, so it is listed only then.
 			listed[name] = true
 		}
 	}

@@ -10,16 +10,11 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// isBalanced reports whether the plan is to divide by load, which needs format 2. Every member must have asked for
-// that. A member of release 0.1.0 that arrives afterwards cannot read the plan and refuses to join, so it is ignored.
+// isBalanced reports whether the plan is to divide by load. Every member must have asked for that.
 func (p *planning) isBalanced() bool {
 	wasBalanced, wanted := p.HasPlan() && p.Plan.Record.Balanced, false
 	for _, peer := range p.Members {
 		switch record := peer.Record; {
-		case !record.ReadsBulletin():
-			if !wasBalanced {
-				return false
-			}
 		case peer.Provisional:
 		case record.Balance != nil:
 			wanted = true
@@ -28,7 +23,7 @@ func (p *planning) isBalanced() bool {
 		}
 	}
 	if !wasBalanced {
-		return wanted && !p.Unknown // Someone whose Lease cannot be read may be of release 0.1.0.
+		return wanted && !p.Unknown // Someone whose Lease cannot be read may not have asked.
 	}
 	return wanted || len(p.Members) == 0
 }

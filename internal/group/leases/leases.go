@@ -21,7 +21,7 @@ import (
 const (
 	// GroupLabel is on the Leases of the members and the plan, with the group's name.
 	GroupLabel = "kubeshard.io/group"
-	// Format is the latest version. A record is written in format 1 unless release 0.1.0 would misread it.
+	// Format is the latest version. A record is written in format 1 if that can hold it.
 	Format = 2
 
 	formatAnnotation   = "kubeshard.io/format"

@@ -1,7 +1,6 @@
 package leases
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 
@@ -10,7 +9,7 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// State says whether a member wants a share. Release 0.1.0 reads only this, and not the finer Standing.
+// State says whether a member wants a share. Standing says more, and Left is what only State can say.
 type State string
 
 // A member with an empty State wants a share.
@@ -45,8 +44,7 @@ type Member struct {
 	// Resources gives the key of each sharded resource, for people and tools.
 	Resources map[string]shard.Key `json:"resources,omitempty"`
 
-	// Release 0.1.0 neither writes nor reads the fields below.
-
+	// Standing is empty in a Lease that release 0.1.0 wrote, which has none of the fields below.
 	Standing Standing `json:"standing,omitempty"`
 	// Reason explains the standings Unable and Reserve.
 	Reason string `json:"reason,omitempty"`
@@ -65,16 +63,9 @@ type Member struct {
 	Balance *Balance `json:"balance,omitempty"`
 }
 
-// ReadsBulletin is false for a member of release 0.1.0, which watches every Lease and plans if it is the oldest.
-func (m Member) ReadsBulletin() bool { return m.Standing != "" }
-
-// EffectiveStanding is Standing, for a member of any release.
-func (m Member) EffectiveStanding() Standing {
-	if m.State == "" {
-		return Able
-	}
-	return cmp.Or(m.Standing, Stopping)
-}
+// IsObsolete reports whether release 0.1.0 wrote the record. Such a replica follows another protocol, so it cannot be a
+// member beside today's.
+func (m Member) IsObsolete() bool { return m.Standing == "" }
 
 // Plan says who should own what, by the names of members' Leases. It also lists everyone who
 // may hold a claim, so that a member whose Lease was deleted is not overlooked.

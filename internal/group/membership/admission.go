@@ -3,39 +3,48 @@ package membership
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 
 	"github.com/kubeshard/kubeshard/internal/group/leases"
 )
 
-// Admission reports whether the observer, as a newcomer, may take part in the group. It may not while an earlier
-// replica uses another key, hash or format. That replica may be dead, so the observer waits for it to expire, and gets
-// an error only if it sees the replica renew its Lease. A plan in an unknown format is an error at once.
-func (c *Snapshot) Admission() (admitted bool, err error) {
+// ErrWait is the error of Admission for a newcomer that may join later.
+var ErrWait = errors.New("waiting to join")
+
+// Admission returns nil if the observer, as a newcomer, may take part in the group. It may not while an earlier replica
+// uses another key, hash or format. That replica may be dead, so the error is ErrWait until the observer sees it renew
+// its Lease. A replica of release 0.1.0 is waited for until it stops. A plan in an unknown format is refused at once.
+func (c *Snapshot) Admission() (err error) {
 	if c.Plan != nil && errors.Is(c.Plan.Err, leases.ErrFormat) {
-		return false, fmt.Errorf("%w; upgrade this program, or stop all replicas and delete the group's Leases", c.Plan.Err)
+		return fmt.Errorf("%w; upgrade this program, or stop all replicas and delete the group's Leases", c.Plan.Err)
 	}
 	own := c.Members[c.Name]
 	if own == nil {
-		return false, nil
+		return ErrWait
 	}
 	established := false
 	for name := range c.Planned() {
 		established = established || c.Members[name] != nil
 	}
-	admitted = true
-	for name, p := range c.Peers {
+	for _, name := range slices.Sorted(maps.Keys(c.Peers)) {
+		p := c.Peers[name]
 		_, planned := c.Planned()[name]
 		cameFirst := planned || !established && p.Compare(own) < 0
 		if !c.Present[name] || !cameFirst {
 			continue
 		}
-		if reason := c.disagreement(p); reason != nil && p.Renewed {
-			return false, reason
-		} else if reason != nil {
-			admitted = false
+		switch reason := c.disagreement(p); {
+		case reason != nil && p.Renewed:
+			return reason
+		case reason != nil:
+			err = fmt.Errorf("%w, until this is no longer so: %w", ErrWait, reason)
+		case p.Err == nil && p.Record.IsObsolete():
+			err = fmt.Errorf("%w: replica %q is of release 0.1.0; stop all replicas of that release, or update to 0.2.0 first",
+				ErrWait, p.Record.Identity)
 		}
 	}
-	return admitted, nil
+	return err
 }
 
 func (c *Snapshot) disagreement(p *Peer) error {

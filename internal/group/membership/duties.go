@@ -6,11 +6,11 @@ import (
 	"github.com/kubeshard/kubeshard/internal/group/leases"
 )
 
-// Lacks returns the duties (guarded controllers) that other has and member does not. If either is of release 0.1.0, or
-// neither lists any duty, it compares instead the resources that each shards by the group's key.
+// Lacks returns the duties (guarded controllers) that other has and member does not. If neither lists any duty, it
+// compares instead the resources that each shards by the group's key.
 func Lacks(member, other leases.Member) []string {
 	own, wanted := member.Duties, other.Duties
-	if !member.ReadsBulletin() || !other.ReadsBulletin() || len(own)+len(wanted) == 0 {
+	if len(own)+len(wanted) == 0 {
 		own, wanted = placedResources(member), placedResources(other)
 	}
 	lacking := slices.Clone(wanted)

@@ -100,15 +100,14 @@ func (c *Snapshot) classify(name string, p *Peer) {
 	switch {
 	case p.Err != nil:
 		c.Unknown = true
+	case p.Record.IsObsolete():
+		// Its Lease may be one that a late Create has put back, without the claims that it is still working on.
+		_, planned := c.Planned()[name]
+		c.Unknown = c.Unknown || planned || !p.Record.Claims.IsEmpty()
 	case !c.agreesWith(p.Record):
 		c.Unknown = c.Unknown || !p.Record.Claims.IsEmpty()
 	default:
 		c.Members[name] = p
-		// Release 0.1.0 retries a Create under the same name. If one takes effect late, it can recreate a deleted Lease
-		// without the claims that the replica is still working on.
-		if _, planned := c.Planned()[name]; planned && !p.Record.ReadsBulletin() && p.Provisional {
-			c.Unknown = true
-		}
 	}
 }
 
@@ -122,7 +121,7 @@ func (c *Snapshot) compareClaims() {
 		if !c.Planned()[name].Slots.Covers(p.Record.Claims.Set) {
 			c.givers = append(c.givers, p)
 		}
-		if p.Record.EffectiveStanding() != leases.Stopping && !p.Provisional {
+		if p.Record.Standing != leases.Stopping && !p.Provisional {
 			c.staying++
 		}
 	}
@@ -187,9 +186,6 @@ func (c *Snapshot) nameHolders(ranges shard.Set, waiter *Peer) string {
 func (c *Snapshot) Orders() map[string]leases.Order {
 	orders := map[string]leases.Order{}
 	for name, p := range c.Members {
-		if !p.Record.ReadsBulletin() {
-			continue
-		}
 		order := c.OrderFor(name)
 		acknowledged := order.Share.Equal(p.Record.Target.Set) && (order.Standby != "") == p.Record.Standby
 		if order.Plan != 0 && !acknowledged || order.Refused || !order.Give.IsEmpty() || !order.Clear.IsEmpty() ||
@@ -210,14 +206,4 @@ func (c *Snapshot) Unowned(since time.Time) float64 {
 		}
 	}
 	return shard.All().Difference(shard.NewSet(worked...)).Fraction() // 1 minus the rest would round a pinned key away.
-}
-
-// Oldest returns the member that release 0.1.0 takes for the planner, or nil.
-func (c *Snapshot) Oldest() (oldest *Peer) {
-	for _, p := range c.Members {
-		if oldest == nil || p.Compare(oldest) < 0 {
-			oldest = p
-		}
-	}
-	return oldest
 }

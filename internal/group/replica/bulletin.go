@@ -140,7 +140,7 @@ func chooseDeputies(c *membership.Snapshot, current []string) []string {
 	compare := func(a, b *membership.Peer) int { return cmp.Or(cmp.Compare(rank(a), rank(b)), a.Compare(b)) }
 	var best []*membership.Peer
 	for _, p := range c.Members {
-		if p.Lease.Name == c.Name || !p.Record.ReadsBulletin() || p.Provisional {
+		if p.Lease.Name == c.Name || p.Provisional {
 			continue
 		}
 		at, _ := slices.BinarySearchFunc(best, p, compare)

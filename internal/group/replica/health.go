@@ -73,7 +73,7 @@ func (r *Replica) trouble() error {
 	}
 	// Catching up has the shorter limit, because nobody works on the objects meanwhile. During a sync the old owner
 	// does.
-	return cmp.Or(r.health.checkErr, r.stall(&r.session.warming, "synced", r.SyncTimeout),
+	return cmp.Or(r.session.barred, r.health.checkErr, r.stall(&r.session.warming, "synced", r.SyncTimeout),
 		r.stall(&r.session.catching, "caught up", r.LeaseDuration))
 }
 
@@ -93,7 +93,8 @@ func (r *Replica) stall(c *cacheCall, what string, limit time.Duration) error {
 }
 
 func (r *Replica) isOnlySlow() bool {
-	return !r.health.watchStalled && cmp.Or(r.health.checkErr, r.session.warming.err, r.session.catching.err) == nil
+	s := r.session
+	return !r.health.watchStalled && cmp.Or(s.barred, r.health.checkErr, s.warming.err, s.catching.err) == nil
 }
 
 // judgeHealth notes when the replica becomes unable to work, and when it recovers.

@@ -1,6 +1,7 @@
 package replica
 
 import (
+	"errors"
 	"fmt"
 	"math/bits"
 	"slices"
@@ -241,9 +242,11 @@ func (r *Replica) useSnapshot(c *membership.Snapshot) {
 	// Check again until a plan lists us, because a replica with another key or hash may yet turn out to have come
 	// first.
 	if !s.admitted || s.plan == 0 {
-		var err error
-		s.admitted, err = c.Admission()
-		if err != nil {
+		err := c.Admission()
+		s.admitted, s.barred = err == nil, nil
+		if errors.Is(err, membership.ErrWait) && c.Members[c.Name] != nil {
+			s.barred = err
+		} else if err != nil && !errors.Is(err, membership.ErrWait) {
 			r.refuse(err)
 		}
 	}
@@ -257,7 +260,9 @@ func (r *Replica) obeyBulletin() {
 	s := r.session
 	if order := s.news.order; order != nil {
 		s.news.order = nil
-		s.admitted = s.admitted || order.Plan != 0
+		if order.Plan != 0 {
+			s.admitted, s.barred = true, nil
+		}
 		r.obey(*order)
 	}
 }

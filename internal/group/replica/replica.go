@@ -57,7 +57,9 @@ type session struct {
 	waiting waitNote
 	// admitted is set once the replica may take part: no earlier replica is known to use another key, hash or format.
 	admitted bool
-	synced   bool
+	// barred says what the replica is waiting for before it is admitted, if that is another replica.
+	barred error
+	synced bool
 	// lost says why the Lease is no longer renewed. The session ends once all its work has returned.
 	lost error
 	// stuckAt is when the replica will end with ErrStuck unless its cancelled work has returned, or zero.
@@ -163,7 +165,7 @@ func (r *Replica) noticeLoss() {
 		s.lost = fmt.Errorf("%w: there was no renewal for %v", ownership.ErrLeaseLost, r.RenewDeadline)
 	case r.watchesHaveStalled():
 		// Without a working watch the replica would never learn that it should hand a range over, so it gives up its
-		// Lease. Its next Lease is also the youngest, so replicas of release 0.1.0 stop expecting it to plan.
+		// Lease.
 		r.health.watchStalled, r.health.watchStalls = true, min(r.health.watchStalls+1, maxRelapses)
 		s.lost = fmt.Errorf("%w: %w", ownership.ErrLeaseLost, errWatchStalled)
 	}

@@ -21,7 +21,7 @@ type mutant struct {
 }
 
 var mutants = []mutant{
-	{"a Create is retried under one name, as in release 0.1.0", "replica/lease.go", "r.host.Random()%tenDigits",
+	{"a Create is retried under one name", "replica/lease.go", "r.host.Random()%tenDigits",
 		"r.session.news.wave%tenDigits", errTwoOwners},
 	{"a missing Lease is overlooked", "membership/snapshot.go",
 		"c.Unknown = c.Unknown || c.Present[name]", "", errTwoOwners},

@@ -8,6 +8,9 @@ import (
 	"testing"
 	"time"
 
+	coordinationv1 "k8s.io/api/coordination/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/kubeshard/kubeshard/internal/group/leases"
 	"github.com/kubeshard/kubeshard/internal/group/replica"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -424,4 +427,34 @@ func TestAThousandReplicas(t *testing.T) {
 		s.within(leaseDuration+10*time.Second, "999 replicas", func() bool { return len(s.processes) == 999 })
 		s.settle(leaseDuration+15*time.Second, s.processes...)
 	}, func(_ *process, config *replica.Config) { config.RenewPeriod = 3 * time.Second })
+}
+
+// The Leases are as release 0.1.0 wrote them.
+func TestNewcomerWaitsBesideTheFirstRelease(t *testing.T) {
+	s := newScenario(t, *firstSeed)
+	everything, duration := leases.Ranges{Set: shard.All()}, metav1.Duration{Duration: leaseDuration}
+	old := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: "g.old"}}
+	plan := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: leases.PlanName(group)}}
+	leases.Write(old, group, leases.Member{
+		Identity: "old", Key: shard.NamespacedName, Hash: shard.XXH64, Duration: duration, Claims: everything,
+	})
+	leases.Write(plan, group, leases.Plan{Members: map[string]leases.Share{"g.old": {Slots: everything, Duration: duration}}})
+	plan, old = s.server.store(plan), s.server.store(old)
+	newcomers := []*process{s.start(), s.start()}
+	for range 10 * leaseDuration / period {
+		s.server.store(old)
+		s.run(period)
+	}
+	for _, p := range newcomers {
+		record, _ := leases.Read[leases.Member](s.server.leases[s.leaseOf(p)])
+		if p.ended || p.mostCached > 0 || record.State != leases.Leaving ||
+			!strings.Contains(record.Reason, `"old" is of release 0.1.0`) {
+			t.Errorf("%s: ended %v, cached %v, and says %+v", p.Identity, p.ended, p.mostCached, record)
+		}
+	}
+	if s.server.leases[plan.Name] != plan {
+		t.Error("the old replica's plan was changed")
+	}
+	s.settle(leaseDuration+3*period, newcomers...)
+	s.within(period, "the old Lease's deletion", func() bool { return s.server.leases[old.Name] == nil })
 }

@@ -101,7 +101,7 @@ func replicaOf(lease *coordinationv1.Lease, member leases.Member, share leases.S
 		r.State = Left
 	case now.Sub(r.Renewed) > member.Duration.Duration*2/3:
 		r.State = Stale
-	case member.EffectiveStanding() == leases.Stopping:
+	case member.Standing == leases.Stopping:
 		r.State = Leaving
 	case drained && member.Claims.IsEmpty() && share.Slots.IsEmpty():
 		r.State = Drained
@@ -142,11 +142,6 @@ func (g *Group) divide() {
 			if other.Lease == r.Lease {
 				continue
 			}
-			if !r.record.ReadsBulletin() {
-				// A member of release 0.1.0 does not publish which of its claims are idle. Where two members claim a
-				// range, the one that the plan gives it to is still waiting.
-				owns = owns.Difference(r.planned.Intersect(other.record.Claims.Set))
-			}
 			if moving := leaving.Intersect(other.planned); r.Live() && !moving.IsEmpty() {
 				g.addHandoff(*r, other, "warming", moving.Difference(other.record.Claims.Set))
 				g.addHandoff(*r, other, "draining", moving.Intersect(other.record.Claims.Set))
@@ -178,7 +173,7 @@ func (g *Group) readReports() {
 		r := &g.Replicas[i]
 		if r.report != nil {
 			r.Version = r.report.Version
-		} else if !r.record.ReadsBulletin() {
+		} else if r.record.IsObsolete() {
 			r.Version = "0.1.0"
 		}
 		if r.hasCurrentReport() {

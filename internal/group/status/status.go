@@ -97,9 +97,6 @@ func (r Replica) hasCurrentReport() bool {
 // HasItsShare reports whether the replica works on exactly what the plan gives it.
 func (r Replica) HasItsShare() bool { return r.Owns.Points.Equal(r.planned) }
 
-// KnowsDrains reports whether the replica supports the drain annotation. One of release 0.1.0 does not.
-func (r Replica) KnowsDrains() bool { return r.record.ReadsBulletin() }
-
 // Handoff is ranges that the plan gives to another replica than their owner.
 type Handoff struct {
 	From string `json:"from"`

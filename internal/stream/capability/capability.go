@@ -23,8 +23,7 @@ type Sharding struct {
 	Keys      []string `json:"keys"`
 	Hashes    []string `json:"hashes"`
 	MaxRanges int      `json:"maxRanges"`
-	// Indexed is nil on a server of release 0.1.0, which does not say.
-	Indexed *bool `json:"indexed,omitempty"`
+	Indexed   bool     `json:"indexed"`
 }
 
 // Upstream is what a stock server with the gate on applies, without advertising it.

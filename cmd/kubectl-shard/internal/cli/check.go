@@ -164,12 +164,8 @@ func (a *app) printCheck(result checkResult) {
 }
 
 func indexed(entry capability.Sharding) string {
-	switch {
-	case entry.Indexed == nil:
-		return "unknown"
-	case *entry.Indexed:
+	if entry.Indexed {
 		return "yes"
-	default:
-		return "no"
 	}
+	return "no"
 }

@@ -3,9 +3,7 @@ package cli
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -105,9 +103,6 @@ func (a *app) drain(ctx context.Context, name string, o drainOptions) error {
 }
 
 func checkDrain(group groupstatus.Group, replica groupstatus.Replica) error {
-	if !slices.ContainsFunc(group.Replicas, func(r groupstatus.Replica) bool { return r.Live() && r.KnowsDrains() }) {
-		return errors.New("every replica of the group is of release 0.1.0, which cannot drain")
-	}
 	if !group.HasSuccessor(replica) {
 		return fmt.Errorf("no other replica of group %s could take the work", group.Name)
 	}

@@ -47,7 +47,7 @@ With --replica, the default is every type that its group shards, in all namespac
 	}
 	o.selection.addFlags(cmd)
 	o.groupChoice.addFlags(cmd)
-	o.print.JSONYamlPrintFlags.ShowManagedFields = true // Programs that were written for release 0.1.0 may read them.
+	o.print.JSONYamlPrintFlags.ShowManagedFields = true // They are part of the output that programs read.
 	o.print.AddFlags(cmd)
 	cmd.Flags().StringVar(&o.shard, "shard", "", "the shard, as INDEX/COUNT; INDEX counts from zero")
 	cmd.Flags().StringVar(&o.replica, "replica", "", "print what this replica owns now")
