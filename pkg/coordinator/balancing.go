@@ -44,7 +44,7 @@ type Pin struct {
 	WaitIfEmpty bool
 }
 
-// Each pinned key value splits another replica's range in two. maxPinnedKeys keeps those ranges within one selector.
+// Each pinned key value splits another replica's range in two. maxPinnedKeys keeps those ranges within its Lease.
 const maxPinnedKeys = 200
 
 func (b *Balancing) validate() error {
@@ -71,8 +71,8 @@ func (b *Balancing) validate() error {
 				fmt.Errorf("the pool %q must have 1 to 63 lower-case letters, digits and inner hyphens", pool))
 		}
 	}
-	if len(poolOf) > maxPinnedKeys {
-		problems = append(problems, fmt.Errorf("%d keys are pinned, and the limit is %d", len(poolOf), maxPinnedKeys))
+	if pinned := max(len(poolOf), len(b.Pins)); pinned > maxPinnedKeys {
+		problems = append(problems, fmt.Errorf("%d keys are pinned, and the limit is %d", pinned, maxPinnedKeys))
 	}
 	return errors.Join(problems...)
 }
@@ -102,7 +102,7 @@ func (b *Balancing) record(locator shard.Locator) *leases.Balance {
 }
 
 // summarize stores the summary of the replica's load after one more sample, and returns its total.
-func (c *Coordinator) summarize(meter *load.Meter, sample load.Sample, owned shard.Set, stores []guard.Stores) float64 {
+func (c *Coordinator) summarize(meter *load.Meter, sample load.Sample, owned shard.Set, stores []guard.Cached) float64 {
 	keys := map[uint64]string{}
 	if measure := c.options.Balancing.Measure; measure != nil {
 		clear(sample.Load)
@@ -113,7 +113,7 @@ func (c *Coordinator) summarize(meter *load.Meter, sample load.Sample, owned sha
 	}
 	summary, heaviest := meter.Observe(sample, owned)
 	if c.options.Balancing.Measure != nil {
-		summary.Heaviest = keys[heaviest]
+		summary.Heaviest = fmt.Sprintf("%.*s", maxNameBytes, keys[heaviest])
 	} else {
 		summary.Heaviest = keyAt(heaviest, stores)
 	}
@@ -125,11 +125,13 @@ func (c *Coordinator) summarize(meter *load.Meter, sample load.Sample, owned sha
 }
 
 // keyAt returns the key value of any cached object at a point, or "".
-func keyAt(point uint64, stores []guard.Stores) string {
+func keyAt(point uint64, stores []guard.Cached) string {
 	for _, s := range stores {
-		for obj := range guard.ObjectsIn(s.Stores, s.Locator, shard.NewSet(shard.Range{First: point, Last: point})) {
-			key, _ := s.Locator.Value(obj) // It has just been located.
-			return key
+		for obj := range s.In(shard.NewSet(shard.Range{First: point, Last: point})) {
+			if at, err := s.Locator.Point(obj); err == nil && at == point { // A transform may have dropped the key value.
+				key, _ := s.Locator.Value(obj)
+				return key
+			}
 		}
 	}
 	return ""

@@ -21,6 +21,7 @@ import (
 	"fmt"
 	"net/http"
 	"sync/atomic"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
@@ -39,7 +40,7 @@ var (
 	// ErrIncompatible means that the group's live replicas use another key, hash or format. It is also returned if they
 	// have a guarded queue that this replica lacks, and this replica has one that they lack.
 	ErrIncompatible = replica.ErrIncompatible
-	// ErrStuck means that work went on for LeaseDuration after it was cancelled. End the process.
+	// ErrStuck means that work went on for LeaseDuration after the Lease was lost. End the process.
 	ErrStuck = replica.ErrStuck
 )
 
@@ -61,6 +62,9 @@ type Coordinator struct {
 	admitter atomic.Pointer[ownership.Admitter]
 	status   atomic.Pointer[replica.Status]
 	loop     *loop
+	mail     *mailHost
+	// coveredAt is when every range was last known to have a worker.
+	coveredAt atomic.Pointer[time.Time]
 	// balance is nil unless Options.Balancing is set.
 	balance atomic.Pointer[leases.Balance]
 	report  atomic.Pointer[leases.Report]
@@ -82,12 +86,14 @@ func New(client coordinationclient.LeasesGetter, options Options) (*Coordinator,
 	c.balance.Store(options.Balancing.record(c.locator))
 	c.report.Store(&leases.Report{Version: options.Version})
 	c.admitter.Store(ownership.NewAdmitter(ownership.SystemClock{}, c.loop.Wake))
-	c.guards = guard.NewSet(c.admitter.Load, options.Cache, c.client, options.Group, c.loop.Wake)
+	c.coveredAt.Store(&time.Time{})
+	c.mail = newMailHost(c)
+	c.guards = guard.NewSet(c.admitter.Load, options.Cache, c.mail.box)
 	return c, nil
 }
 
 // Run takes part in the group until ctx ends. It then hands the replica's ranges over, for up to
-// ShutdownTimeout, and returns once all work has ended. Keep workers and informers running until then.
+// ShutdownTimeout, cancels the work that is left, and returns once that has ended. Keep workers and informers running until then.
 //
 // If the Lease cannot be renewed, Run cancels all work and joins again when it can.
 func (c *Coordinator) Run(ctx context.Context) error {
@@ -96,11 +102,15 @@ func (c *Coordinator) Run(ctx context.Context) error {
 	}
 	unregister, err := c.metrics.register(c.options.Metrics)
 	if err != nil {
-		return err
+		return fmt.Errorf("registering metrics: %w", err)
 	}
 	defer unregister()
 	logger := klog.FromContext(ctx).WithValues("group", c.options.Group)
-	defer c.guards.Start(logger)()
+	c.guards.SetLogger(logger)
+	events := newRecorder(&c.options)
+	defer events.start(logger)()
+	defer c.mail.start(logger, events)()
+	defer c.guards.Finish()
 	if ctx.Err() != nil {
 		return nil
 	}
@@ -108,7 +118,7 @@ func (c *Coordinator) Run(ctx context.Context) error {
 		logger.Error(nil, "FNV1a gives namespaces with similar names to one replica",
 			"fix", "set Balancing in the options, or use the hash XXH64")
 	}
-	return c.takePart(logger, ctx.Done())
+	return c.takePart(logger, events, ctx.Done())
 }
 
 // Begin starts work on the object at a point, if this replica owns it. The range is not handed

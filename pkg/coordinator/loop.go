@@ -5,18 +5,19 @@ import (
 	"sync"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
 
 	"github.com/kubeshard/kubeshard/internal/group/replica"
 )
 
-// loop is the one goroutine that calls the replica. Requests, watches and calls run beside it, and post their
-// results to it.
+// loop is the one goroutine that calls a replica, or its mailbox. Requests, watches and calls run beside it, and post
+// their results to it.
 type loop struct {
 	wakeUp  chan struct{}
 	running sync.WaitGroup
 
-	mu     sync.Mutex
+	mu     sync.Mutex // guards posted; no other lock is taken under it
 	posted []func()
 }
 
@@ -52,37 +53,46 @@ func (l *loop) callPosted() {
 	}
 }
 
-// takePart runs the replica until it has ended. Closing stop asks it to leave the group.
-func (c *Coordinator) takePart(logger klog.Logger, stop <-chan struct{}) error {
-	ctx, cancel := context.WithCancel(klog.NewContext(context.Background(), logger))
-	defer c.loop.running.Wait()
-	defer cancel()
-	o := c.options
-	events := newRecorder(&o)
-	defer events.start(logger)()
-	r := replica.New(replica.Config{
-		Group: o.Group, Identity: o.Identity, Key: o.Key, Hash: o.Hash, Resources: o.Resources,
-		Timings: replica.Timings(o.Timings),
-	}, &host{Coordinator: c, loop: c.loop, recorder: events, ctx: ctx}, logger)
-	c.loop.running.Go(func() { c.measure(ctx) })
+// run calls step whenever there is something to do, until it reports that it is done or ctx ends.
+func (l *loop) run(ctx context.Context, step func() (next time.Time, done bool)) {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for {
 		select {
-		case <-stop:
-			stop = nil
-			r.Stop()
-		case <-c.loop.wakeUp:
+		case <-ctx.Done():
+			return
+		case <-l.wakeUp:
 		case <-timer.C:
 		}
-		c.loop.callPosted()
-		timer.Reset(time.Until(r.Step()))
-		c.publish(r.Status())
-		if done, err := r.Done(); done {
-			c.metrics.owned.Set(0)
-			return err
+		l.callPosted()
+		next, done := step()
+		if done {
+			return
 		}
+		timer.Reset(time.Until(next))
 	}
+}
+
+// takePart runs the replica until it has ended. Closing stop asks it to leave the group.
+func (c *Coordinator) takePart(logger klog.Logger, events *recorder, stop <-chan struct{}) (err error) {
+	ctx, cancel := context.WithCancel(klog.NewContext(context.Background(), logger))
+	defer c.loop.running.Wait()
+	defer cancel()
+	o := c.options
+	r := replica.New(replica.Config{
+		Group: o.Group, Identity: o.Identity, Key: o.Key, Hash: o.Hash, Resources: o.Resources,
+		Timings: replica.Timings(o.Timings),
+	}, &host{link: link{Coordinator: c, loop: c.loop, ctx: ctx}, recorder: events}, logger)
+	go c.measure(ctx) // It is not waited for, since it calls the program's Measure.
+	defer context.AfterFunc(wait.ContextForChannel(stop), func() { c.loop.post(ctx, r.Stop) })()
+	c.loop.run(ctx, func() (next time.Time, done bool) {
+		next = r.Step()
+		c.publish(r.Status())
+		done, err = r.Done()
+		return next, done
+	})
+	c.metrics.owned.Set(0)
+	return err
 }
 
 func (c *Coordinator) publish(status replica.Status) {
@@ -95,5 +105,8 @@ func (c *Coordinator) publish(status replica.Status) {
 	} else {
 		c.metrics.ready.Set(0)
 	}
-	c.guards.Listen(status.WantsMail)
+	if status.Unowned == 0 {
+		c.coveredAt.Store(new(time.Now()))
+	}
+	c.mail.box.Listen(status.WantsMail)
 }

@@ -7,7 +7,6 @@ import (
 
 	"github.com/kubeshard/kubeshard/internal/group/leases"
 	"github.com/kubeshard/kubeshard/internal/group/load"
-	"github.com/kubeshard/kubeshard/internal/queue/guard"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -17,16 +16,17 @@ import (
 const absorbingLimit = 4
 
 // measure keeps the replica's report up to date, and the summary of its load if it balances. The next renewal
-// publishes them.
+// publishes them. It also has the guards forget the requests that they no longer need.
 func (c *Coordinator) measure(ctx context.Context) {
 	var meter load.Meter
 	for last := time.Now(); ; {
 		owned := c.Owned()
-		waiting, backlog := c.guards.Waiting(time.Now().Add(-absorbingLimit * c.options.Timings.LeaseDuration))
-		sample := load.Sample{Load: map[uint64]float64{}, Absorbing: backlog > 0}
-		stores := c.guards.Stores()
+		c.guards.Sweep(*c.coveredAt.Load(), c.options.Timings.LeaseDuration)
+		waiting := c.guards.Waiting(time.Now().Add(-absorbingLimit * c.options.Timings.LeaseDuration))
+		sample := load.Sample{Load: map[uint64]float64{}, Absorbing: waiting.Backlog > 0}
+		stores := c.guards.Cached()
 		for _, s := range stores {
-			for _, point := range guard.ObjectsIn(s.Stores, s.Locator, owned) {
+			for _, point := range s.In(owned) {
 				sample.Objects++
 				if c.options.Balancing != nil {
 					sample.Load[point]++
@@ -34,11 +34,11 @@ func (c *Coordinator) measure(ctx context.Context) {
 			}
 		}
 		usage := c.admitter.Load().TakeUsage()
-		sample.AddWork(usage.Spent, usage.Pieces, time.Since(last), waiting)
+		sample.AddWork(usage.Spent, usage.Pieces, time.Since(last), waiting.ByPoint)
 		last = time.Now()
 
 		report := leases.Report{
-			Version: c.options.Version, Share: owned.Fraction(), Waiting: c.guards.Queued(), Filtering: c.filtering(owned),
+			Version: c.options.Version, Share: owned.Fraction(), Waiting: waiting.Total, Filtering: c.filtering(owned),
 		}
 		if len(stores) > 0 {
 			report.Objects = new(sample.Objects)

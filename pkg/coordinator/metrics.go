@@ -1,15 +1,17 @@
 package coordinator
 
 import (
-	"fmt"
+	"errors"
+	"strconv"
+	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
 )
 
 type metrics struct {
-	owned, objects, waiting, ready prometheus.Gauge
-	unowned, unownedFor            prometheus.Gauge
-	handoff                        prometheus.Histogram
+	owned, objects, waiting, ready   prometheus.Gauge
+	unowned, unownedFor, unforwarded prometheus.Gauge
+	handoff                          prometheus.Histogram
 }
 
 func newMetrics(group string) *metrics {
@@ -27,6 +29,8 @@ func newMetrics(group string) *metrics {
 			"The share of the hash space that, as this replica sees it, no healthy replica with a recent renewal works on."),
 		unownedFor: gauge("kubeshard_unowned_seconds",
 			"For how long kubeshard_unowned_ratio has been above zero without a break."),
+		unforwarded: gauge("kubeshard_unforwarded_requests",
+			"The requests for other replicas' objects that wait because this replica cannot store them in a Lease."),
 		handoff: prometheus.NewHistogram(prometheus.HistogramOpts{
 			Name: "kubeshard_handoff_seconds", ConstLabels: labels, Buckets: prometheus.ExponentialBuckets(0.01, 2, 14),
 			Help: "The time from this replica being ready for a range to its starting work there.",
@@ -41,15 +45,37 @@ func (m *metrics) Describe(out chan<- *prometheus.Desc) { prometheus.DescribeByC
 
 func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	for _, metric := range []prometheus.Metric{
-		m.owned, m.objects, m.waiting, m.ready, m.unowned, m.unownedFor, m.handoff,
+		m.owned, m.objects, m.waiting, m.ready, m.unowned, m.unownedFor, m.unforwarded, m.handoff,
 	} {
 		out <- metric
 	}
 }
 
+// register allows for several replicas of one group name in a process, as when it manages several clusters. The metrics
+// of all but the first get the label shard_replica.
 func (m *metrics) register(registerer prometheus.Registerer) (unregister func(), err error) {
-	if err := registerer.Register(m); err != nil {
-		return nil, fmt.Errorf("registering metrics; two replicas in one process need a registry each: %w", err)
+	err = registerer.Register(m)
+	if !errors.As(err, &prometheus.AlreadyRegisteredError{}) {
+		return func() { registerer.Unregister(m) }, err
 	}
-	return func() { registerer.Unregister(m) }, nil
+	label := prometheus.Labels{"shard_replica": strconv.FormatInt(furtherReplicas.Add(1)+1, 10)}
+	further := &furtherMetrics{}
+	further.shown.Store(new(prometheus.WrapCollectorWith(label, m)))
+	return func() { further.shown.Store(nil) }, registerer.Register(further)
+}
+
+var furtherReplicas atomic.Int64
+
+// furtherMetrics describes nothing, since a registry refuses to describe one name with two sets of labels. For the same
+// reason it cannot be unregistered, and only falls silent.
+type furtherMetrics struct {
+	shown atomic.Pointer[prometheus.Collector]
+}
+
+func (*furtherMetrics) Describe(chan<- *prometheus.Desc) {}
+
+func (f *furtherMetrics) Collect(out chan<- prometheus.Metric) {
+	if shown := f.shown.Load(); shown != nil {
+		(*shown).Collect(out)
+	}
 }

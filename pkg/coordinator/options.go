@@ -76,7 +76,7 @@ type Options struct {
 	Check func(context.Context) error
 	// OnGain is called when Begin starts to succeed for some ranges: enqueue their objects.
 	// OnLoss is called when all work on some ranges has ended, before the Cache drops them.
-	// Both run on the goroutine that renews the Lease, so they must be quick.
+	// They are called one at a time and in order. They may be slow, but the next owner waits for OnLoss.
 	OnGain, OnLoss func(shard.Set)
 
 	// Balancing, if set, divides the objects by load and not by hash, once every replica has it set.
@@ -89,6 +89,9 @@ type Options struct {
 	// clientset.CoreV1().
 	Events corev1client.EventsGetter
 }
+
+// These keep a replica's Lease, and the bulletin, within the size limit on annotations.
+const maxNameBytes, maxResourcesBytes = 512, 64 << 10
 
 func (o *Options) complete() error {
 	var problems []error
@@ -103,6 +106,12 @@ func (o *Options) complete() error {
 		o.Identity, problems = host, append(problems, err)
 	}
 	o.Version = cmp.Or(o.Version, version.Release)
+	if size := len(o.Identity) + len(o.Version); size > maxNameBytes {
+		problems = append(problems, fmt.Errorf("Identity and Version have %d bytes, and the limit is %d", size, maxNameBytes))
+	}
+	if size := len(fmt.Sprint(o.Resources)); size > maxResourcesBytes {
+		problems = append(problems, fmt.Errorf("Resources has %d bytes, and the limit is %d", size, maxResourcesBytes))
+	}
 	locator, err := shard.NewLocator(cmp.Or(o.Key, shard.NamespacedName), o.Hash)
 	o.Key, o.Hash = locator.Key(), locator.Hash()
 	if o.Cache == nil {

@@ -5,11 +5,13 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
 
 	"github.com/kubeshard/kubeshard/internal/queue/guard"
+	"github.com/kubeshard/kubeshard/internal/stream/mirror"
+	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
 // QueueItem is the name of an object, in one of the forms that controllers put in their queues.
@@ -19,8 +21,8 @@ type QueueItem interface {
 }
 
 // Queue is a work queue whose Get returns only the objects that this replica owns. An object's range is not handed over
-// between Get and Done. When a range is gained, its objects are added to the queue. When a range is lost, pending
-// requests for deleted objects are forwarded to the next owner.
+// between Get and Done. When a range is gained, its objects are added to the queue. When a range is lost, its unserved
+// requests are forwarded to the next owner, with their delays.
 type Queue[T comparable] struct {
 	workqueue.TypedRateLimitingInterface[T]
 	guard *guard.Guard[T]
@@ -32,8 +34,8 @@ type Queue[T comparable] struct {
 // The name identifies the queue across replicas. A replica that lacks a queue which another has gets no share. Nor does
 // a replica get a share before a worker has called Get.
 //
-// An item for another replica's object is forwarded to it, unless an informer's handler added the item. That needs a
-// key that is computed from the name. With any other, such as UID, an item whose object is not cached here is dropped.
+// An item for another replica's object is forwarded to it through a Lease. To spare that for the handlers of informers
+// that are not sharded, see InEveryReplica.
 func GuardQueue[T QueueItem](
 	c *Coordinator, name string, objects cache.SharedInformer, queue workqueue.TypedRateLimitingInterface[T],
 ) *Queue[T] {
@@ -49,8 +51,8 @@ type QueueOptions[T comparable] struct {
 	// Wanted, if set, says which objects of a gained range are added to the queue. By default all are.
 	Wanted func(metav1.Object) bool
 	// OnRelease, if set, should drop what the controller remembers about an item whose range was lost, such as its
-	// expectations. It is called after the last work in the range, while the objects are still cached, and must be
-	// quick.
+	// expectations. It is called after the last work in the range, while the objects are still cached. The next
+	// owner waits for it.
 	OnRelease func(T)
 }
 
@@ -67,24 +69,60 @@ func GuardQueueWith[T comparable](
 	queue workqueue.TypedRateLimitingInterface[T],
 	options QueueOptions[T],
 ) *Queue[T] {
-	stores := []cache.Store{objects.GetStore()}
-	g := guard.New(c.guards, guard.Config[T]{
-		Name: name, Duty: name, Locator: c.locator, Stores: func() []cache.Store { return stores },
-		NameOf: options.NameOf, ItemOf: options.ItemOf, Add: queue.Add, AddGained: queue.Add, Wanted: options.Wanted,
-		Forget: func(item T) {
-			queue.Forget(item)
-			if options.OnRelease != nil {
-				options.OnRelease(item)
+	// Only the store of a sharded informer knows its objects' points, which a transform may have made unreadable.
+	var stored guard.Objects = wholeStore{objects.GetStore(), &c.locator}
+	sharded, isSharded := objects.GetStore().(*mirror.Store)
+	if isSharded {
+		stored = sharded
+	}
+	wanted := func(obj metav1.Object) bool { return options.Wanted == nil || options.Wanted(obj) }
+	itemsIn := func(ranges shard.Set) (items []T) {
+		for obj := range stored.In(ranges) {
+			if wanted(obj) {
+				items = append(items, options.ItemOf(cache.MetaObjectToName(obj)))
 			}
-		},
-	})
-	if _, byName := c.locator.PointOfName("", ""); !byName {
-		handler := g.DeletionHandler(func(obj metav1.Object) bool { return options.Wanted == nil || options.Wanted(obj) })
-		if _, err := objects.AddEventHandlerWithResyncPeriod(handler, 0); err != nil {
-			utilruntime.HandleError(err) // The informer has stopped, so it will report no deletion to anyone.
+		}
+		return items
+	}
+	var g *guard.Guard[T]
+	gained := func(gain guard.Gain) {
+		for _, item := range itemsIn(gain.Ranges) {
+			g.Add(item, guard.Request{}, guard.Origin{Shared: true, Initial: true})
 		}
 	}
+	config := guard.Config[T]{
+		Name: name, Duty: name, Locator: c.locator, Objects: stored, NameOf: options.NameOf, ItemOf: options.ItemOf,
+		Enqueue: guard.EnqueueTo(queue), Forget: queue.Forget, Gained: gained,
+		ComesAgain: func(name cache.ObjectName) bool {
+			obj, found, _ := objects.GetStore().GetByKey(name.String())
+			return found && wanted(obj.(metav1.Object))
+		},
+		Released: func(ranges shard.Set, unserved []T) {
+			for item := range sets.New(itemsIn(ranges)...).Insert(unserved...) {
+				queue.Forget(item)
+				if options.OnRelease != nil {
+					options.OnRelease(item)
+				}
+			}
+		},
+	}
+	if isSharded {
+		config.Scope = sharded.Selectors
+	}
+	g = guard.New(c.guards, config)
+	gained(guard.Gain{Ranges: g.Join()})
+	if _, byName := c.locator.PointOfName("", ""); !byName && !isSharded {
+		addDeletions(objects, g, c.locator, wanted, options.ItemOf)
+	}
 	return &Queue[T]{guard.Queue[T]{TypedRateLimitingInterface: queue, Guard: g}, g}
+}
+
+// InEveryReplica returns the queue for event handlers that get the same events in every replica, such as those of an
+// informer that is not sharded. Items that are added through it are not forwarded, because their owner adds them too.
+func (q *Queue[T]) InEveryReplica() workqueue.TypedRateLimitingInterface[T] {
+	shared := q.TypedRateLimitingInterface.(guard.Queue[T])
+	shared.Origin.Shared = true
+	return shared
 }
 
 // Context returns the context in which to work on an item from Get. It carries the fencing token, and lasts until ctx

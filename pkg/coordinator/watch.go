@@ -15,19 +15,29 @@ import (
 )
 
 func (h *host) Watch(name string, sink replica.Sink) (stop func()) {
-	ctx, stop := context.WithCancel(h.ctx)
-	group := h.options.Group
-	store := &watchStore{ctx: ctx, loop: h.loop, sink: sink}
+	if name == "" {
+		return h.watchLabel(leases.GroupLabel, sink)
+	}
 	// The API server indexes watchers by metadata.name, so renewals of other Leases cost nothing for this watch.
 	selectors := metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector("metadata.name", name).String()}
-	store.selects = func(lease *coordinationv1.Lease) bool { return lease.Name == name }
-	if name == "" {
-		selectors = metav1.ListOptions{LabelSelector: leases.GroupLabel + "=" + group}
-		store.selects = func(lease *coordinationv1.Lease) bool { return lease.Labels[leases.GroupLabel] == group }
-	}
+	return h.watch(selectors, func(lease *coordinationv1.Lease) bool { return lease.Name == name }, sink)
+}
+
+// watchLabel follows the Leases on which a label has the group's name.
+func (h *link) watchLabel(label string, sink replica.Sink) (stop func()) {
+	group := h.options.Group
+	return h.watch(metav1.ListOptions{LabelSelector: label + "=" + group},
+		func(lease *coordinationv1.Lease) bool { return lease.Labels[label] == group }, sink)
+}
+
+func (h *link) watch(
+	selectors metav1.ListOptions, selects func(*coordinationv1.Lease) bool, sink replica.Sink,
+) (stop func()) {
+	ctx, stop := context.WithCancel(h.ctx)
+	store := &watchStore{ctx: ctx, loop: h.loop, sink: sink, selects: selects}
 	reflector := cache.NewReflectorWithOptions(leases.ListWatch(h.client, selectors), &coordinationv1.Lease{}, store,
 		cache.ReflectorOptions{
-			Name: "leases of " + group,
+			Name: "leases of " + h.options.Group,
 			// No handoff can proceed while this watch is down, so the default back-off of up to 30 seconds is too long.
 			Backoff: &wait.Backoff{Duration: 100 * time.Millisecond, Factor: 2, Jitter: 1, Steps: 5, Cap: time.Second},
 		})

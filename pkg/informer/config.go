@@ -90,7 +90,12 @@ func (s *Shard) source(config Config) (*source.Source, error) {
 	if _, err := locator.Point(example); err != nil {
 		return nil, err
 	}
+	var selectors metav1.ListOptions
+	if config.TweakListOptions != nil {
+		config.TweakListOptions(&selectors)
+	}
 	return &source.Source{
+		Selectors:     selectors.LabelSelector + ";" + selectors.FieldSelector,
 		ListWatch:     cache.ToListerWatcherWithContext(config.Source.ListWatch),
 		Resource:      config.Resource,
 		Locator:       locator,

@@ -6,7 +6,6 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/util/retry"
 
 	"github.com/kubeshard/kubeshard/internal/stream/source"
@@ -38,12 +37,12 @@ func DeleteCollection(
 		var points []uint64
 		if err := from.List(ctx, ranges, source.PageSize, func(page source.Page) error {
 			for _, item := range page.Items {
-				resourceVersion := item.Object.(metav1.Object).GetResourceVersion()
+				obj := item.Object.(metav1.Object)
 				targets = append(targets, metav1.ObjectMeta{
 					Namespace:       item.Name.Namespace,
 					Name:            item.Name.Name,
-					UID:             types.UID(item.UID),
-					ResourceVersion: resourceVersion,
+					UID:             obj.GetUID(),
+					ResourceVersion: obj.GetResourceVersion(),
 				})
 				points = append(points, item.Point)
 			}

@@ -58,12 +58,12 @@ func Overlay(s *Shard, base GenericFactory, resync time.Duration, configs ...Con
 	for _, config := range configs {
 		sharded, err := New(s, config, resync, namespaceIndex())
 		if err == nil && o.sharded[config.Resource] != nil {
-			sharded.lw.Close()
+			sharded.mirror.OnStop()
 			err = fmt.Errorf("%s is configured twice", config.Resource.GroupResource())
 		}
 		if err != nil {
 			for _, made := range o.sharded {
-				made.lw.Close()
+				made.mirror.OnStop()
 			}
 			return nil, err
 		}
@@ -115,5 +115,5 @@ type genericInformer struct{ informer *Informer }
 func (g genericInformer) Informer() cache.SharedIndexInformer { return g.informer }
 
 func (g genericInformer) Lister() cache.GenericLister {
-	return cache.NewGenericLister(g.informer.GetIndexer(), g.informer.resource.GroupResource())
+	return cache.NewGenericLister(g.informer.GetIndexer(), g.informer.mirror.Feed.Source.Resource.GroupResource())
 }

@@ -7,9 +7,7 @@ package informer
 
 import (
 	"context"
-	"fmt"
 	"maps"
-	"slices"
 	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -17,6 +15,8 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/kubeshard/kubeshard/internal/stream/feed"
+	"github.com/kubeshard/kubeshard/internal/stream/mirror"
+	"github.com/kubeshard/kubeshard/internal/stream/source"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -37,16 +37,18 @@ type Options struct {
 type Shard struct {
 	discovery rest.Interface
 	options   Options
-	modes     *prometheus.GaugeVec
+	modes     source.Modes
 
-	mu     sync.Mutex
+	mu     sync.Mutex // guards the fields below; a feed's lock may be taken under it
 	ranges shard.Set
-	feeds  map[*feed.Feed]*Informer // nil for a bare ListerWatcher
+	feeds  map[*feed.Feed]*mirror.Informer // nil for a bare ListerWatcher
 }
 
 // NewShard starts with the given ranges. With a nil or fake discovery client, all filtering is local.
 func NewShard(discovery Discovery, ranges shard.Set, options Options) *Shard {
-	s := &Shard{options: options, modes: modeGauge(options.Metrics), ranges: ranges, feeds: map[*feed.Feed]*Informer{}}
+	s := &Shard{
+		options: options, modes: source.NewModes(options.Metrics), ranges: ranges, feeds: map[*feed.Feed]*mirror.Informer{},
+	}
 	if discovery != nil {
 		s.discovery = discovery.RESTClient()
 	}
@@ -78,81 +80,85 @@ func (s *Shard) SetRanges(ranges shard.Set) {
 // lost before the call. It waits for informers that have not started, and not for stopped ones.
 // It fails with ErrNotOwned if the Shard does not have the ranges, or loses them.
 func (s *Shard) WaitForSync(ctx context.Context, ranges shard.Set) error {
-	return s.each(ctx, ranges, (*feed.Feed).WaitForSync)
+	if !s.Ranges().Covers(ranges) {
+		return ErrNotOwned
+	}
+	return s.each(ctx, func(ctx context.Context, f *feed.Feed, _ *mirror.Informer) error {
+		return f.WaitForSync(ctx, ranges, nil)
+	})
 }
 
-// CatchUp is WaitForSync, and also waits until the stores show every write in ranges that
-// finished before the call, whoever made it. That costs each informer a list of one object
-// and, if its watch is quiet, a short second watch. Only where the server offers no better are the ranges listed.
-//
-// The events of an object that was created and deleted again before the call may still be on their way. An Informer
-// gives them to its handlers, and keeps the object out of its store; docs/informers.md lists the exceptions.
+// CatchUp is WaitForSync, and also waits until the stores show every write in ranges that finished before the call,
+// whoever made it. That costs each informer a list of one object, and its watch is reopened briefly.
 func (s *Shard) CatchUp(ctx context.Context, ranges shard.Set) error {
-	return s.each(ctx, ranges, (*feed.Feed).CatchUp)
+	if err := s.WaitForSync(ctx, ranges); err != nil || ranges.IsEmpty() {
+		return err
+	}
+	err := s.each(ctx, func(ctx context.Context, f *feed.Feed, _ *mirror.Informer) error { return f.CatchUp(ctx, nil) })
+	if err != nil {
+		return err
+	}
+	return s.WaitForSync(ctx, ranges) // A range may have been lost meanwhile.
 }
 
 // WaitForHandlers returns once the informers' event handlers have dealt with every event that has reached the stores.
 // WaitForSync and CatchUp wait only for the stores.
 func (s *Shard) WaitForHandlers(ctx context.Context) error {
-	s.mu.Lock()
-	informers := slices.Collect(maps.Values(s.feeds))
-	s.mu.Unlock()
-	for _, i := range informers {
-		if i == nil {
-			continue
+	return s.each(ctx, func(ctx context.Context, _ *feed.Feed, m *mirror.Informer) error {
+		if m == nil {
+			return nil
 		}
-		if err := i.awaitHandlers(ctx); err != nil {
-			return fmt.Errorf("waiting for the event handlers of %s: %w", i.resource.GroupResource(), err)
-		}
-	}
-	return nil
+		return m.WaitForHandlers(ctx)
+	})
 }
 
-// Check fails if an informer's requests have been failing for some seconds. An informer with no ranges makes no
-// requests of its own, so Check has it list one object to see whether it could.
+// Check fails if an informer's requests have been failing for some seconds, unless its resource is no longer served. An
+// informer with no ranges makes no requests of its own, so Check has it list one object to see whether it could.
 func (s *Shard) Check(ctx context.Context) error {
-	return s.each(ctx, shard.None(), func(f *feed.Feed, ctx context.Context, _ shard.Set) error { return f.Check(ctx) })
+	return s.each(ctx, func(ctx context.Context, f *feed.Feed, _ *mirror.Informer) error { return f.Check(ctx) })
 }
 
 // FiltersLocally reports whether any informer receives every object, because its server does not filter by its key.
 func (s *Shard) FiltersLocally() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.ContainsFunc(slices.Collect(maps.Keys(s.feeds)), (*feed.Feed).FiltersLocally)
+	for f := range s.feeds {
+		if f.Source.FiltersLocally() {
+			return true
+		}
+	}
+	return false
 }
 
-func (s *Shard) each(
-	ctx context.Context, ranges shard.Set, wait func(*feed.Feed, context.Context, shard.Set) error,
-) error {
+// each makes a call for all feeds at once.
+func (s *Shard) each(ctx context.Context, call func(context.Context, *feed.Feed, *mirror.Informer) error) error {
 	s.mu.Lock()
-	owned, feeds := s.ranges.Covers(ranges), slices.Collect(maps.Keys(s.feeds))
+	feeds := maps.Clone(s.feeds)
 	s.mu.Unlock()
-	if !owned {
-		return ErrNotOwned
-	}
 	group, ctx := errgroup.WithContext(ctx)
-	for _, f := range feeds {
-		group.Go(func() error { return wait(f, ctx, ranges) })
+	for f, m := range feeds {
+		group.Go(func() error { return call(ctx, f, m) })
 	}
 	return group.Wait()
 }
 
-func (s *Shard) add(f *feed.Feed) {
+func (s *Shard) newFeed(config Config) (*feed.Feed, error) {
+	from, err := s.source(config)
+	return feed.New(from), err
+}
+
+// add makes a feed follow the ranges, until the function that it returns is called.
+func (s *Shard) add(f *feed.Feed, m *mirror.Informer) (remove func()) {
+	uncount := s.modes.Count(f.Source)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	f.SetRanges(s.ranges)
-	s.feeds[f] = nil
-}
-
-func (s *Shard) addInformer(i *Informer) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.feeds[i.lw.feed] = i
-}
-
-func (s *Shard) remove(f *feed.Feed) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.feeds, f)
-	f.Close()
+	s.feeds[f] = m
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.feeds, f)
+		f.Close()
+		uncount()
+	}
 }

@@ -3,6 +3,7 @@ package sharded
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/go-logr/logr"
@@ -18,39 +19,32 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
 
-	"github.com/kubeshard/kubeshard/pkg/shard"
+	"github.com/kubeshard/kubeshard/internal/objectcache"
 )
 
 // Builder builds a controller that runs on every replica, for the objects that the replica owns.
 // Each method does what that of controller-runtime's builder does.
 type Builder struct {
+	// manager is nil for a plain manager, whose calls are all passed on to inner at once.
 	manager manager.Manager
 	inner   *builder.Builder
 	options controller.Options
 
-	reconciled watched
-	forOptions []builder.ForOption
-	filters    []predicate.Predicate
-	owned      []watched
-	mapped     []watched
-	declared   []watched // with a handler that is WithinShard
+	reconciled client.Object
+	watches    []watched
+	raw        []source.Source
 	onRelease  func(client.Object)
+	// byObject is by the copy of each watch's object that inner is given.
+	byObject map[client.Object]*objectcache.Watch
+	err      error
 }
 
-// watched is the type of one of the builder's watches.
+// watched is one of the builder's watches.
 type watched struct {
-	object       client.Object
-	metadataOnly bool
-	everyOwner   bool
-}
-
-func watchOf[Option any](object client.Object, options []Option) watched {
-	w := watched{object: object}
-	for _, option := range options {
-		w.metadataOnly = w.metadataOnly || any(option) == builder.OnlyMetadata
-		w.everyOwner = w.everyOwner || any(option) == builder.MatchEveryOwner
-	}
-	return w
+	object  client.Object
+	need    objectcache.Need
+	handler handler.EventHandler // nil for Owns
+	options []builder.WatchesOption
 }
 
 // NewControllerManagedBy takes a manager from NewManager, which may be wrapped.
@@ -59,20 +53,40 @@ func NewControllerManagedBy(mgr manager.Manager) *Builder {
 	if mgr == nil || unwrap(mgr) == nil {
 		return &Builder{inner: builder.ControllerManagedBy(mgr)}
 	}
-	return &Builder{manager: mgr, inner: builder.ControllerManagedBy(vouchingManager{mgr})}
+	watches := map[client.Object]*objectcache.Watch{}
+	return &Builder{manager: mgr, inner: builder.ControllerManagedBy(watchingManager{mgr, watches}), byObject: watches}
 }
 
 // For names the reconciled type, which must be in Options.For.
 func (b *Builder) For(object client.Object, options ...builder.ForOption) *Builder {
-	b.reconciled, b.forOptions = watchOf(object, options), options
+	if b.manager != nil {
+		object = project(b, object, options)
+		options = slices.DeleteFunc(slices.Clone(options), isOnlyMetadata)
+		b.reconciled = object
+	}
 	b.inner.For(object, options...)
 	return b
 }
 
 // Owns reconciles an object's controller when the object changes. The type is sharded only if it is in Options.Owns.
 func (b *Builder) Owns(object client.Object, options ...builder.OwnsOption) *Builder {
-	b.owned = append(b.owned, watchOf(object, options))
-	b.inner.Owns(object, options...)
+	if b.manager == nil {
+		b.inner.Owns(object, options...)
+		return b
+	}
+	// The stock builder would give its handler the controller's own queue, which cannot say where requests come from.
+	w := watched{object: project(b, object, options), need: objectcache.Children}
+	for _, option := range options {
+		switch forWatches, ok := option.(builder.WatchesOption); {
+		case ok:
+			w.options = append(w.options, forWatches)
+		case option == builder.MatchEveryOwner:
+			w.need = objectcache.AllOwners
+		default:
+			b.err = errors.Join(b.err, fmt.Errorf("a sharded controller does not know the option %T of Owns", option))
+		}
+	}
+	b.watches = append(b.watches, w)
 	return b
 }
 
@@ -80,12 +94,17 @@ func (b *Builder) Owns(object client.Object, options ...builder.OwnsOption) *Bui
 func (b *Builder) Watches(
 	object client.Object, eventHandler handler.EventHandler, options ...builder.WatchesOption,
 ) *Builder {
-	if _, declared := eventHandler.(declaredWithinShard); declared {
-		b.declared = append(b.declared, watchOf(object, options))
-	} else {
-		b.mapped = append(b.mapped, watchOf(object, options))
+	if b.manager == nil {
+		b.inner.Watches(object, eventHandler, options...)
+		return b
 	}
-	b.inner.Watches(object, eventHandler, options...)
+	w := watched{project(b, object, options), objectcache.Anything, eventHandler, options}
+	if _, declared := eventHandler.(objectcache.WithinShard); declared {
+		w.need = objectcache.Declared
+	} else if eventHandler == nil {
+		b.err = errors.Join(b.err, fmt.Errorf("the watch of %T has no handler", object))
+	}
+	b.watches = append(b.watches, w)
 	return b
 }
 
@@ -96,16 +115,18 @@ func (b *Builder) WatchesMetadata(
 	return b.Watches(object, eventHandler, append(slices.Clip(options), builder.OnlyMetadata)...)
 }
 
-// WatchesRawSource adds a source. A source that uses the manager's cache is treated as in Watches. Requests from a
-// source that is not an informer, such as a channel, are forwarded to the replicas that own their objects.
+// WatchesRawSource adds a source. A source.Kind is treated as in Watches. Requests from any other source, such as a
+// channel, are forwarded to the replicas that own their objects.
 func (b *Builder) WatchesRawSource(src source.Source) *Builder {
-	b.inner.WatchesRawSource(src)
+	if b.manager == nil {
+		b.inner.WatchesRawSource(src)
+	}
+	b.raw = append(b.raw, src)
 	return b
 }
 
-// WithEventFilter filters events. See GuardOptions.Predicates for the objects of a gained range.
+// WithEventFilter filters events. The objects of a gained range are filtered as those of an initial list.
 func (b *Builder) WithEventFilter(p predicate.Predicate) *Builder {
-	b.filters = append(b.filters, p)
 	b.inner.WithEventFilter(p)
 	return b
 }
@@ -134,7 +155,7 @@ func (b *Builder) OnRelease(hook func(client.Object)) *Builder {
 	return b
 }
 
-// Complete builds the controller and adds it to the manager.
+// Complete builds the controller and adds it to the manager. The Reconciler may be nil if the options have one.
 func (b *Builder) Complete(r reconcile.Reconciler) error {
 	_, err := b.Build(r)
 	return err
@@ -143,79 +164,96 @@ func (b *Builder) Complete(r reconcile.Reconciler) error {
 // Build is Complete, and returns the controller.
 func (b *Builder) Build(r reconcile.Reconciler) (controller.Controller, error) {
 	options := b.options
-	if b.manager == nil {
-		return b.inner.WithOptions(options).Build(r)
+	if r == nil {
+		r, options.Reconciler = options.Reconciler, nil
 	}
-	if b.reconciled.object == nil {
+	switch {
+	case b.manager == nil:
+		return b.inner.WithOptions(options).Build(r)
+	case b.err != nil:
+		return nil, b.err
+	case b.reconciled == nil:
 		return nil,
 			errors.New("a sharded controller needs a For type; without one, use sharded.Guard to say what its requests name")
 	}
-	object, err := b.project(b.reconciled)
+	g, err := newGuarded(unwrap(b.manager), b.manager, r, &options,
+		GuardOptions[reconcile.Request]{For: b.reconciled, OnRelease: b.onRelease})
 	if err != nil {
 		return nil, err
 	}
-	predicates, err := predicatesOf(b.forOptions)
+	g.built = true
+	b.byObject[b.reconciled] = g.addWatch(&objectcache.Watch{Vouched: true, OwnObjects: true})
+	for _, w := range b.watches {
+		if err := b.addWatch(g, w); err != nil {
+			return nil, err
+		}
+	}
+	for _, src := range b.raw {
+		b.inner.WatchesRawSource(rawSource{Source: src, guarded: g})
+	}
+	c, err := b.inner.WithOptions(options).Build(g)
 	if err != nil {
 		return nil, err
 	}
-	r, err = Guard(b.manager, r, &options, GuardOptions[reconcile.Request]{
-		For: object, Predicates: slices.Concat(b.filters, predicates), OnRelease: b.onRelease,
-	})
-	if err != nil {
-		return nil, err
-	}
-	if err := b.widen(r.(*guarded[reconcile.Request]).store); err != nil {
-		return nil, err
-	}
-	return b.inner.WithOptions(options).Build(r)
+	return builtController{c, g}, nil
 }
 
-// project returns the object to watch: a PartialObjectMetadata for a metadata-only watch, and otherwise the one given.
-func (b *Builder) project(w watched) (client.Object, error) {
-	if !w.metadataOnly {
-		return w.object, nil
-	}
-	gvk, err := apiutil.GVKForObject(w.object, b.manager.GetScheme())
-	metadata := &metav1.PartialObjectMetadata{}
-	metadata.SetGroupVersionKind(gvk)
-	return metadata, err
-}
-
-// widen caches a watched, sharded type in full if an event of one shard could enqueue an object of another.
-func (b *Builder) widen(reconciled *store) error {
-	for i, w := range slices.Concat(b.owned, b.declared, b.mapped) {
-		object, err := b.project(w)
-		if err != nil {
-			return err
-		}
-		s, err := reconciled.stores.of(object)
-		switch {
-		case err != nil || s.kind == nil:
-			continue // The controller reports a type that is not in the scheme.
-		case i >= len(b.owned)+len(b.declared):
-			err = s.widen(mappedWatch)
-		case i >= len(b.owned) && !s.kind.owned:
-			// A declared watch of an Owns type may enqueue the controller, and is treated as Owns is. Any other is trusted.
-		case !s.kind.follows(reconciled.kind), w.everyOwner && s.kind.locator.Key() != shard.Namespace:
-			err = s.widen(childElsewhere)
-		}
-		if err != nil {
+func (b *Builder) addWatch(g *guarded[reconcile.Request], w watched) error {
+	// The controller reports a type that is not in the scheme.
+	if s, err := g.manager.cache.Of(w.object); err == nil {
+		if err := s.Require(w.need, g.store.Kind); err != nil {
 			return err
 		}
 	}
+	if w.handler == nil {
+		var which []handler.OwnerOption
+		if w.need == objectcache.Children {
+			which = append(which, handler.OnlyControllerOwner())
+		}
+		w.handler = handler.EnqueueRequestForOwner(b.manager.GetScheme(), b.manager.GetRESTMapper(), b.reconciled, which...)
+	}
+	watch := g.addWatch(&objectcache.Watch{Vouched: true})
+	b.byObject[w.object] = watch
+	b.inner.Watches(w.object, sharedHandler[client.Object, reconcile.Request]{w.handler, watch},
+		slices.DeleteFunc(slices.Clone(w.options), isOnlyMetadata)...)
 	return nil
 }
 
-// vouchingManager is the manager that controller-runtime's builder is given. Adding a handler to one of its informers
-// does not make the type be cached in full, because Builder.widen has already decided that for each watch.
-type vouchingManager struct{ manager.Manager }
+func isOnlyMetadata[Option any](option Option) bool { return any(option) == builder.OnlyMetadata }
 
-func (m vouchingManager) GetCache() cache.Cache { return vouchingCache{m.Manager.GetCache()} }
+// project returns a new object for one watch: a PartialObjectMetadata if that is metadata only, and otherwise a copy.
+func project[Option any](b *Builder, object client.Object, options []Option) client.Object {
+	if object == nil {
+		return nil
+	}
+	if !slices.ContainsFunc(options, isOnlyMetadata) {
+		return object.DeepCopyObject().(client.Object)
+	}
+	gvk, err := apiutil.GVKForObject(object, b.manager.GetScheme())
+	b.err = errors.Join(b.err, err)
+	metadata := &metav1.PartialObjectMetadata{}
+	metadata.SetGroupVersionKind(gvk)
+	return metadata
+}
 
-type vouchingCache struct{ cache.Cache }
+// watchingManager is the manager that controller-runtime's builder is given. Its cache tells ours which watch asks for
+// an informer. It knows that by the object, of which each watch has a copy of its own.
+type watchingManager struct {
+	manager.Manager
+	byObject map[client.Object]*objectcache.Watch
+}
 
-func (c vouchingCache) GetInformer(
+func (m watchingManager) GetCache() cache.Cache {
+	return watchingCache{m.Manager.GetCache(), m.byObject}
+}
+
+type watchingCache struct {
+	cache.Cache
+	byObject map[client.Object]*objectcache.Watch
+}
+
+func (c watchingCache) GetInformer(
 	ctx context.Context, obj client.Object, options ...cache.InformerGetOption,
 ) (cache.Informer, error) {
-	return c.Cache.GetInformer(context.WithValue(ctx, vouchedKey{}, true), obj, options...)
+	return c.Cache.GetInformer(objectcache.WithWatch(ctx, c.byObject[obj]), obj, options...)
 }

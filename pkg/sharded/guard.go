@@ -2,7 +2,6 @@ package sharded
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 
@@ -20,7 +19,7 @@ type GuardOptions[request comparable] struct {
 	// For is the reconciled type, in the form that the controller watches. It must be in Options.For.
 	For client.Object
 	// Predicates are those of the controller's watch of For. An object of a gained
-	// range is not reconciled if they reject both its creation and a change of its generation.
+	// range is reconciled if they accept it as one of an initial list.
 	Predicates []predicate.Predicate
 	// OnRelease is like Options.OnRelease, for this controller alone.
 	OnRelease func(client.Object)
@@ -35,6 +34,9 @@ type GuardOptions[request comparable] struct {
 // in place of r, and changes the NewQueue and NeedLeaderElection of the controller's options. Make one
 // controller from the two, with controller.New, a typed builder or any other means, at any time.
 //
+// Guard cannot see the controller's sources. So a request for another replica's object is forwarded to it, unless its
+// handler is WithinShard.
+//
 // The manager may be wrapped. If it is not from NewManager, Guard changes nothing.
 func Guard[request comparable](
 	mgr manager.Manager,
@@ -46,6 +48,17 @@ func Guard[request comparable](
 	if m == nil {
 		return r, nil
 	}
+	g, err := newGuarded(m, mgr, r, controllerOptions, options)
+	if err != nil {
+		return nil, err
+	}
+	return g, nil
+}
+
+func newGuarded[request comparable](
+	m *shardedManager, mgr manager.Manager,
+	r reconcile.TypedReconciler[request], controllerOptions *controller.TypedOptions[request], options GuardOptions[request],
+) (*guarded[request], error) {
 	if r == nil || options.For == nil || controllerOptions == nil {
 		return nil, errors.New(
 			"a sharded controller needs a Reconciler, options, and a For type: the type of the objects that its requests name")
@@ -53,11 +66,11 @@ func Guard[request comparable](
 	if err := options.completeConversions(); err != nil {
 		return nil, err
 	}
-	s, err := m.stores.of(options.For)
+	s, err := m.cache.Of(options.For)
 	if err != nil {
 		return nil, err
 	}
-	if s.kind == nil || !s.kind.reconciled {
+	if s.Kind == nil || !s.Kind.Reconciled {
 		return nil, fmt.Errorf("%T is not in sharded.Options.For; add it there, "+
 			"or build this controller with ctrl.NewControllerManagedBy to run it on the leader", options.For)
 	}
@@ -68,9 +81,9 @@ func Guard[request comparable](
 	controllerOptions.NewQueue = func(
 		name string, limiter workqueue.TypedRateLimiter[request],
 	) workqueue.TypedRateLimitingInterface[request] {
-		return g.guardQueue(name, newQueue(defaults, name, limiter))
+		return g.newQueue(defaults, name, limiter)
 	}
-	m.noteGuarded(s.kind)
+	m.guardedKinds.Store(s.Kind, true)
 	m.startup.noteController(cmp.Or(defaults.CacheSyncTimeout, defaultCacheSyncTimeout))
 	return g, nil
 }
@@ -88,30 +101,4 @@ func (o *GuardOptions[request]) completeConversions() error {
 		return fmt.Errorf("set both NameOf and RequestFor in sharded.GuardOptions, for requests of type %T", *new(request))
 	}
 	return nil
-}
-
-// Reconcile calls the Reconciler with a context that lasts while the replica owns the object. The context also tells
-// the manager's client which object is being reconciled.
-func (g *guarded[request]) Reconcile(ctx context.Context, req request) (reconcile.Result, error) {
-	select {
-	case <-g.ready:
-	default:
-		return reconcile.Result{}, errors.New(
-			"the Reconciler from sharded.Guard was called without its queue; give the controller the options that Guard changed")
-	}
-	work, point, admitted := g.guard.Context(ctx, req)
-	if !admitted {
-		return reconcile.Result{}, fmt.Errorf(
-			"the request %v did not come from the sharded controller's queue, so it may be another replica's", req)
-	}
-	if err := context.Cause(work); err != nil {
-		return reconcile.Result{}, err
-	}
-	name := g.nameOf(req)
-	gained, _ := g.store.stores.gains.Load().at(point)
-	scope := &scope{kind: g.store.kind, name: name.AsNamespacedName(), point: point, gained: gained}
-	if obj := g.store.cached(name); obj != nil {
-		scope.noteUID(obj.GetUID())
-	}
-	return g.inner.Reconcile(context.WithValue(work, scopeKey{g.store.stores}, scope), req)
 }

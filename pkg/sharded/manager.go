@@ -10,6 +10,7 @@
 package sharded
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,41 +18,43 @@ import (
 	"sync/atomic"
 	"time"
 
-	"k8s.io/client-go/discovery"
-	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
-	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
+	"github.com/go-logr/logr"
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
-	toolscache "k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
-	"sigs.k8s.io/controller-runtime/pkg/cache"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
 
+	"github.com/kubeshard/kubeshard/internal/objectcache"
+	"github.com/kubeshard/kubeshard/internal/queue/guard"
 	"github.com/kubeshard/kubeshard/pkg/coordinator"
-	"github.com/kubeshard/kubeshard/pkg/informer"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
 type shardedManager struct {
 	manager.Manager
 	options     Options
-	stores      *stores
+	logger      logr.Logger
+	cache       *objectcache.Cache
 	view        *view
 	coordinator *coordinator.Coordinator
-	// end ends the stores' lifetime. With a cause, it makes Start fail.
-	end context.CancelCauseFunc
+	guards      *guard.Set
+	// lifetime ends when the manager has stopped. Ending it with a cause makes Start fail.
+	lifetime context.Context
+	end      context.CancelCauseFunc
 	// base ends with the program's BaseContext, if it has one.
 	base context.Context
+	// gracePeriod is how long cancelled work may delay the end of Start, or negative for no limit.
+	gracePeriod time.Duration
 
 	electsLeader   bool
+	leaderLease    string
 	servesWebhooks atomic.Bool
 	started        atomic.Bool
 	startup        startup
-
-	mu      sync.Mutex
-	guarded map[*kind]bool
+	// guardedKinds has the *objectcache.Kind of each sharded controller as a key.
+	guardedKinds sync.Map
 }
 
 // NewManager returns a manager whose cache holds this replica's shard of the types in options, and
@@ -63,14 +66,18 @@ func NewManager(config *rest.Config, managerOptions manager.Options, options Opt
 	if err := options.complete(managerOptions); err != nil {
 		return nil, err
 	}
-	fallbacks, err := newFallbacks(options, metrics.Registry)
-	if err != nil {
+	if config == nil {
+		return nil, errors.New("a manager needs a rest.Config")
+	}
+	m := &shardedManager{
+		options: options, electsLeader: managerOptions.LeaderElection, leaderLease: managerOptions.LeaderElectionID,
+		gracePeriod: ptr.Deref(managerOptions.GracefulShutdownTimeout, defaultGracePeriod),
+	}
+	m.lifetime, m.end = context.WithCancelCause(context.Background())
+	var err error
+	if m.cache, err = objectcache.New(m.lifetime, options.forCache()); err != nil {
 		return nil, err
 	}
-	m := &shardedManager{options: options, electsLeader: managerOptions.LeaderElection, guarded: map[*kind]bool{}}
-	m.stores = &stores{fallbacks: fallbacks, byForm: map[form]*store{}}
-	m.stores.gains.Store(&freshness{})
-	m.stores.lifetime, m.end = context.WithCancelCause(context.Background())
 	m.base = context.Background()
 	if managerOptions.BaseContext != nil {
 		// Controllers and caches must outlast a signal, until their ranges have been handed over.
@@ -82,139 +89,61 @@ func NewManager(config *rest.Config, managerOptions manager.Options, options Opt
 	if managerOptions.Client.Cache != nil {
 		managerOptions.Client.Cache = new(*managerOptions.Client.Cache) // The manager writes its cache into these.
 	}
-	m.Manager, err = manager.New(config, managerOptions)
-	if err != nil {
+	managerOptions.Cache.HTTPClient = m.wrapClient(managerOptions.Cache.HTTPClient)
+	managerOptions.Client.HTTPClient = m.wrapClient(managerOptions.Client.HTTPClient)
+	wrapped := rest.CopyConfig(config)
+	wrapped.Wrap(m.wrapTransport)
+	if m.Manager, err = manager.New(wrapped, managerOptions); err != nil {
 		return nil, err
 	}
-	fallbacks.logger = m.GetLogger().WithName("sharded")
-
-	leases, err := coordinationclient.NewForConfigAndClient(unthrottled(config), m.GetHTTPClient())
-	if err != nil {
-		return nil, err
-	}
-	core, err := corev1client.NewForConfigAndClient(unthrottled(config), m.GetHTTPClient())
-	if err != nil {
-		return nil, err
-	}
-	coordinatorOptions := coordinator.Options{
-		Namespace: options.Namespace, Group: options.Group, Identity: options.Identity, Key: options.Key, Hash: options.Hash,
-		Resources: map[string]shard.Key{}, Cache: m.stores, Check: m.startup.check,
-		Balancing: options.Balancing, Timings: options.Timings, Metrics: metrics.Registry, Events: core,
-		Version: options.Version,
-	}
-	for _, k := range m.stores.kinds {
-		coordinatorOptions.Resources[k.resource.GroupResource().String()] = k.locator.Key()
-	}
-	if options.OnRelease != nil {
-		coordinatorOptions.OnLoss = func(ranges shard.Set) { m.stores.released(ranges, options.OnRelease) }
-	}
-	m.coordinator, err = coordinator.New(leases, coordinatorOptions)
-	if err != nil {
+	m.logger = m.GetLogger().WithName("sharded")
+	if m.coordinator, err = m.newCoordinator(cmp.Or(managerOptions.LeaderElectionConfig, config)); err != nil {
 		return nil, err
 	}
 	return m, errors.Join(m.AddReadyzCheck("shard", m.ready), m.Manager.Add(&m.startup))
 }
 
-// unthrottled keeps renewals and discovery from waiting behind reconciles.
-func unthrottled(config *rest.Config) *rest.Config {
+func (m *shardedManager) newCoordinator(config *rest.Config) (*coordinator.Coordinator, error) {
+	// Renewals must not wait behind reconciles, and the coordinator has timeouts of its own, as leader election does.
 	config = rest.CopyConfig(config)
-	config.RateLimiter, config.QPS = nil, -1
-	return config
+	config.RateLimiter, config.QPS, config.Timeout = nil, -1, 0
+	clients, err := kubernetes.NewForConfig(config)
+	if err != nil {
+		return nil, err
+	}
+	o := m.options
+	options := coordinator.Options{
+		Namespace: o.Namespace, Group: o.Group, Identity: o.Identity, Version: o.Version, Key: o.Key, Hash: o.Hash,
+		Resources: map[string]shard.Key{}, Cache: coordinated{m.cache, m}, Check: m.startup.check, OnLoss: m.released,
+		Balancing: o.Balancing, Timings: o.Timings, Metrics: metrics.Registry, Events: clients.CoreV1(),
+	}
+	for _, k := range m.cache.Kinds() {
+		options.Resources[k.Resource.GroupResource().String()] = k.Locator.Key()
+	}
+	return coordinator.New(clients.CoordinationV1(), options)
 }
 
-func (m *shardedManager) wrapNewCache(newCache cache.NewCacheFunc) cache.NewCacheFunc {
-	if newCache == nil {
-		newCache = cache.New
-	}
-	return func(config *rest.Config, options cache.Options) (_ cache.Cache, err error) {
-		ss := m.stores
-		ss.kinds, err = resolveKinds(options.Scheme, options.Mapper, m.options)
-		if err != nil {
-			return nil, err
-		}
-		discoveryClient, err := discovery.NewDiscoveryClientForConfigAndClient(unthrottled(config), options.HTTPClient)
-		if err != nil {
-			return nil, err
-		}
-		shardOptions := informer.Options{Metrics: metrics.Registry, RequireServerFiltering: m.options.RequireServerFiltering}
-		ss.newShard = func(ranges shard.Set) *informer.Shard {
-			return informer.NewShard(discoveryClient, ranges, shardOptions)
-		}
-		ss.scheme, ss.newStockInformer = options.Scheme, options.NewInformer
-		if ss.newStockInformer == nil {
-			ss.newStockInformer = toolscache.NewSharedIndexInformer
-		}
-		options.NewInformer = ss.newInformer
-		inner, err := newCache(config, options)
-		m.view = &view{reader{inner, ss}, m}
-		return inner, err
-	}
-}
-
-func (m *shardedManager) wrapNewClient(
-	newClient client.NewClientFunc, given *client.CacheOptions,
-) client.NewClientFunc {
-	if newClient == nil {
-		newClient = client.New
-	}
-	if given != nil && given.Reader != nil {
-		return newClient // It does not read the manager's cache.
-	}
-	return func(config *rest.Config, options client.Options) (client.Client, error) {
-		options.Cache.Reader = m.view.reader
-		inner, err := newClient(config, options)
-		if err != nil || !ptr.Deref(options.Cache.EnableReadYourWritesConsistency, false) {
-			return inner, err
-		}
-		return consistentClient{Client: inner, stores: m.stores, dryRun: ptr.Deref(options.DryRun, false)}, nil
-	}
-}
-
-// unwrap finds the sharded manager behind a manager that may be wrapped. It returns nil for a plain one.
-func unwrap(mgr manager.Manager) *shardedManager {
-	for _, indexer := range []client.FieldIndexer{mgr.GetCache(), mgr.GetFieldIndexer()} {
-		if v, ok := indexer.(*view); ok {
-			return v.manager
+// released calls Options.OnRelease for each reconciled object in the ranges, in the form that Options.For names.
+func (m *shardedManager) released(ranges shard.Set) {
+	for _, k := range m.cache.Kinds() {
+		if k.Reconciled {
+			release(m.cache.Declared(k), ranges, m.options.OnRelease)
 		}
 	}
-	return nil
-}
-
-// GetCache implements manager.Manager.
-func (m *shardedManager) GetCache() cache.Cache { return m.view }
-
-// GetFieldIndexer implements manager.Manager.
-func (m *shardedManager) GetFieldIndexer() client.FieldIndexer { return m.view }
-
-func (m *shardedManager) noteGuarded(k *kind) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.guarded[k] = true
 }
 
 // fail stops the manager, for an error that has no caller to return to.
 func (m *shardedManager) fail(err error) { m.end(err) }
 
-// prepare makes the informers of the sharded types. A handoff syncs only those that exist.
-func (m *shardedManager) prepare(ctx context.Context) error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for _, k := range m.stores.kinds {
-		if _, err := m.view.Cache.GetInformer(ctx, k.object, cache.BlockUntilSynced(false)); err != nil {
-			return fmt.Errorf("making the informer for %s: %w", k.resource.GroupResource(), err)
-		}
-		if s, err := m.stores.of(k.object); err != nil || len(s.currentParts()) == 0 {
-			return fmt.Errorf("the cache does not shard %s: "+
-				"make manager.Options.NewCache pass the NewInformer of its options on to cache.New", k.gvk.Kind)
-		}
-		if k.reconciled && !m.guarded[k] {
-			m.stores.fallbacks.logger.Error(nil,
+func (m *shardedManager) warnOfUnguardedKinds() {
+	for _, k := range m.cache.Kinds() {
+		if _, guarded := m.guardedKinds.Load(k); k.Reconciled && !guarded {
+			m.logger.Error(nil,
 				"No sharded controller reconciles this type in sharded.Options.For, unless one is added later",
-				"type", k.gvk.GroupKind().String(),
+				"type", k.GVK.GroupKind().String(),
 				"fix", "build its controller with sharded.NewControllerManagedBy or sharded.Guard, or take it out of For")
 		}
 	}
-	return nil
 }
 
 // failureGrace is how long Start waits for a handoff after the manager has failed. A process that has lost its
@@ -228,18 +157,20 @@ func (m *shardedManager) Start(ctx context.Context) error {
 		return errors.New("the manager has been started already")
 	}
 	defer m.end(nil)
-	if err := m.prepare(ctx); err != nil {
+	if err := m.cache.Prepare(ctx); err != nil {
 		return err
 	}
+	m.warnOfUnguardedKinds()
 	managerCtx, stopManager := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopManager()
 	ctx, leave := context.WithCancel(klog.NewContext(ctx, m.GetLogger().WithName("coordinator")))
 	defer leave()
-	defer context.AfterFunc(m.stores.lifetime, leave)()
+	defer context.AfterFunc(m.lifetime, leave)()
 	defer context.AfterFunc(m.base, leave)()
-	managerErr, coordinatorErr := make(chan error, 1), make(chan error, 1)
+	managerErr, coordinatorErr := make(chan error, 1), make(chan error, 2)
 	go func() { managerErr <- m.Manager.Start(managerCtx) }()
 	go func() { coordinatorErr <- m.coordinator.Run(ctx) }()
+	go m.giveUpOnStuckWork(ctx, managerCtx.Done(), coordinatorErr)
 	go m.failIfNeverSynced(ctx)
 	select {
 	case err := <-managerErr:
@@ -249,13 +180,27 @@ func (m *shardedManager) Start(ctx context.Context) error {
 			err = errors.Join(err, alsoErr)
 		case <-time.After(failureGrace):
 		}
-		return errors.Join(err, context.Cause(m.stores.lifetime))
+		return errors.Join(err, context.Cause(m.lifetime))
 	case err := <-coordinatorErr:
-		err = errors.Join(context.Cause(m.stores.lifetime), err)
+		err = errors.Join(context.Cause(m.lifetime), err)
 		stopManager()
 		if errors.Is(err, coordinator.ErrStuck) {
 			return err // The manager would wait for the same reconcile, perhaps for ever.
 		}
 		return errors.Join(err, <-managerErr)
+	}
+}
+
+// giveUpOnStuckWork sends ErrStuck if work outlasts the end of leaving by the time that a plain manager would wait for it.
+func (m *shardedManager) giveUpOnStuckWork(leaving context.Context, ended <-chan struct{}, result chan<- error) {
+	if m.gracePeriod < 0 {
+		return
+	}
+	<-leaving.Done()
+	select {
+	case <-time.After(m.options.Timings.ShutdownTimeout + max(m.gracePeriod, failureGrace)):
+		result <- fmt.Errorf("%w for the manager to stop, more than its GracefulShutdownTimeout of %v ago",
+			coordinator.ErrStuck, m.gracePeriod)
+	case <-ended:
 	}
 }

@@ -7,10 +7,14 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 
+	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/metrics"
 
+	"github.com/kubeshard/kubeshard/internal/objectcache"
 	"github.com/kubeshard/kubeshard/pkg/coordinator"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
@@ -48,14 +52,36 @@ type Options struct {
 	Balancing *coordinator.Balancing
 
 	// OnRelease is called for each For object that the replica gives up, after its last reconcile here.
-	// The object still exists: drop local state, and touch nothing external. It must be quick,
-	// and must not change the object.
+	// The object still exists: drop local state, and touch nothing external. It must not change the object, and
+	// the next owner waits for it.
 	OnRelease func(client.Object)
 
 	// RequireServerFiltering refuses to fall back to filtering in this process.
 	RequireServerFiltering bool
-	Timings                coordinator.Timings
+	// Timings that are not set follow the manager's LeaseDuration, RenewDeadline and RetryPeriod, if it has any.
+	Timings coordinator.Timings
 }
+
+// Fallback says what a replica may do when its shard is not enough.
+type Fallback int
+
+const (
+	// FallbackAny allows live reads and whole caches. It is the default.
+	FallbackAny Fallback = iota
+	// FallbackLiveOnly allows live reads, which cost requests, and refuses whole caches, which cost memory.
+	FallbackLiveOnly
+	// FallbackNone refuses both.
+	FallbackNone
+)
+
+// ErrFallback is the error of a read or a watch that Options.Fallback refuses.
+var ErrFallback = objectcache.ErrFallback
+
+// These are the defaults of controller-runtime, and of the coordinator.
+const (
+	defaultLeaseDuration, defaultRenewDeadline, defaultRetryPeriod = 15 * time.Second, 10 * time.Second, 2 * time.Second
+	defaultGracePeriod, defaultShutdownTimeout                     = 30 * time.Second, 20 * time.Second
+)
 
 const podNamespaceFile = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
@@ -77,6 +103,7 @@ func (o *Options) complete(managerOptions manager.Options) error {
 		return err
 	}
 	o.Hash = locator.Hash()
+	o.followTimings(managerOptions)
 	o.Namespace = cmp.Or(o.Namespace, managerOptions.LeaderElectionNamespace)
 	if o.Namespace == "" {
 		data, err := os.ReadFile(podNamespaceFile)
@@ -86,4 +113,30 @@ func (o *Options) complete(managerOptions manager.Options) error {
 		o.Namespace = strings.TrimSpace(string(data))
 	}
 	return nil
+}
+
+// followTimings makes the replica as tolerant of an outage as the manager's leader election is told to be, and as quick
+// to stop. Leader election allows ratios that the coordinator does not, and those are adjusted to the safe side.
+func (o *Options) followTimings(m manager.Options) {
+	t := &o.Timings
+	if t.RenewPeriod == 0 && t.RenewDeadline == 0 && t.LeaseDuration == 0 {
+		t.RenewDeadline = ptr.Deref(m.RenewDeadline, defaultRenewDeadline)
+		t.RenewPeriod = min(ptr.Deref(m.RetryPeriod, defaultRetryPeriod), t.RenewDeadline/3)
+		t.LeaseDuration = max(ptr.Deref(m.LeaseDuration, defaultLeaseDuration), t.RenewDeadline+t.RenewDeadline/5)
+	}
+	if t.ShutdownTimeout == 0 {
+		t.ShutdownTimeout = defaultShutdownTimeout
+		if grace := ptr.Deref(m.GracefulShutdownTimeout, defaultGracePeriod); grace >= 0 {
+			t.ShutdownTimeout = min(max(grace, time.Millisecond), t.ShutdownTimeout)
+		}
+	}
+}
+
+func (o *Options) forCache() objectcache.Options {
+	return objectcache.Options{
+		Group: o.Group, For: o.For, Owns: o.Owns, Whole: o.Whole, Keys: o.Keys, Key: o.Key, Hash: o.Hash,
+		RefuseLive: o.Fallback == FallbackNone, RefuseWhole: o.Fallback != FallbackAny,
+		RequireServerFiltering: o.RequireServerFiltering, Metrics: metrics.Registry,
+		Outage: cmp.Or(o.Timings.RenewDeadline, defaultRenewDeadline) + time.Second,
+	}
 }

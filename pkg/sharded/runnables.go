@@ -2,6 +2,7 @@ package sharded
 
 import (
 	"context"
+	"errors"
 	"net/http"
 	"strings"
 
@@ -9,6 +10,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
+
+	"github.com/kubeshard/kubeshard/internal/objectcache"
 )
 
 // Add implements manager.Manager. A runnable that needs leader election runs in only one replica, so it is given a
@@ -39,13 +42,13 @@ func (m *shardedManager) Add(r manager.Runnable) error {
 type onLeader struct{ manager.Runnable }
 
 func (r onLeader) Start(ctx context.Context) error {
-	return r.Runnable.Start(context.WithValue(ctx, onLeaderKey{}, true))
+	return r.Runnable.Start(objectcache.OnLeader(ctx))
 }
 
 // Warmup lets a controller start its sources before it is the leader, if it has been told to.
 func (r onLeader) Warmup(ctx context.Context) error {
 	if warm, ok := r.Runnable.(interface{ Warmup(context.Context) error }); ok {
-		return warm.Warmup(context.WithValue(ctx, onLeaderKey{}, true))
+		return warm.Warmup(objectcache.OnLeader(ctx))
 	}
 	return nil
 }
@@ -64,12 +67,9 @@ func (m *shardedManager) ready(request *http.Request) error {
 	if err == nil || m.servesWebhooks.Load() {
 		return nil
 	}
-	for _, s := range m.stores.all() {
-		// The webhook may be in this pod all the same, outside the manager.
-		if failure := s.listError.Load(); failure != nil && *failure != nil &&
-			strings.Contains((*failure).Error(), "conversion webhook") {
-			return nil
-		}
+	// The webhook may be in this pod all the same, outside the manager.
+	if failure := errors.Join(err, m.cache.Failures()); strings.Contains(failure.Error(), "conversion webhook") {
+		return nil
 	}
 	return err
 }

@@ -25,6 +25,8 @@ type startup struct {
 	unmade atomic.Int64
 	// timeout is the longest CacheSyncTimeout of a guarded controller, in nanoseconds.
 	timeout atomic.Int64
+	// lastCheck points to the outcome of the cache's latest Check.
+	lastCheck atomic.Pointer[error]
 }
 
 func (s *startup) NeedLeaderElection() bool { return false }
@@ -66,7 +68,7 @@ func (m *shardedManager) failIfNeverSynced(ctx context.Context) {
 		if m.coordinator.Ready(nil) == nil {
 			return true, nil
 		}
-		if failure := m.stores.lastCheck.Load(); failure != nil && timeout > 0 && time.Since(began) > timeout {
+		if failure := m.startup.lastCheck.Load(); failure != nil && timeout > 0 && time.Since(began) > timeout {
 			return false, *failure
 		}
 		return false, nil

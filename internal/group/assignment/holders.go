@@ -34,7 +34,7 @@ func (p *planning) chooseHolders() []*seat {
 	trusted, doubtful := p.sortByTrust(fit, unreachable)
 	trusted = append(trusted, p.lastResort(doubtful, trusted, sick)...)
 	var holders, newcomers []*seat
-	for _, s := range p.withAllDuties(trusted) {
+	for _, s := range withOneScope(p.withAllDuties(trusted)) {
 		if s.holds() {
 			s.Standby = ""
 			holders = append(holders, s)
@@ -151,14 +151,47 @@ func (p *planning) withAllDuties(fit []*seat) []*seat {
 		if len(lacks) == 0 {
 			return false
 		}
-		s.Standby = "it does not work on " + strings.Join(lacks, ", ") + ", as others do"
+		s.Standby = "it does not work on " + few(lacks) + ", as others do"
 		if len(extra) > 0 {
 			s.Standby += fmt.Sprintf(", and they do not work on %s; add and remove controllers in separate updates",
-				strings.Join(extra, ", "))
+				few(extra))
 			s.Refused = model.holds() && !changing && !s.holds() && record.Had.IsEmpty()
 		}
 		return true
 	})
+}
+
+// withOneScope returns the members that would work on the same objects as the first of them does. A range has one
+// owner, so with two scopes in a group each would miss objects. As under leader election, the configuration of those
+// that work now holds until they have all stopped.
+func withOneScope(fit []*seat) []*seat {
+	var model *seat
+	for _, s := range fit {
+		if len(s.peer.Record.Scopes) > 0 && (model == nil || precedes(s, model)) {
+			model = s
+		}
+	}
+	return slices.DeleteFunc(fit, func(s *seat) bool {
+		if model == nil {
+			return false
+		}
+		differs := membership.Differs(s.peer.Record, model.peer.Record)
+		if len(differs) > 0 {
+			s.Standby = "its cache selects other " + few(differs) + " than that of the working replicas; " +
+				"it will take over when they have all stopped"
+		}
+		return len(differs) > 0
+	})
+}
+
+// few lists the first of some duties, for a reason that the plan may hold once for each member.
+func few(duties []string) string {
+	const most = 3
+	text := fmt.Sprintf("%.120s", strings.Join(duties[:min(most, len(duties))], ", "))
+	if len(duties) > most {
+		text += fmt.Sprintf(" and %d more", len(duties)-most)
+	}
+	return text
 }
 
 func sameDuties(a, b leases.Member) bool {

@@ -15,6 +15,14 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
+// The annotations of a Lease may take 256 KiB. These bound the parts of a plan that grow with the group.
+const (
+	// maxReasonBytes is how much of the Standby texts is stored in full.
+	maxReasonBytes = 32 << 10
+	// maxSeatBytes limits the members that are listed, at the length of each name and seatBytes more.
+	maxSeatBytes, seatBytes = 200 << 10, 80
+)
+
 // Input is all that a plan depends on. Every delay is a multiple of the observer's LeaseDuration.
 type Input struct {
 	*membership.Snapshot
@@ -66,7 +74,11 @@ func Next(in Input) (leases.Plan, leases.Memory) {
 	} else {
 		divideByHash(holders)
 	}
+	reasons := 0
 	for _, s := range p.seats {
+		if reasons += len(s.Standby); reasons > maxReasonBytes && len(s.Standby) > len(NoKeys) {
+			s.Standby = "as for other standby replicas"
+		}
 		plan.Members[s.name] = s.Share
 	}
 	return plan, p.Memory
@@ -96,8 +108,11 @@ func (p *planning) fillSeats() {
 			listed[name] = true
 		}
 	}
-	for name, peer := range p.Members {
-		if !peer.Provisional { // A member has no claims until its Lease has been updated, so it is listed only then.
+	// A member has no claims until its Lease has been updated and the plan lists it, so it is safe to leave one out.
+	for _, name := range slices.Sorted(maps.Keys(p.Members)) {
+		peer := p.Members[name]
+		hasRoom := len(listed) < maxSeatBytes/(len(name)+seatBytes)
+		if !peer.Provisional && (hasRoom || !peer.Record.Claims.IsEmpty()) {
 			listed[name] = true
 		}
 	}

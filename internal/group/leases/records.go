@@ -52,6 +52,8 @@ type Member struct {
 	Slow bool `json:"slow,omitempty"`
 	// Duties says which controllers the member runs: a name for each guarded work queue, sorted. A name may repeat.
 	Duties []string `json:"duties,omitempty"`
+	// Scopes holds, by duty, a digest of the namespaces and selectors that limit the objects which the member works on.
+	Scopes map[string]string `json:"scopes,omitempty"`
 	// Target and Standby acknowledge the member's latest order, so that the planner can stop repeating it.
 	Target  Ranges `json:"target,omitzero"`
 	Standby bool   `json:"standby,omitempty"`

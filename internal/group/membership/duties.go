@@ -22,6 +22,18 @@ func Lacks(member, other leases.Member) []string {
 	return lacking
 }
 
+// Differs returns the duties for which the two members would not work on the same objects. A member that does not say
+// is taken to agree.
+func Differs(member, other leases.Member) (duties []string) {
+	for duty, scope := range member.Scopes {
+		if theirs, says := other.Scopes[duty]; says && theirs != scope {
+			duties = append(duties, duty)
+		}
+	}
+	slices.Sort(duties)
+	return duties
+}
+
 func placedResources(m leases.Member) (resources []string) {
 	for resource, key := range m.Resources {
 		if key == m.Key {

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -45,17 +46,24 @@ type Admitter struct {
 	// wake is called when the Lease runs out, and when work ends at a point that is closed.
 	wake func()
 
-	mu        sync.Mutex
-	open      shard.Set
-	grants    []grant // the ranges of open, in order
-	work      map[*work]struct{}
-	tenures   map[tenureKey]*work
-	deadline  time.Time // zero until the first renewal
-	stopTimer func() bool
-	expired   bool
+	// lost ends when the Admitter expires.
+	lost     context.Context
+	noteLost context.CancelFunc
+
+	// mu guards the fields below. No other lock of ours is taken under it.
+	mu     sync.Mutex
+	open   shard.Set
+	grants []grant // the ranges of open, in order
+	work   map[*work]struct{}
+	// tenures is by the Done channel of the family's parent.
+	tenures    map[<-chan struct{}]*family
+	bystanders shard.Set
+	deadline   time.Time // zero until the first renewal
+	stopTimer  func() bool
+	expired    bool
 	// usage is nil unless work is being measured.
 	usage *Usage
-	// tenureShift says which points share a tenure (see Tenure): those that are equal after this shift to the right.
+	// tenureShift says which points share a span: those that are equal after this shift to the right.
 	tenureShift int
 }
 
@@ -67,10 +75,12 @@ type grant struct {
 
 // NewAdmitter returns an Admitter that admits nothing yet.
 func NewAdmitter(clock Clock, wake func()) *Admitter {
-	return &Admitter{
+	a := &Admitter{
 		clock: clock, wake: wake, stopTimer: func() bool { return false },
-		work: map[*work]struct{}{}, tenures: map[tenureKey]*work{}, tenureShift: slots.Shift,
+		work: map[*work]struct{}{}, tenures: map[<-chan struct{}]*family{}, tenureShift: slots.Shift,
 	}
+	a.lost, a.noteLost = context.WithCancel(context.Background())
+	return a
 }
 
 // Begin starts work at a point, if it is open. The point is busy until done is called.
@@ -153,9 +163,25 @@ func (a *Admitter) Expire() {
 	a.mu.Lock()
 	a.expired, a.open, a.grants = true, shard.None(), nil
 	a.stopTimer()
+	families := slices.Collect(maps.Values(a.tenures))
 	a.mu.Unlock()
 	a.Cancel(shard.All(), ErrLeaseLost)
+	for _, f := range families {
+		f.end()
+	}
+	a.noteLost()
 	a.wake()
+}
+
+// Lost returns a context that ends when the Admitter expires.
+func (a *Admitter) Lost() context.Context { return a.lost }
+
+// HasStrays reports whether work is still in flight although the Lease is lost.
+func (a *Admitter) HasStrays() bool {
+	a.Valid()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.expired && len(a.work) > 0
 }
 
 // Expired reports whether the Admitter is closed for good.
@@ -223,44 +249,40 @@ func (a *Admitter) Opened() shard.Set {
 	return a.open
 }
 
-// Busy returns the slots in which work is in flight at a point that is closed.
+// Busy returns the closed points at which work is in flight, and those that share a span with them. To release one of
+// the latter would cancel that work.
 func (a *Admitter) Busy() shard.Set {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	var busy slots.Set
+	var busy []shard.Range
 	for w := range a.work {
 		if !a.open.Contains(w.point) {
-			busy.Add(slots.Of(w.point))
+			busy = append(busy, a.sharersLocked(w.point))
 		}
 	}
-	return busy.Ranges()
+	return shard.NewSet(busy...)
 }
 
-// Cancel ends the contexts of all work and all tenures in the ranges. A tenure may cover a whole slot, so this can also
-// end tenures outside them; see Bystanders.
+// Cancel ends the contexts of all work and all tenures in the ranges. That can end tenures outside them too; see
+// TakeBystanders.
 func (a *Admitter) Cancel(set shard.Set, cause error) {
 	if set.IsEmpty() {
 		return
 	}
-	var doomed []*work
+	var cancels []context.CancelCauseFunc
+	var shared []shard.Range
 	a.mu.Lock()
 	for w := range a.work {
 		if set.Contains(w.point) {
-			doomed = append(doomed, w)
+			cancels = append(cancels, w.cancel)
 		}
 	}
-	touched := set
-	if a.tenureShift > 0 {
-		touched = slots.Touching(set).Ranges()
+	for _, s := range a.takeSpansLocked(set) {
+		cancels, shared = append(cancels, s.cancel), append(shared, s.points)
 	}
-	for key, w := range a.tenures {
-		if touched.Contains(w.point) {
-			doomed = append(doomed, w)
-			delete(a.tenures, key)
-		}
-	}
+	a.bystanders = a.bystanders.Union(shard.NewSet(shared...).Intersect(a.open))
 	a.mu.Unlock()
-	for _, w := range doomed {
-		w.cancel(cause)
+	for _, cancel := range cancels {
+		cancel(cause)
 	}
 }

@@ -52,7 +52,7 @@ func TestTenureOutlastsWorkAndEndsWithItsSlot(t *testing.T) {
 			done()
 		}
 		if token, _ := Token(tenures[1]); token != 7 || tenures[1].Value(key{}) != 1 || tenures[1].Err() != nil ||
-			len(a.work) != 0 || len(a.tenures) != 2 {
+			len(a.work) != 0 || len(a.tenures[t.Context().Done()].spans) != 2 {
 			t.Errorf("after the work: token %d, value %v, error %v, %d tenures",
 				token, tenures[1].Value(key{}), tenures[1].Err(), len(a.tenures))
 		}
@@ -98,6 +98,33 @@ func TestUntilHandoffEndsBeforeTheWorkMust(t *testing.T) {
 		doneStaying()
 		if other.Err() == nil {
 			t.Error("the context outlasts its work")
+		}
+	})
+}
+
+func TestWorkHoldsUpOnlyThePointsThatShareItsSpan(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		a, one := openAdmitter(), shard.NewSet(shard.Range{First: 1, Last: 1})
+		work, done, _ := a.Begin(context.Background(), 1)
+		defer done()
+		long := Tenure(t.Context(), work)
+		a.Close(firstSlot)
+		a.Cancel(firstSlot.Difference(a.Busy()), ErrReleased)
+		if !a.Busy().Equal(one) || long.Err() != nil {
+			t.Errorf("alone in its slot: %v is busy, and its context has the error %v", a.Busy(), long.Err())
+		}
+
+		a.Open(firstSlot, 9)
+		neighbour, neighbourDone, _ := a.Begin(context.Background(), 2)
+		Tenure(t.Context(), neighbour)
+		neighbourDone()
+		a.Close(one)
+		if !a.Busy().Equal(firstSlot) {
+			t.Errorf("with a neighbour that may have kept its context: %v is busy", a.Busy())
+		}
+		a.Cancel(one, ErrDrainTimeout)
+		if bystanders := a.TakeBystanders(); !a.Busy().Equal(one) || !bystanders.Equal(firstSlot.Difference(one)) {
+			t.Errorf("once it is cancelled: %v is busy, and the bystanders are %v", a.Busy(), bystanders)
 		}
 	})
 }

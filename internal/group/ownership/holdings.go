@@ -10,7 +10,7 @@ import (
 // Holdings is the state of each range in one replica, under one Lease. It does no I/O and reads no clock. A range goes
 // through these states:
 //
-//	target → warm → claimed → exclusive → active → draining
+//	target → warm → claimed → exclusive → active → draining → releasing
 type Holdings struct {
 	target    shard.Set // the plan gives it to us
 	warm      shard.Set // the cache holds it
@@ -18,6 +18,7 @@ type Holdings struct {
 	exclusive shard.Set // at some moment since we claimed it, nobody else did
 	active    shard.Set // the cache has caught up since that moment, and work is admitted
 	drains    []drain   // no more work is admitted, and some is in flight
+	releasing shard.Set // all work has ended, and the program is being told
 
 	// catchingUp is the ranges of the running catch-up that have stayed cached and exclusive ever since it began.
 	catchingUp shard.Set
@@ -41,13 +42,16 @@ func (h *Holdings) Target() shard.Set { return h.target }
 // Active returns the ranges that admit work.
 func (h *Holdings) Active() shard.Set { return h.active }
 
-// Draining returns the ranges that admit no more work, and have not been released.
+// Draining returns the ranges that admit no more work, and may have some in flight.
 func (h *Holdings) Draining() (draining shard.Set) {
 	for _, d := range h.drains {
 		draining = draining.Union(d.ranges)
 	}
 	return draining
 }
+
+// Leaving returns the ranges that are draining or releasing.
+func (h *Holdings) Leaving() shard.Set { return h.Draining().Union(h.releasing) }
 
 // Claimed returns what our Lease is known to list.
 func (h *Holdings) Claimed() shard.Set {
@@ -59,19 +63,19 @@ func (h *Holdings) Claimed() shard.Set {
 }
 
 // ToCache returns what the cache must hold.
-func (h *Holdings) ToCache() shard.Set { return h.target.Union(h.active).Union(h.Draining()) }
+func (h *Holdings) ToCache() shard.Set { return h.target.Union(h.active).Union(h.Leaving()) }
 
 // ToWarm returns the part of the target that the cache is not known to hold.
 func (h *Holdings) ToWarm() shard.Set { return h.target.Difference(h.warm) }
 
 // ToClaim returns what our Lease should list.
 func (h *Holdings) ToClaim() shard.Set {
-	return h.warm.Intersect(h.target).Union(h.active).Union(h.Draining())
+	return h.warm.Intersect(h.target).Union(h.active).Union(h.Leaving())
 }
 
 // ToCatchUp returns the ranges that will become active as soon as the cache has caught up on them.
 func (h *Holdings) ToCatchUp() shard.Set {
-	return h.exclusive.Intersect(h.warm).Intersect(h.target).Difference(h.active).Difference(h.Draining())
+	return h.exclusive.Intersect(h.warm).Intersect(h.target).Difference(h.active).Difference(h.Leaving())
 }
 
 // SetTarget applies the plan.
@@ -158,13 +162,19 @@ func (h *Holdings) Overdue(by time.Time) (overdue shard.Set) {
 	return overdue
 }
 
-// Release lets go of the draining ranges that are not busy, and returns them.
+// Release starts to let go of the draining ranges that are not busy, and returns them.
 func (h *Holdings) Release(busy shard.Set) shard.Set {
 	idle := h.Draining().Difference(busy)
 	for i := range h.drains {
 		h.drains[i].ranges = h.drains[i].ranges.Intersect(busy)
 	}
 	h.drains = slices.DeleteFunc(h.drains, func(d drain) bool { return d.ranges.IsEmpty() })
-	h.forgetUncached()
+	h.releasing = h.releasing.Union(idle)
 	return idle
+}
+
+// Released lets go of ranges that Release returned.
+func (h *Holdings) Released(ranges shard.Set) {
+	h.releasing = h.releasing.Difference(ranges)
+	h.forgetUncached()
 }

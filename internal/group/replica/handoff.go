@@ -83,7 +83,7 @@ func (r *Replica) releaseIdle() {
 	if idle := s.holdings.Release(s.admitter.Busy()); !idle.IsEmpty() {
 		r.noteReleased(idle)
 		s.admitter.Cancel(idle, ownership.ErrReleased)
-		r.host.Lost(idle)
+		r.host.Lost(idle, func() { s.holdings.Released(idle) })
 	}
 }
 

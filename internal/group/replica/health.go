@@ -33,6 +33,7 @@ type health struct {
 	checkErr   error
 	checkPause time.Duration
 	duties     []string
+	scopes     map[string]string
 	// watchStalled is set once the replica gives up a Lease for its stalled watches, until they deliver again.
 	watchStalled bool
 	// watchStalls counts the Leases in a row that were given up for that reason.
@@ -60,7 +61,7 @@ func (r *Replica) checkProgram() {
 	h.check.cancel = r.host.Call(Check, shard.None(), func(err error) {
 		h.checkErr, h.checkPause = err, min(max(firstCheckPause, h.checkPause*5/4), r.RenewPeriod)
 		if err == nil {
-			h.duties, h.checkPause = r.host.Duties(), r.RenewPeriod
+			h.duties, h.scopes, h.checkPause = r.host.Duties(), r.host.Scopes(), r.RenewPeriod
 		}
 		h.check = cacheCall{retryAt: r.host.Now().Add(h.checkPause)}
 	})

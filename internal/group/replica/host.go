@@ -41,13 +41,16 @@ type Timings struct {
 	SkipFirstWait   bool
 }
 
-// RequestTimeout is how long a Host waits for the answer to a request, or to a check. It is short enough that a write
+// RequestTimeout is how long a Host waits for the answer to a request, or to a check. Leader election waits as long.
+func (t Timings) RequestTimeout() time.Duration { return t.RenewDeadline / 2 }
+
+// resendAfter is how long a renewal may go unanswered before another is sent beside it. It is short enough that a write
 // whose answer is lost can be read back and repeated within RenewDeadline.
-func (t Timings) RequestTimeout() time.Duration { return t.RenewDeadline / 3 }
+func (t Timings) resendAfter() time.Duration { return t.RenewDeadline / 3 }
 
 // Host does all I/O for a replica, and connects it to the program. It must call the replica from one goroutine, never
 // from within one of these methods, and must call Step after it has run callbacks. It must not run the callback of a
-// watch that was stopped, or of a call that was cancelled.
+// watch that was stopped, or of a call that was cancelled. No method may run the program's code, or wait for it.
 type Host interface {
 	ownership.Clock
 	// Wake asks for a Step. It is the one method that other goroutines call.
@@ -64,6 +67,8 @@ type Host interface {
 	Call(call Call, ranges shard.Set, done func(error)) (cancel func())
 	// Duties returns a name for each of the program's guarded work queues, sorted.
 	Duties() []string
+	// Scopes returns, for some of the duties, a digest of which objects the program would work on.
+	Scopes() map[string]string
 	// Balance returns the replica's latest input for balancing by load, or nil if that is off. The value that it points
 	// to is never modified.
 	Balance() *leases.Balance
@@ -79,8 +84,8 @@ type Host interface {
 	SetRanges(shard.Set)
 	// Gained is called once work is admitted in the ranges. waited is the time since they were first claimed.
 	Gained(ranges shard.Set, waited time.Duration)
-	// Lost is called once all work in the ranges has ended.
-	Lost(ranges shard.Set)
+	// Lost is called once all work in the ranges has ended. They stay claimed and cached until done is called.
+	Lost(ranges shard.Set, done func())
 }
 
 // Verb is a kind of request. Update and Delete are conditional on the Lease's UID and resourceVersion.

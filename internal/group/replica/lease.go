@@ -25,7 +25,9 @@ type ownLease struct {
 	attempts []attempt
 	writes   writeLog
 
+	// writing is set while the answer to the latest write is awaited. sends counts the writes.
 	writing, reading bool
+	sends            int
 	lastSent         time.Time
 	// nextRenewal follows a fixed schedule that other writes do not reset. Otherwise a handoff, which makes many
 	// members write at once, would synchronise their renewals.
@@ -106,7 +108,7 @@ func (r *Replica) record() leases.Member {
 		return record
 	}
 	record.Replaces, record.Duties, record.Standby = s.replaces, r.health.duties, s.standby != ""
-	record.Balance = r.host.Balance()
+	record.Scopes, record.Balance = r.health.scopes, r.host.Balance()
 	record.Claims.Set, record.Target.Set = s.holdings.ToClaim(), s.holdings.Target()
 	record.Idle.Set = record.Claims.Difference(s.holdings.Active())
 	if r.now.Before(r.hadTill) {
@@ -133,6 +135,15 @@ func isUrgent(stored, wanted leases.Member) bool {
 // renew writes our Lease if that is due.
 func (r *Replica) renew() {
 	l := &r.session.lease
+	if l.writing && l.stored != nil {
+		// The request stays open, so an answer that is only slow still counts.
+		if overdue := l.lastSent.Add(r.resendAfter()); r.now.Before(overdue) {
+			r.wakeAt(overdue)
+		} else {
+			l.writing = false
+			r.retry(Update, l.stored, nil)
+		}
+	}
 	if l.writing || l.stored == nil && r.stopping() {
 		return
 	}
@@ -187,13 +198,18 @@ func (r *Replica) write(record leases.Member) {
 		l.attempts = append(l.attempts, sent)
 	}
 	s.holdings.Sending(record.Claims.Set)
-	l.writing, l.lastSent = true, r.now
+	l.writing, l.lastSent, l.sends = true, r.now, l.sends+1
+	number := l.sends
 	r.host.Send(verb, lease, func(stored *coordinationv1.Lease, err error) {
-		l.writing = false
+		awaited := l.writing && l.sends == number
+		if awaited {
+			l.writing = false
+		}
 		switch {
 		case s.lost != nil:
 		case err == nil:
 			r.confirm(sent, stored)
+		case !awaited:
 		case verb == Update && apierrors.IsNotFound(err):
 			s.lost = fmt.Errorf("%w: Lease %s was deleted", ownership.ErrLeaseLost, lease.Name)
 		default:
@@ -217,7 +233,8 @@ func (r *Replica) confirm(sent attempt, stored *coordinationv1.Lease) {
 	} else if revision <= leases.Revision(l.stored) {
 		return // A read has confirmed it already.
 	}
-	l.stored, l.record, l.attempts, l.retryAt = stored, sent.record, nil, time.Time{}
+	// Any other attempt was based on the version that this one has replaced, and so will fail.
+	l.stored, l.record, l.attempts, l.retryAt, l.writing = stored, sent.record, nil, time.Time{}, false
 	_, r.drained = stored.Annotations[leases.DrainAnnotation]
 	l.writes.add(revision, sent.sentAt, r.RenewPeriod)
 	s.admitter.Extend(sent.sentAt.Add(r.RenewDeadline))

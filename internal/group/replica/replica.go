@@ -62,8 +62,9 @@ type session struct {
 	synced bool
 	// lost says why the Lease is no longer renewed. The session ends once all its work has returned.
 	lost error
-	// stuckAt is when the replica will end with ErrStuck unless its cancelled work has returned, or zero.
-	stuckAt time.Time
+	// lostAt is when work was first found in flight under the lost Lease. stuckAt is when the replica will end with
+	// ErrStuck unless that work has returned, or zero.
+	lostAt, stuckAt time.Time
 }
 
 // exit is the state of a replica that is ending. It has ended once its last API requests have returned.
@@ -149,11 +150,7 @@ func (r *Replica) takePart() {
 	r.judgeHealth()
 	r.renew()
 	r.contendForBulletin()
-	r.noticeOverdueWork()
-	switch {
-	case r.isStuck():
-		r.end(r.stuckError())
-	case s.lease.record.State == leases.Left, r.stopping() && s.lease.stored == nil && !s.lease.writing:
+	if s.lease.record.State == leases.Left || r.stopping() && s.lease.stored == nil && !s.lease.writing {
 		r.end(nil)
 	}
 }
@@ -176,13 +173,12 @@ func (r *Replica) windDown() {
 	s := r.session
 	r.closeSession()
 	r.stopWork(s.holdings.Active(), r.now)
-	s.holdings.Hurry(r.now)
 	r.releaseIdle()
-	r.noticeOverdueWork()
 	switch {
 	case r.isStuck():
-		r.end(r.stuckError())
-	case !s.holdings.Draining().IsEmpty():
+		r.end(fmt.Errorf("%w when the Lease was lost, more than %v ago; make it return when its context ends, "+
+			"and end this process", ErrStuck, r.LeaseDuration))
+	case !s.holdings.Leaving().IsEmpty():
 	case errors.Is(s.lost, ErrIncompatible):
 		r.end(s.lost)
 		r.deleteOnExit(s.lease.stored)
@@ -214,28 +210,21 @@ func (r *Replica) closeSession() {
 	s.news.groupWatch.stop()
 }
 
-// noticeOverdueWork sets or clears stuckAt. Cancelled work has one LeaseDuration to return. Once RenewDeadline of that
-// has passed, the rest is counted from now and not from the cancellation, because the process may have been paused in
-// between and the work may have had no chance to run.
-func (r *Replica) noticeOverdueWork() {
-	switch s := r.session; {
-	case s.holdings.Overdue(r.now.Add(-r.RenewDeadline)).IsEmpty():
-		s.stuckAt = time.Time{}
-	case s.stuckAt.IsZero():
+// isStuck reports whether work is still running one LeaseDuration after the Lease was lost. Only ending the process can
+// stop such work. Once RenewDeadline of that has passed, the rest is counted from now and not from the loss, because
+// the process may have been paused in between and the work may have had no chance to run.
+func (r *Replica) isStuck() bool {
+	s := r.session
+	switch {
+	case s.holdings.Draining().IsEmpty():
+		return false
+	case s.lostAt.IsZero():
+		s.lostAt = r.now
+	case s.stuckAt.IsZero() && r.now.Sub(s.lostAt) >= r.RenewDeadline:
 		s.stuckAt = r.now.Add(r.LeaseDuration - r.RenewDeadline)
 	}
-	r.wakeAt(r.session.stuckAt)
-}
-
-// isStuck reports whether work is still running one LeaseDuration after it was cancelled. Only ending the process can
-// stop such work.
-func (r *Replica) isStuck() bool {
-	return !r.session.stuckAt.IsZero() && !r.now.Before(r.session.stuckAt)
-}
-
-func (r *Replica) stuckError() error {
-	return fmt.Errorf("%w more than %v ago; make it return when its context ends, and end this process",
-		ErrStuck, r.LeaseDuration)
+	r.wakeAt(s.stuckAt)
+	return !s.stuckAt.IsZero() && !r.now.Before(s.stuckAt)
 }
 
 func (r *Replica) end(err error) {

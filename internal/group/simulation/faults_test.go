@@ -119,6 +119,7 @@ var faults = []fault{
 	{"slow cache", func(w *world, p *process) {
 		p.callTime[replica.WaitForSync], p.callTime[replica.CatchUp] = w.upTo(2*leaseDuration), w.upTo(2*leaseDuration)
 	}},
+	{"slow hooks", func(w *world, p *process) { p.hookTime = w.upTo(leaseDuration) }},
 	{"hot spot", func(w *world, _ *process) {
 		if n := len(w.workload.loads); n > 0 {
 			w.workload.loads[w.rng.IntN(n)] = 1e4 * w.rng.Float64()
@@ -179,7 +180,7 @@ func (w *world) heal() {
 	for _, p := range w.processes {
 		p.setNetwork(sound, 0)
 		clear(p.callTime[:])
-		p.sickness, awake = well, max(awake, p.pausedUntil)
+		p.sickness, p.hookTime, awake = well, 0, max(awake, p.pausedUntil)
 	}
 	w.run(max(0, awake-w.now))
 	w.server.releaseHeld(0.5) // The others arrive in a later round.

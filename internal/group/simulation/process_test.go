@@ -42,6 +42,7 @@ type process struct {
 	*world
 	*replica.Replica
 	duties  []string
+	scopes  map[string]string
 	balance *leases.Balance
 	// The process's clock shows offset + rate × the true time.
 	offset time.Duration
@@ -56,6 +57,8 @@ type process struct {
 	loseAnswers int
 	// callTime is how long each kind of call takes, beyond the usual.
 	callTime [replica.CatchUp + 1]time.Duration
+	// hookTime is how long the program takes to let go of a range.
+	hookTime time.Duration
 
 	admitter    *ownership.Admitter
 	cached      shard.Set
@@ -206,7 +209,10 @@ func (p *process) Wake()            { p.stepIn(100 * time.Microsecond) }
 func (p *process) Random() uint64   { return p.rng.Uint64() }
 func (p *process) Duties() []string { return p.duties }
 func (p *process) HasMail() bool    { return false }
-func (p *process) Lost(shard.Set)   {}
+
+func (p *process) Scopes() map[string]string { return p.scopes }
+
+func (p *process) Lost(_ shard.Set, done func()) { p.later(p.hookTime, done) }
 
 func (p *process) Report() leases.Report    { return leases.Report{} }
 func (p *process) Record(e replica.Event)   { p.events = append(p.events, e) }

@@ -379,25 +379,6 @@ func TestControllerThatStartsEverywhereMovesNothing(t *testing.T) {
 	}, doing("a"))
 }
 
-func TestWorkThatWillNotStopEndsItsReplica(t *testing.T) {
-	for limit, cause := range map[time.Duration]func(*process){
-		defaults.RenewDeadline:   func(p *process) { p.setNetwork(cutOff, 0) },
-		defaults.ShutdownTimeout: (*process).stop,
-		defaults.DrainTimeout:    func(p *process) { p.sickness = failsCheck },
-	} {
-		eachSeed(t, 2, func(s scenario) {
-			p := s.processes[0]
-			p.admitter.Begin(s.Context(), p.owned().Ranges()[0].First)
-			cause(p)
-			s.within(limit+leaseDuration+8*period, "an exit", func() bool { return p.ended })
-			if !errors.Is(p.exit, replica.ErrStuck) {
-				s.Errorf("it ended with %v", p.exit)
-			}
-			s.settle(leaseDuration+period, s.processes...)
-		})
-	}
-}
-
 func TestWorkIsNotStuckForHavingBeenPaused(t *testing.T) {
 	eachSeed(t, 2, func(s scenario) {
 		p := s.processes[0]
@@ -457,4 +438,90 @@ func TestNewcomerWaitsBesideTheFirstRelease(t *testing.T) {
 	}
 	s.settle(leaseDuration+3*period, newcomers...)
 	s.within(period, "the old Lease's deletion", func() bool { return s.server.leases[old.Name] == nil })
+}
+
+func TestWorkThatOutlastsALostLeaseEndsItsReplica(t *testing.T) {
+	eachSeed(t, 2, func(s scenario) {
+		p := s.processes[0]
+		p.admitter.Begin(s.Context(), p.owned().Ranges()[0].First)
+		p.setNetwork(cutOff, 0)
+		s.within(defaults.RenewDeadline+leaseDuration+2*period, "an exit", func() bool { return p.ended })
+		if !errors.Is(p.exit, replica.ErrStuck) {
+			s.Errorf("it ended with %v", p.exit)
+		}
+		s.settle(leaseDuration+period, s.processes...)
+	})
+}
+
+func TestLongWorkDelaysOnlyItsOwnPoint(t *testing.T) {
+	for _, cause := range []func(*process){(*process).stop, func(p *process) { p.sickness = failsCheck }} {
+		eachSeed(t, 2, func(s scenario) {
+			p, heir := s.processes[0], s.processes[1]
+			point := p.owned().Ranges()[0].First + 1
+			_, done, _ := p.admitter.Begin(s.Context(), point)
+			cause(p)
+			others := shard.All().Difference(shard.NewSet(shard.Range{First: point, Last: point}))
+			s.within(leaseDuration, "the other points to move", func() bool { return heir.owned().Equal(others) })
+			s.run(10 * leaseDuration)
+			if p.ended || p.sessionsRun != 1 || !heir.owned().Equal(others) {
+				s.Errorf("ended %v with %v, after %d Leases; the heir owns %v", p.ended, p.exit, p.sessionsRun, heir.owned())
+			}
+			done()
+			s.settle(period, heir)
+		})
+	}
+}
+
+// Leader election waits half of RenewDeadline for each answer.
+func TestAnswersThatLeaderElectionWouldWaitForCostNothing(t *testing.T) {
+	eachSeed(t, 3, func(s scenario) {
+		for _, p := range s.processes {
+			p.fixedLatency = time.Second
+		}
+		s.run(2 * period)
+		for _, p := range s.processes {
+			p.fixedLatency = 2200 * time.Millisecond
+		}
+		s.run(10 * leaseDuration)
+		for _, p := range s.processes {
+			if p.sessionsRun != 1 || p.owned().IsEmpty() {
+				s.Errorf("%s has had %d Leases, and owns %v", p.Identity, p.sessionsRun, p.owned())
+			}
+		}
+	})
+}
+
+func TestScopeChangesByRollingUpdate(t *testing.T) {
+	selecting := func(tier string) func(*process, *replica.Config) {
+		return func(p *process, _ *replica.Config) { p.scopes = map[string]string{"a": tier} }
+	}
+	eachSeed(t, 3, func(s scenario) {
+		olds := slices.Clone(s.processes)
+		for i, old := range olds {
+			fresh := s.start(doing("a"), selecting("silver"))
+			s.within(time.Second, "readiness", func() bool { return fresh.Status().NotReady == nil })
+			s.run(2 * leaseDuration)
+			plan, _, _ := s.plan()
+			why := plan.Members[s.leaseOf(fresh)].Standby
+			if !s.isEven(olds[i:]...) || !strings.Contains(why, "selects other a") {
+				s.Fatalf("beside %d old replicas, a new one owns %v; %s", len(olds)-i, fresh.owned(), why)
+			}
+			old.stop()
+			s.within(2*time.Second, "an exit", func() bool { return old.ended })
+		}
+		s.settle(leaseDuration+2*period, s.processes...)
+	}, doing("a"), selecting("gold"))
+}
+
+func TestPlanStaysSmallWhenANewcomerHasManyMoreControllers(t *testing.T) {
+	s := newScenario(t, *firstSeed)
+	for range 200 {
+		s.start(doing("a"))
+	}
+	s.settle(2*leaseDuration, s.processes...)
+	duties := []string{"a"}
+	for i := range 150 {
+		duties = append(duties, fmt.Sprintf("kind%03d.%s.example.com", i, strings.Repeat("provider", 10)))
+	}
+	s.settle(leaseDuration, s.start(doing(duties...)))
 }

@@ -9,6 +9,7 @@ import (
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/validation"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -37,6 +38,9 @@ func (s *server) names() []string { return slices.Sorted(maps.Keys(s.leases)) }
 
 func (s *server) serve(verb replica.Verb, sent *coordinationv1.Lease) (*coordinationv1.Lease, error) {
 	old := s.leases[sent.Name]
+	if err := validation.ValidateAnnotationsSize(sent.Annotations); err != nil && verb != replica.Get {
+		return nil, apierrors.NewBadRequest(err.Error())
+	}
 	switch {
 	case verb == replica.Create && old != nil:
 		return nil, apierrors.NewAlreadyExists(resource, sent.Name)

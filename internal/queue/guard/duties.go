@@ -2,38 +2,72 @@ package guard
 
 import (
 	"fmt"
+	"hash/crc32"
 	"slices"
 	"time"
 )
 
-// lateStart is how long a controller that is added to a working replica may take to start.
-const lateStart = 30 * time.Second
+const (
+	// lateStart is how long a controller that is added to a working replica may take to start.
+	lateStart = 30 * time.Second
+	// maxDutyBytes bounds the names of a replica's duties, which its Lease holds twice.
+	maxDutyBytes = 48 << 10
+)
 
-func (g *Guard[T]) duty() string { return g.config.Duty }
+// description is what a Set needs to know of any guard.
+type description struct {
+	name, duty string
+	scope      func() string
+	// unservedSince is zero once the queue has a worker.
+	unservedSince time.Time
+}
 
-func (g *Guard[T]) unservedSince() time.Time {
-	if g.served.Load() {
-		return time.Time{}
+func (g *Guard[T]) describe() description {
+	d := description{name: g.config.Name, duty: g.config.Duty, scope: g.config.Scope}
+	if !g.HasWorker() {
+		d.unservedSince = g.madeAt
 	}
-	return g.madeAt
+	return d
 }
 
 // Duties returns the Config.Duty of each guard, sorted.
 func (s *Set) Duties() (duties []string) {
 	for _, g := range s.members() {
-		duties = append(duties, g.duty())
+		duties = append(duties, g.describe().duty)
 	}
 	slices.Sort(duties)
 	return duties
 }
 
+// Scopes returns a digest of the Config.Scope of each duty, as far as those are known.
+func (s *Set) Scopes() map[string]string {
+	byDuty := map[string][]string{}
+	for _, g := range s.members() {
+		if d := g.describe(); d.scope != nil {
+			byDuty[d.duty] = append(byDuty[d.duty], d.scope())
+		}
+	}
+	digests := map[string]string{}
+	for duty, scopes := range byDuty {
+		if slices.Sort(scopes); scopes[0] != "" {
+			digests[duty] = fmt.Sprintf("%08x", crc32.ChecksumIEEE(fmt.Appendf(nil, "%q", slices.Compact(scopes))))
+		}
+	}
+	return digests
+}
+
 // Check fails if a queue has no worker. A controller starts its workers once its sources have synced.
 func (s *Set) Check() error {
+	size := 0
 	for _, g := range s.members() {
-		since := g.unservedSince()
-		if !since.IsZero() && (!s.started.Load() || time.Since(since) > lateStart) {
-			return fmt.Errorf("the controller of the queue %q has not started", g.name())
+		d := g.describe()
+		if !d.unservedSince.IsZero() && (!s.started.Load() || time.Since(d.unservedSince) > lateStart) {
+			return fmt.Errorf("the controller of the queue %q has not started", d.name)
 		}
+		size += len(d.duty)
+	}
+	if size > maxDutyBytes {
+		return fmt.Errorf("the names of its queues take %d bytes, and the limit is %d", size, maxDutyBytes)
 	}
 	s.started.Store(true)
 	return nil

@@ -6,34 +6,37 @@ import (
 	"k8s.io/client-go/util/workqueue"
 )
 
-// Queue is a client-go work queue behind a Guard.
+// Queue is a client-go work queue behind a Guard. Its copies may differ in their Origin.
 type Queue[T comparable] struct {
 	workqueue.TypedRateLimitingInterface[T]
-	Guard *Guard[T]
+	Guard  *Guard[T]
+	Origin Origin
+}
+
+// EnqueueTo returns the Config.Enqueue for a queue that has no priorities.
+func EnqueueTo[T comparable](queue workqueue.TypedRateLimitingInterface[T]) func(T, Request) {
+	return func(item T, how Request) {
+		switch {
+		case how.Backoff:
+			queue.AddRateLimited(item)
+		case how.Delay > 0:
+			queue.AddAfter(item, how.Delay)
+		default:
+			queue.Add(item)
+		}
+	}
 }
 
 // Add implements workqueue.TypedInterface.
-func (q Queue[T]) Add(item T) {
-	if q.Guard.Accept(item) {
-		q.TypedRateLimitingInterface.Add(item)
-	}
-}
+func (q Queue[T]) Add(item T) { q.Guard.Add(item, Request{}, q.Origin) }
 
 // AddAfter implements workqueue.TypedDelayingInterface.
 func (q Queue[T]) AddAfter(item T, delay time.Duration) {
-	if q.Guard.Accept(item) {
-		q.TypedRateLimitingInterface.AddAfter(item, delay)
-	}
+	q.Guard.Add(item, Request{Delay: delay}, q.Origin)
 }
 
 // AddRateLimited implements workqueue.TypedRateLimitingInterface.
-func (q Queue[T]) AddRateLimited(item T) {
-	if q.Guard.Accept(item) {
-		q.TypedRateLimitingInterface.AddRateLimited(item)
-	} else {
-		q.Forget(item)
-	}
-}
+func (q Queue[T]) AddRateLimited(item T) { q.Guard.Add(item, Request{Backoff: true}, q.Origin) }
 
 // Get returns the next item that is admitted.
 func (q Queue[T]) Get() (item T, shutdown bool) {
@@ -48,12 +51,11 @@ func (q Queue[T]) Get() (item T, shutdown bool) {
 
 // AdmitOrDrop is for an item that was taken from the inner queue. If it is not admitted, it is marked as done there.
 func (q Queue[T]) AdmitOrDrop(item T) bool {
-	if q.Guard.Admit(item) {
-		return true
+	admitted := q.Guard.Admit(item)
+	if !admitted {
+		q.TypedRateLimitingInterface.Done(item)
 	}
-	q.Forget(item) // Should the object come back, it starts without its old back-off.
-	q.TypedRateLimitingInterface.Done(item)
-	return false
+	return admitted
 }
 
 // Done implements workqueue.TypedInterface. The item's range may change hands once it is called.

@@ -8,72 +8,140 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// handlerTimeout bounds the wait for event handlers that are behind. At shutdown handOverTimeout does.
-const handlerTimeout = time.Minute
+const (
+	// catchUpTimeout bounds the catch-up of a range that is being dropped, and handlerTimeout the wait for event handlers
+	// that are behind.
+	catchUpTimeout, handlerTimeout = 5 * time.Second, time.Minute
+	// A shared request for another replica's object is parked in case that replica has failed. It is forgotten once the
+	// group has had a worker for every range sharedLeases Lease durations later, and after sharedLifetime in any case.
+	sharedLeases, sharedLifetime = 2, time.Hour
+)
+
+// ranges is where a Set stands in the hash space.
+type ranges struct {
+	// wanted is what the coordinator last set, and synced the part of it that has been cached in full. cached is wanted,
+	// and the ranges that linger while their requests are being forwarded.
+	wanted, synced, cached shard.Set
+	lingering              []*shard.Set
+	// parkedInShard and parkedInWhole are where the requests of an initial list are all still parked; see Gain.
+	parkedInShard, parkedInWhole shard.Set
+}
+
+func (r *ranges) unpark(set shard.Set) {
+	r.parkedInShard, r.parkedInWhole = r.parkedInShard.Difference(set), r.parkedInWhole.Difference(set)
+}
+
+func (s *Set) changeRanges(change func(*ranges)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	change(&s.ranges)
+}
+
+func (s *Set) wants(point uint64) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.ranges.wanted.Contains(point)
+}
+
+func (s *Set) caches(point uint64) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.ranges.cached.Contains(point)
+}
 
 // Synced is called when the cache holds the ranges in full. From then on this replica may be the only one to hear of a
 // deletion there, even before it starts work.
-func (s *Set) Synced(ranges shard.Set) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.synced, s.justLost = s.synced.Union(ranges.Intersect(s.wanted)), s.justLost.Difference(ranges)
+func (s *Set) Synced(set shard.Set) {
+	s.changeRanges(func(r *ranges) { r.synced = r.synced.Union(set.Intersect(r.wanted)) })
 }
 
-// Lost is called once all work in the ranges has ended, before SetRanges drops them.
-func (s *Set) Lost(ranges shard.Set) {
+// Gained is called once work in the ranges is admitted. It does not block, and returns the call that fills the queues.
+func (s *Set) Gained(set shard.Set) (enqueue func()) {
+	gain := Gain{Ranges: set}
+	s.changeRanges(func(r *ranges) {
+		gain.InShard, gain.InWhole = set.Difference(r.parkedInShard), set.Difference(r.parkedInWhole)
+		r.unpark(set)
+	})
+	return func() {
+		for _, g := range s.members() {
+			g.gained(gain)
+		}
+		s.mail.Recheck()
+	}
+}
+
+// Lost is called once all work in the ranges has ended, and forwards their requests. It returns the call that runs the
+// program's hooks.
+func (s *Set) Lost(set shard.Set) (release func()) {
+	var releases []func()
 	for _, g := range s.members() {
-		g.release(ranges)
+		releases = append(releases, g.lost(set))
 	}
-	s.mu.Lock()
-	s.justLost = s.justLost.Union(ranges)
-	s.mu.Unlock()
-	s.handOver(ranges, true)
-}
-
-// SetRanges gives the cache these ranges, and those that are still being handed over.
-func (s *Set) SetRanges(ranges shard.Set) {
-	s.mu.Lock()
-	// These ranges were not worked on just now: the handoff was abandoned, or the Lease was lost some time ago.
-	idle := s.synced.Difference(ranges).Difference(s.justLost)
-	s.synced = s.synced.Intersect(ranges)
-	s.mu.Unlock()
-	if !idle.IsEmpty() {
-		s.handOver(idle, false)
-	}
-	s.changeRanges(func() { s.wanted = ranges })
-}
-
-// handOver keeps ranges cached until their requests have been forwarded. The next owner never hears of an object that
-// was deleted before it listed the range. That deletion may still be on its way to our cache, or from there to a queue.
-func (s *Set) handOver(ranges shard.Set, wereOwned bool) {
-	var forwarders []func()
-	for _, g := range s.members() {
-		forwarders = append(forwarders, g.forwarder(ranges, wereOwned))
-	}
-	if len(forwarders) == 0 {
-		return
-	}
-	forward := func() {
-		for _, forwardOne := range forwarders {
-			forwardOne()
+	return func() {
+		for _, release := range releases {
+			release()
 		}
 	}
-	s.changeRanges(func() { s.lingering = append(s.lingering, &ranges) })
-	s.handing.Go(func() {
-		ctx, cancel := context.WithTimeout(s.ctx, handOverTimeout)
-		defer cancel()
-		_ = s.catchUp(ctx, ranges) // If the server cannot be reached, forward what is known.
-		forward()
-		// The wait below covers only the events so far, so dropping the ranges later needs a handover of its own.
-		s.mu.Lock()
-		s.justLost = s.justLost.Difference(ranges)
-		s.mu.Unlock()
-		s.awaitHandlers()
-		forward()
-		s.changeRanges(func() {
-			s.lingering = slices.DeleteFunc(s.lingering, func(r *shard.Set) bool { return r == &ranges })
-		})
+}
+
+// SetRanges gives the cache these ranges, and those that are still being handed over. It does not block.
+func (s *Set) SetRanges(wanted shard.Set) {
+	s.changeRanges(func(r *ranges) {
+		dropped, lingering := r.wanted.Difference(wanted), r.synced.Difference(wanted)
+		r.wanted, r.synced = wanted, r.synced.Intersect(wanted)
+		if !dropped.IsEmpty() && len(s.guards) > 0 {
+			r.lingering = append(r.lingering, &lingering)
+			s.handing.Go(func() { s.handOver(dropped, &lingering) })
+		}
+		s.cacheLocked()
 	})
+}
+
+func (s *Set) cacheLocked() {
+	r := &s.ranges
+	cached := r.wanted
+	for _, lingering := range r.lingering {
+		cached = cached.Union(*lingering)
+	}
+	r.parkedInShard, r.cached = r.parkedInShard.Intersect(cached).Union(cached.Difference(r.cached)), cached
+	s.cache.SetRanges(cached)
+}
+
+// handOver forwards the requests in dropped ranges, and keeps those that were synced cached until no more can come. The
+// next owner never hears of an object that was deleted before it listed the range. That deletion may still be on its
+// way to our cache, or from there to a queue.
+func (s *Set) handOver(dropped shard.Set, lingering *shard.Set) {
+	s.forward(dropped)
+	if !lingering.IsEmpty() {
+		ctx, cancel := context.WithTimeout(s.ctx, catchUpTimeout)
+		defer cancel()
+		_ = s.catchUp(ctx, *lingering) // If the server cannot be reached, forward what is known.
+		s.forward(dropped)
+		s.awaitHandlers()
+		s.forward(dropped)
+	}
+	s.changeRanges(func(r *ranges) {
+		r.lingering = slices.DeleteFunc(r.lingering, func(other *shard.Set) bool { return other == lingering })
+		s.cacheLocked()
+	})
+}
+
+// forward leaves out the ranges that are wanted again.
+func (s *Set) forward(set shard.Set) {
+	s.changeRanges(func(r *ranges) {
+		set = set.Difference(r.wanted)
+		r.unpark(set)
+	})
+	for _, g := range s.members() {
+		g.forward(set)
+	}
+}
+
+func (s *Set) catchUp(ctx context.Context, set shard.Set) error {
+	if s.host != nil {
+		return s.host.CatchUpForHandover(ctx)
+	}
+	return s.cache.CatchUp(ctx, set)
 }
 
 func (s *Set) awaitHandlers() {
@@ -88,19 +156,18 @@ func (s *Set) awaitHandlers() {
 	}
 }
 
-func (s *Set) changeRanges(change func()) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	change()
-	s.cached = s.wanted
-	for _, ranges := range s.lingering {
-		s.cached = s.cached.Union(*ranges)
+// Sweep forgets the shared requests that their owners have had time to serve. coveredAt is when every range was last
+// known to have a worker.
+func (s *Set) Sweep(coveredAt time.Time, leaseDuration time.Duration) {
+	before := coveredAt.Add(-sharedLeases * leaseDuration)
+	if oldest := time.Now().Add(-sharedLifetime); before.Before(oldest) {
+		before = oldest
 	}
-	s.cache.SetRanges(s.cached)
-}
-
-func (s *Set) isCached(point uint64) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.cached.Contains(point)
+	if before.Before(s.madeAt) {
+		return
+	}
+	s.changeRanges(func(r *ranges) { r.parkedInWhole = r.parkedInWhole.Intersect(r.cached) })
+	for _, g := range s.members() {
+		g.forget(before)
+	}
 }

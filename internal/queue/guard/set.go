@@ -7,16 +7,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	"k8s.io/klog/v2"
 
 	"github.com/kubeshard/kubeshard/internal/group/ownership"
+	"github.com/kubeshard/kubeshard/internal/queue/mailbox"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
-
-// handOverTimeout bounds each step of forwarding requests: the catch-up after a range is lost, one round of API
-// requests, and the last send at shutdown.
-const handOverTimeout = 5 * time.Second
 
 // Cache is the part of the coordinator's Cache that a Set drives.
 type Cache interface {
@@ -28,27 +24,35 @@ type Cache interface {
 // coordinator's Set without the Set being part of the public API.
 type Host interface {
 	AttachGuards(*Set)
-	// CatchUpGuarded is CatchUp for the types that guarded queues name.
-	CatchUpGuarded(context.Context, shard.Set) error
-	// ShardedStores returns the caches of all sharded types.
-	ShardedStores() []Stores
+	// CatchUpForHandover returns once every cache shows all earlier writes.
+	CatchUpForHandover(context.Context) error
+	// Cached returns the caches of all sharded types.
+	Cached() []Cached
 	// CachesWhole reports whether any of those holds every object.
 	CachesWhole() bool
+	// Causes is for the sender of letters, and Reach for their receiver.
+	Causes() map[string]uint64
+	Reach(context.Context, map[string]uint64) error
+}
+
+// Mail is the part of a mailbox that a Set uses. Its methods do not block.
+type Mail interface {
+	Post(...mailbox.Letter)
+	Announce(notice string)
+	Recheck()
 }
 
 // member is a Guard of any item type.
 type member interface {
-	name() string
-	duty() string
-	// unservedSince is zero once the queue has a worker.
-	unservedSince() time.Time
-	gained(shard.Set)
-	release(shard.Set)
-	forwarder(ranges shard.Set, wereOwned bool) (forward func())
-	receive(letter) bool
-	stores() Stores
-	countWaiting(into map[uint64]int, gainedSince time.Time) (backlog int)
-	countQueued() int
+	describe() description
+	gained(Gain)
+	lost(shard.Set) (release func())
+	forward(shard.Set)
+	forget(before time.Time)
+	judge(mailbox.Letter) mailbox.Verdict
+	receive(mailbox.Letter)
+	cached() Cached
+	count(into *Waiting, gainedSince time.Time)
 }
 
 // Set is the guards of one replica. The coordinator sets its cache's ranges through the Set, so that a lost range stays
@@ -56,68 +60,60 @@ type member interface {
 type Set struct {
 	admitter func() *ownership.Admitter
 	cache    Cache
-	catchUp  func(context.Context, shard.Set) error
-	mailbox  *mailbox
-	ctx      context.Context
-	stop     context.CancelFunc
+	host     Host // the cache again, or nil
+	mail     Mail
+	madeAt   time.Time
+	log      atomic.Pointer[klog.Logger]
+	// ctx ends when the Set stops waiting for its cache. handing counts the goroutines that may still post letters.
+	ctx     context.Context
+	stop    context.CancelFunc
+	handing sync.WaitGroup
 	// started is set once Check has passed.
 	started atomic.Bool
-	handing sync.WaitGroup
-	notices notices
-	log     atomic.Pointer[klog.Logger]
 
-	mu        sync.Mutex
-	guards    []member
-	wanted    shard.Set
-	synced    shard.Set // the part of wanted that has been cached in full
-	justLost  shard.Set // what Lost is catching up on, unless it has been synced again since
-	lingering []*shard.Set
-	cached    shard.Set
+	// mu guards the fields below. Of other code, only the cache's SetRanges runs under it.
+	mu     sync.Mutex
+	guards []member // replaced, and never changed
+	ranges ranges
+	// notices has an entry for each notice that was announced or heard here. It is true once it has been heard.
+	notices map[string]bool
 }
 
 // NewSet returns an empty set. The first argument returns the Admitter of the replica's current Lease.
-// onMail is called when HasMail may have become true.
-func NewSet(
-	admitter func() *ownership.Admitter,
-	ranges Cache, leases coordinationclient.LeaseInterface, group string, onMail func(),
-) *Set {
-	s := &Set{admitter: admitter, cache: ranges, catchUp: ranges.CatchUp}
-	s.log.Store(new(klog.Background()))
+func NewSet(admitter func() *ownership.Admitter, cache Cache, mail Mail) *Set {
+	s := &Set{admitter: admitter, cache: cache, mail: mail, madeAt: time.Now(), notices: map[string]bool{}}
+	s.ranges.parkedInWhole = shard.All()
+	s.SetLogger(klog.Background())
 	s.ctx, s.stop = context.WithCancel(context.Background())
-	s.mailbox = newMailbox(leases, group, s, onMail)
-	if host, ok := ranges.(Host); ok {
-		s.catchUp = host.CatchUpGuarded
+	if host, ok := cache.(Host); ok {
+		s.host = host
 		host.AttachGuards(s)
 	}
 	return s
 }
 
-// Start runs the mailbox. The function that it returns sends what is left, and stops it.
-func (s *Set) Start(logger klog.Logger) (stop func()) {
-	s.log.Store(&logger)
-	var running sync.WaitGroup
-	running.Go(func() { s.mailbox.run(klog.NewContext(s.ctx, logger)) })
-	return func() {
-		deadline := time.AfterFunc(handOverTimeout, s.stop)
-		defer deadline.Stop()
-		s.handing.Wait()
-		s.stop()
-		running.Wait()
-		ctx, cancel := context.WithTimeout(klog.NewContext(context.Background(), logger), handOverTimeout)
-		defer cancel()
-		if err := s.mailbox.flush(ctx); err != nil {
-			logger.Error(err, "Some requests for objects that no longer exist could not be passed on")
-		}
-	}
-}
+// SetLogger may be called at any time.
+func (s *Set) SetLogger(logger klog.Logger) { s.log.Store(&logger) }
 
 func (s *Set) logger() klog.Logger { return *s.log.Load() }
 
+// Finish posts all requests that other replicas do not have, for a replica that has ended.
+func (s *Set) Finish() {
+	defer time.AfterFunc(catchUpTimeout, s.stop).Stop()
+	defer s.stop()
+	s.SetRanges(shard.None())
+	s.handing.Wait()
+	for _, g := range s.members() {
+		g.forget(time.Now().Add(sharedLifetime))
+	}
+	s.forward(shard.All())
+}
+
 func (s *Set) add(g member) {
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	s.guards = append(slices.Clip(s.guards), g)
-	s.mailbox.wake()
+	s.mu.Unlock()
+	s.mail.Recheck()
 }
 
 func (s *Set) remove(g member) {
@@ -126,36 +122,14 @@ func (s *Set) remove(g member) {
 	s.guards = slices.DeleteFunc(slices.Clone(s.guards), func(other member) bool { return other == g })
 }
 
-// members returns a slice that is never changed.
 func (s *Set) members() []member {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.guards
 }
 
+// Admitter returns that of the replica's current Lease.
+func (s *Set) Admitter() *ownership.Admitter { return s.admitter() }
+
 // Owns reports whether work at the point is admitted now.
 func (s *Set) Owns(point uint64) bool { return s.admitter().Owns(point) }
-
-// Gained is called once work in the ranges is admitted.
-func (s *Set) Gained(ranges shard.Set) {
-	for _, g := range s.members() {
-		g.gained(ranges)
-	}
-	s.mailbox.wake()
-}
-
-func (s *Set) accepts(l letter) bool {
-	return s.Owns(l.Point) && slices.ContainsFunc(s.members(), func(g member) bool { return g.name() == l.Queue })
-}
-
-func (s *Set) deliver(l letter) {
-	received := false
-	for _, g := range s.members() {
-		if g.name() == l.Queue && g.receive(l) {
-			received = true
-		}
-	}
-	if !received {
-		s.mailbox.send(l)
-	}
-}

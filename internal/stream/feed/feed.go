@@ -1,14 +1,12 @@
-// Package feed lists and watches a shard whose ranges change, and presents it as a Reflector expects: one list, then
-// one watch that never ends.
+// Package feed lists and watches a shard whose ranges change, and gives a Sink one stream of changes.
 //
-// There is one watch on the server, over all the ranges, and every event on it is applied in
-// order. To gain ranges at revision r, the watch is reopened from r with the wider selector,
-// so the part that was kept misses and repeats nothing. Objects of the gained part that change
-// after r arrive on that watch. A list of the gained part, made beside it, supplies the others.
-// Because no object comes from both, nothing has to be merged by version.
+// There is one watch on the server, over all the ranges, and every event on it is applied in order. To gain ranges, the
+// watch is reopened from its revision with the wider selector, so the part that was kept misses and repeats nothing.
+// Objects of the gained part that change afterwards arrive on that watch. A list of the gained part, made beside it,
+// supplies the others. Because no object comes from both, nothing has to be merged by version.
 //
-// The feed also does its own relist when a resourceVersion has expired. If the Reflector relisted while a range was
-// being lost, it would report that range's objects as deleted.
+// Everything that waits for the Sink to be up to date uses one barrier: the watch has passed a revision. The gained part
+// is synced once the watch has passed the revision of its list.
 package feed
 
 import (
@@ -16,13 +14,12 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
+	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
 
-	"github.com/kubeshard/kubeshard/internal/relay"
+	"github.com/kubeshard/kubeshard/internal/broadcast"
 	"github.com/kubeshard/kubeshard/internal/stream/source"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
@@ -30,56 +27,94 @@ import (
 // ErrNotOwned is the error for ranges that are not, or no longer, the feed's.
 var ErrNotOwned = errors.New("not in this replica's shard")
 
-// Consumer describes the Reflector and store that read the feed. It must be set before the first List.
-type Consumer struct {
-	// Retain makes the feed keep a reference to each object, which is cheap if the store keeps them too. Without it, a
-	// Deleted event that the feed generates, such as an eviction, carries only the object's name and UID.
-	Retain bool
-	// RelayPassing is set if the consumer has event handlers, and takes a relay.Passing to them. It needs Retain.
-	// Without it, the store is given every event.
-	RelayPassing bool
-	// Transform, if set, is applied once to each object from the server.
-	Transform func(runtime.Object) (runtime.Object, error)
-	// AwaitMarker, if set, returns once the store has processed the relay.Marker event of that number, and so every
-	// event before it.
-	AwaitMarker func(context.Context, uint64) error
-	// OnError is given the errors that the feed recovers from, one at a time.
-	OnError func(context.Context, error)
+// Kind says what happened to an object.
+type Kind int
+
+const (
+	// Put is an addition or an update.
+	Put Kind = iota
+	// Deleted means that the object was deleted, or stopped matching the selectors.
+	Deleted
+	// Vanished means that a relist did not find the object. The event has no Object.
+	Vanished
+	// Evicted means that the object's range was lost. The event has no Object.
+	Evicted
+	// Moved means that an update gave the object a key value outside the ranges. Unless the source asks for moves, the
+	// event has no Object.
+	Moved
+)
+
+// Event is one change of the shard. Its objects have been transformed.
+type Event struct {
+	Kind   Kind
+	Name   cache.ObjectName
+	Object runtime.Object
+	// From and To are the object's point before and after the change. They are equal unless it moved.
+	From, To uint64
+	// Initial is set for a Put in a range that has not synced yet.
+	Initial bool
+	// Previous is the earlier state of an object that an update has moved into the ranges.
+	Previous runtime.Object
 }
 
-// Feed lists and watches for one Reflector.
-type Feed struct {
-	Consumer
-	source  *source.Source
-	state   state // belongs to the List or the Watch that is running
-	poke    chan struct{}
-	errMu   sync.Mutex
-	markers atomic.Uint64
-	health  health
+// Sink takes a feed's events, on one goroutine. An error ends Run, and the next Run repeats the call.
+type Sink interface {
+	Apply(context.Context, Event) error
+	// Flush returns once the events so far can be seen by readers. The first call follows the first list.
+	Flush(ctx context.Context, resourceVersion string) error
+}
 
-	mu       sync.Mutex
-	desired  shard.Set
-	asked    uint64    // counts calls of SetRanges and Flush
-	applied  uint64    // the latest value of asked whose evictions have reached the store
-	synced   shard.Set // what the store holds in full
-	barriers []*job    // CatchUp calls that the loop has not taken yet
-	position string
+// Feed follows one resource. Its exported fields must be set before it runs.
+type Feed struct {
+	Source *source.Source
+	// Transform, if set, is applied once to each object from the server.
+	Transform func(runtime.Object) (runtime.Object, error)
+	// OnError is given the errors that the feed recovers from.
+	OnError func(context.Context, error)
+
+	loop    loop // belongs to Run
+	points  points
+	health  health
+	poke    chan struct{}
+	changed broadcast.Signal
+	// program has a value while Transform or OnError runs, which a stock informer never calls concurrently.
+	program chan struct{}
+
+	// mu guards the fields below. The program's code never runs under it, and no other lock is taken under it.
+	mu    sync.Mutex
+	state State
+	// dropped is the ranges that were lost since the loop last looked, even if they have been set again.
+	dropped shard.Set
+	// applied is the latest state.Changes whose evictions have reached the Sink.
+	applied  uint64
+	barriers []*barrier // those that the loop has not taken yet
 	closed   bool
-	changed  chan struct{} // closed and replaced at each change
+}
+
+// State is what a reader needs to know of the Sink.
+type State struct {
+	// Ranges were last set, and the Sink holds every object of Synced as it was at ResourceVersion.
+	Ranges, Synced  shard.Set
+	ResourceVersion string
+	// Changes rises whenever Ranges changes.
+	Changes uint64
+	// LastEvent is the revision of the latest event or list that reached the Sink.
+	LastEvent uint64
 }
 
 // New returns a feed of no ranges.
-func New(from *source.Source, consumer Consumer) *Feed {
-	return &Feed{Consumer: consumer, source: from, poke: make(chan struct{}, 1), changed: make(chan struct{}), asked: 1}
+func New(from *source.Source) *Feed {
+	f := &Feed{Source: from, poke: make(chan struct{}, 1), program: make(chan struct{}, 1), state: State{Changes: 1}}
+	f.loop.Feed = f
+	return f
 }
 
 // update changes the shared fields and wakes those who wait for them.
 func (f *Feed) update(change func()) {
 	f.mu.Lock()
-	defer f.mu.Unlock()
 	change()
-	close(f.changed)
-	f.changed = make(chan struct{})
+	f.mu.Unlock()
+	f.changed.Notify()
 }
 
 func (f *Feed) wake() {
@@ -89,137 +124,102 @@ func (f *Feed) wake() {
 	}
 }
 
-// SetRanges does not block.
+// SetRanges does not block. A range that is lost and set again is evicted and listed again, however soon.
 func (f *Feed) SetRanges(ranges shard.Set) {
-	f.update(func() { f.desired, f.asked = ranges, f.asked+1 })
+	f.update(func() {
+		if s := &f.state; !ranges.Equal(s.Ranges) {
+			f.dropped = f.dropped.Union(s.Ranges.Difference(ranges))
+			s.Ranges, s.Synced, s.Changes = ranges, s.Synced.Intersect(ranges), s.Changes+1
+		}
+	})
 	f.wake()
 }
 
 // Close makes all waiting calls return. It is for a feed that will not run again.
 func (f *Feed) Close() { f.update(func() { f.closed = true }) }
 
-// Ranges returns the ranges that were set, and the part of them that the store holds in full.
-func (f *Feed) Ranges() (desired, synced shard.Set) {
+// State does not block.
+func (f *Feed) State() State {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.desired, f.synced.Intersect(f.desired)
+	return f.state
 }
 
-// Changes rises with each call of SetRanges.
-func (f *Feed) Changes() uint64 {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return f.asked
-}
+// Changed returns a channel that is closed at the next change of the State.
+func (f *Feed) Changed() <-chan struct{} { return f.changed.Next() }
 
-// Markers counts the relay.Marker events. Each is counted before it is sent.
-func (f *Feed) Markers() uint64 { return f.markers.Load() }
+// Patience says whether to go on waiting for a feed that is in trouble. Nil waits for as long as the context allows.
+type Patience func(Trouble) bool
 
-// ResourceVersion returns the revision that the watch would resume from.
-func (f *Feed) ResourceVersion() string {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return f.position
-}
-
-// await returns once done, which runs under the lock, reports true. It fails if the ranges are lost first, and returns
-// nil if the feed is closed.
-func (f *Feed) await(ctx context.Context, ranges shard.Set, done func() bool) error {
+// await returns once done, which runs under mu, reports true or fails. It returns nil if the feed is closed.
+func (f *Feed) await(ctx context.Context, patience Patience, done func() (bool, error)) error {
+	var recheck <-chan time.Time // Trouble grows with time, and not only with changes.
 	for {
+		changed := f.Changed()
 		f.mu.Lock()
-		closed, owned, ok, changed := f.closed, f.desired.Covers(ranges), done(), f.changed
+		ok, err := done()
+		closed := f.closed
 		f.mu.Unlock()
 		switch {
 		case closed:
 			return nil
-		case !owned:
-			return ErrNotOwned
-		case ok:
-			return nil
+		case ok || err != nil:
+			return err
+		case patience == nil:
+		case !patience(f.Trouble()):
+			return f.Trouble().asError(f.Source.Resource.GroupResource())
+		case recheck == nil:
+			recheck = time.Tick(time.Second / 4)
 		}
 		select {
 		case <-changed:
+		case <-recheck:
 		case <-ctx.Done():
-			return fmt.Errorf("waiting for %s: %w", f.source.Resource.GroupResource(), context.Cause(ctx))
+			return fmt.Errorf("waiting for %s: %w", f.Source.Resource.GroupResource(), context.Cause(ctx))
 		}
 	}
 }
 
-// WaitForSync returns once the store holds all of ranges, and nothing that was lost before the call.
-func (f *Feed) WaitForSync(ctx context.Context, ranges shard.Set) error {
-	f.mu.Lock()
-	asked := f.asked
-	f.mu.Unlock()
-	return f.await(ctx, ranges, func() bool { return f.applied >= asked && f.synced.Covers(ranges) })
+// WaitForSync returns once the Sink holds all of ranges, and nothing that was lost before the call.
+func (f *Feed) WaitForSync(ctx context.Context, ranges shard.Set, patience Patience) error {
+	changes := f.State().Changes
+	return f.await(ctx, patience, func() (bool, error) {
+		if !f.state.Ranges.Covers(ranges) {
+			return false, ErrNotOwned
+		}
+		return f.applied >= changes && f.state.Synced.Covers(ranges), nil
+	})
 }
 
-// Flush returns once a new marker has reached the store, behind every event so far. It needs no server, once
-// the first list has succeeded.
-func (f *Feed) Flush(ctx context.Context) error {
-	f.update(func() { f.asked++ })
-	f.wake()
-	return f.WaitForSync(ctx, shard.None())
-}
-
-// CatchUp returns once the store shows every write in ranges that had finished before the call.
-func (f *Feed) CatchUp(ctx context.Context, ranges shard.Set) error {
-	if err := f.WaitForSync(ctx, ranges); err != nil || ranges.IsEmpty() {
-		return err
+// inProgram runs the program's code, one call at a time.
+func (f *Feed) inProgram(ctx context.Context, call func() error) error {
+	select {
+	case f.program <- struct{}{}:
+	case <-ctx.Done():
+		return ctx.Err()
 	}
-	barrier := &job{kind: catchUp, ranges: ranges}
-	f.update(func() { f.barriers = append(f.barriers, barrier) })
-	f.wake()
-	defer barrier.abandoned.Store(true)
-	// A range that is lost meanwhile drops out of the job. If it is gained again it is listed anew, so it is enough to
-	// wait until it has synced.
-	return f.await(ctx, ranges, func() bool { return barrier.done && f.synced.Covers(ranges) })
+	defer func() { <-f.program }()
+	defer f.health.inCall(&f.health.programSince)()
+	return call()
+}
+
+// Transformed returns an object from the server as the Sink would get it.
+func (f *Feed) Transformed(ctx context.Context, obj runtime.Object) (runtime.Object, error) {
+	if f.Transform == nil {
+		return obj, nil
+	}
+	err := f.inProgram(ctx, func() (err error) {
+		obj, err = f.Transform(obj)
+		return err
+	})
+	return obj, err
 }
 
 func (f *Feed) report(ctx context.Context, err error) {
 	if ctx.Err() == nil {
-		f.health.failed(err)
-		f.errMu.Lock()
-		defer f.errMu.Unlock()
-		f.OnError(ctx, err)
+		_ = f.inProgram(ctx, func() error { // It fails only if ctx ends.
+			f.OnError(ctx, err)
+			return nil
+		})
 	}
 }
-
-// ListWithContext starts the feed anew, and returns all its objects as one page.
-func (f *Feed) ListWithContext(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
-	ranges, _ := f.Ranges()
-	var result listing
-	if !ranges.IsEmpty() {
-		var err error
-		result, err = f.list(ctx, ranges, true)
-		if err != nil {
-			f.health.failed(err)
-			return nil, err
-		}
-	}
-	f.update(func() {
-		ranges = ranges.Intersect(f.desired)
-		f.synced, f.position = shard.None(), result.resourceVersion
-	})
-	f.state.restart(ranges, result.resourceVersion)
-	var objects []runtime.Object
-	for _, item := range result.items {
-		if ranges.Contains(item.Point) {
-			objects = append(objects, item.Object)
-			f.remember(item)
-		}
-	}
-	return relay.List(objects, result.resourceVersion), nil
-}
-
-// WatchWithContext goes on from where the list or the last watch ended, whatever the options say.
-func (f *Feed) WatchWithContext(ctx context.Context, _ metav1.ListOptions) (watch.Interface, error) {
-	if f.state.known == nil {
-		return nil, errors.New("a sharded ListerWatcher must list before it watches")
-	}
-	l := &loop{Feed: f, state: &f.state, out: make(chan watch.Event)}
-	l.task = startTask(ctx, l.run)
-	return l, nil
-}
-
-// FiltersLocally reports whether the latest response had to be filtered in this process.
-func (f *Feed) FiltersLocally() bool { return f.source.FiltersLocally() }

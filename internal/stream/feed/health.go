@@ -2,73 +2,155 @@ package feed
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/singleflight"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 )
 
 const (
-	// lastingFailure is how long requests must have been failing before Check reports it.
-	lastingFailure = 5 * time.Second
-	// retryGap is longer than any pause between retries. If nothing has failed for that long, the failing request is
-	// taken to be no longer retried.
-	retryGap = 12 * time.Second
+	// Lasting is how long requests must have been failing for that to be more than a hiccup.
+	Lasting = 3 * time.Second
 	// probeTimeout allows for a selector that the server has to scan a large collection for.
 	probeTimeout = time.Minute
-	// Earlier failures are forgotten once a success has been followed by steadyTime without a failure.
-	steadyTime = time.Second
+)
+
+// ErrTrouble is the error of a wait whose Patience has run out.
+var ErrTrouble = errors.New("the informer is not making progress")
+
+// Trouble says why a feed may not be making progress. Its zero value means that nothing is known to be wrong.
+type Trouble struct {
+	// Err is the latest error of a request that keeps failing, and For the time from the first failure to that one.
+	Err error
+	For time.Duration
+	// InProgram is how long the present call of the program's transform or index functions has taken.
+	InProgram time.Duration
+}
+
+func (t Trouble) asError(resource schema.GroupResource) error {
+	if t.Err == nil {
+		return fmt.Errorf("%w: a transform or an index function of %s has not returned", ErrTrouble, resource)
+	}
+	return fmt.Errorf("%w: %w", ErrTrouble, t.Err)
+}
+
+// An activity is a kind of request, which is retried until it succeeds or is no longer needed.
+type activity int
+
+const (
+	listing activity = iota
+	watching
+	peeking
+	activities
 )
 
 // health follows whether a feed's requests succeed.
 type health struct {
-	mu  sync.Mutex
-	err error
-	// first and last are the times of the first and the latest failure in the present series.
-	first, last time.Time
-	// workedAt is when a request first succeeded after the failure.
-	workedAt time.Time
-	probed   bool
-	probes   singleflight.Group
+	probes singleflight.Group
+
+	// mu guards the fields below. It may be taken under Feed.mu, and no other lock is taken under it.
+	mu       sync.Mutex
+	failures [activities]struct {
+		err         error
+		first, last time.Time
+	}
+	// served is set once a list has succeeded, and probed while nothing has failed since a probe did.
+	served, probed bool
+	// These are zero unless such a call is running.
+	programSince, sinkSince time.Time
 }
 
-func (h *health) failed(err error) {
+// noteOutcome takes nil for a success, and for a request that is no longer retried.
+func (f *Feed) noteOutcome(of activity, err error) {
+	h := &f.health
+	h.mu.Lock()
+	failure := &h.failures[of]
+	if failure.err == nil {
+		failure.first = time.Now()
+	}
+	failure.err, failure.last = err, time.Now()
+	h.probed = h.probed && err == nil
+	h.mu.Unlock()
+	if err != nil {
+		f.changed.Notify()
+		f.wake()
+	}
+}
+
+func (f *Feed) fail(ctx context.Context, of activity, err error) {
+	if ctx.Err() == nil {
+		f.noteOutcome(of, err)
+		f.report(ctx, err)
+	}
+}
+
+func (f *Feed) listError(err error) error {
+	return fmt.Errorf("failed to list %s: %w", f.Source.Resource.GroupResource(), err)
+}
+
+func (h *health) noteServed() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.recoveredLocked() {
-		h.first = time.Now()
+	h.served = true
+}
+
+// inCall sets one of the health's times until the function that it returns is called.
+func (h *health) inCall(since *time.Time) (end func()) {
+	set := func(t time.Time) {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		*since = t
 	}
-	h.last = time.Now()
-	h.err, h.workedAt, h.probed = err, time.Time{}, false
+	set(time.Now())
+	return func() { set(time.Time{}) }
 }
 
-func (h *health) recoveredLocked() bool {
-	return h.err == nil || time.Since(h.last) > retryGap || !h.workedAt.IsZero() && time.Since(h.workedAt) > steadyTime
+// Trouble returns the failure that has lasted longest.
+func (f *Feed) Trouble() Trouble {
+	trouble, _ := f.health.trouble()
+	return trouble
 }
 
-func (h *health) worked() {
+func (h *health) trouble() (trouble Trouble, served bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.workedAt.IsZero() {
-		h.workedAt = time.Now()
+	for _, failure := range h.failures {
+		if lasted := failure.last.Sub(failure.first); failure.err != nil && lasted >= trouble.For {
+			trouble.Err, trouble.For = failure.err, lasted
+		}
 	}
+	for _, since := range []time.Time{h.programSince, h.sinkSince} {
+		if !since.IsZero() {
+			trouble.InProgram = max(trouble.InProgram, time.Since(since))
+		}
+	}
+	return trouble, h.served
 }
 
-// Check fails if the feed's requests have been failing for some seconds. A feed with no ranges makes no requests, so
-// Check then lists one object to see whether it could.
+// isGone reports whether the resource was served and no longer is, as after its CRD was deleted. It then has no objects
+// to wait for, and the Sink keeps what it has, as the store of a stock informer does.
+func (h *health) isGone() bool {
+	trouble, served := h.trouble()
+	return served && trouble.For >= Lasting && apierrors.IsNotFound(trouble.Err)
+}
+
+// Check fails if the feed's requests have been failing for some seconds, unless the resource is gone. A feed with no
+// ranges makes no requests, so Check then lists one object to see whether it could.
 func (f *Feed) Check(ctx context.Context) error {
 	h := &f.health
-	desired, _ := f.Ranges()
+	if !f.State().Ranges.IsEmpty() {
+		if trouble := f.Trouble(); trouble.For >= Lasting && !h.isGone() {
+			return trouble.Err
+		}
+		return nil
+	}
 	h.mu.Lock()
-	probed, err := h.probed, h.err
-	if h.recoveredLocked() || h.last.Sub(h.first) < lastingFailure {
-		err = nil
-	}
+	probed := h.probed
 	h.mu.Unlock()
-	if !desired.IsEmpty() {
-		return err
-	}
 	if probed {
 		return nil
 	}
@@ -78,18 +160,20 @@ func (f *Feed) Check(ctx context.Context) error {
 	case result := <-probe:
 		return result.Err
 	case <-ctx.Done():
-		return fmt.Errorf("waiting for a first list of %s: %w", f.source.Resource.GroupResource(), ctx.Err())
+		return fmt.Errorf("waiting for a first list of %s: %w", f.Source.Resource.GroupResource(), ctx.Err())
 	}
 }
 
 func (f *Feed) probe(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	if _, err := f.source.Peek(ctx); err != nil {
-		return fmt.Errorf("failed to list %s: %w", f.source.Resource.GroupResource(), err)
+	_, err := f.Source.Present(ctx)
+	h := &f.health
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if err != nil && (!h.served || !apierrors.IsNotFound(err)) {
+		return f.listError(err)
 	}
-	f.health.mu.Lock()
-	defer f.health.mu.Unlock()
-	f.health.probed, f.health.err = true, nil
+	h.served, h.probed = true, true
 	return nil
 }

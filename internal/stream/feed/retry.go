@@ -3,7 +3,7 @@ package feed
 import (
 	"context"
 	"errors"
-	"net/url"
+	"net"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -34,10 +34,10 @@ func needsRelist(err error) bool {
 		apierrors.HasStatusCause(err, metav1.CauseTypeResourceVersionTooLarge)
 }
 
-// isRefusal reports whether the server answered with something that cannot be used, as opposed to being unreachable or
+// IsRefusal reports whether the server answered with something that cannot be used, as opposed to being unreachable or
 // busy. ErrNotFiltered does not count, since a relist would not help.
-func isRefusal(err error) bool {
-	var unreachable *url.Error
+func IsRefusal(err error) bool {
+	var unreachable net.Error
 	return err != nil && !errors.As(err, &unreachable) && !errors.Is(err, source.ErrNotFiltered) &&
 		!apierrors.IsTooManyRequests(err)
 }

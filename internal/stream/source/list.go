@@ -2,10 +2,13 @@ package source
 
 import (
 	"context"
+	"errors"
+	"strconv"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
@@ -67,13 +70,45 @@ func (s *Source) List(ctx context.Context, ranges shard.Set, limit int64, each f
 	}
 }
 
-// Peek lists one object, to get the list's metadata, such as the collection's present resourceVersion.
-func (s *Source) Peek(ctx context.Context) (metav1.ListInterface, error) {
+// Present returns the collection's present resourceVersion, by a consistent list of one object.
+func (s *Source) Present(ctx context.Context) (string, error) {
 	list, err := send(ctx, s, &request{}, metav1.ListOptions{Limit: 1}, s.ListWatch.ListWithContext)
 	if err != nil {
-		return nil, err
+		return "", err
 	}
-	return meta.ListAccessor(list)
+	listMeta, err := meta.ListAccessor(list)
+	if err != nil {
+		return "", err
+	}
+	return listMeta.GetResourceVersion(), nil
+}
+
+// ErrNotByName means that a ListWatch ignored the field selector of a list by name.
+var ErrNotByName = errors.New("the list was not limited to one name")
+
+// ByName lists one object as it was at a revision, or as it is now if that is zero. The item has no Object if there is
+// none that matches the ListWatch's own selectors.
+func (s *Source) ByName(ctx context.Context, name cache.ObjectName, revision uint64) (item Item, err error) {
+	selected := fields.Set{"metadata.name": name.Name}
+	if name.Namespace != "" {
+		selected["metadata.namespace"] = name.Namespace
+	}
+	options := metav1.ListOptions{FieldSelector: selected.AsSelector().String(), Limit: 2}
+	if revision != 0 {
+		options.ResourceVersion = strconv.FormatUint(revision, 10)
+		options.ResourceVersionMatch = metav1.ResourceVersionMatchExact
+	}
+	list, err := s.ListWatch.ListWithContext(ctx, options)
+	if err != nil {
+		return item, err
+	}
+	err = meta.EachListItem(list, func(obj runtime.Object) error {
+		if item, err = s.Locate(obj); err == nil && item.Name != name {
+			return ErrNotByName
+		}
+		return err
+	})
+	return item, err
 }
 
 // firstPage guards against a fault of stock API servers. For a cluster-wide list with the field

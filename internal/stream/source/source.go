@@ -21,6 +21,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/kubeshard/kubeshard/internal/keyspace"
 	"github.com/kubeshard/kubeshard/internal/stream/capability"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
@@ -51,25 +52,30 @@ type Source struct {
 	Resource  schema.GroupVersionResource
 	Locator   shard.Locator
 	// Discovery is nil for a fake client. No selector is then sent.
-	Discovery     rest.Interface
-	Tweak         func(*metav1.ListOptions)
+	Discovery rest.Interface
+	Tweak     func(*metav1.ListOptions)
+	// Selectors describes what Tweak sets, for comparing replicas.
+	Selectors     string
 	RequireServer bool
-	OnMode        func(context.Context, Mode)
+	// Moves is set if ListWatch sends keyspace.MovesParameter with its watches, and honours a list's FieldSelector.
+	Moves bool
+	// OnMode, if set, is told who filtered each response.
+	OnMode func(context.Context, Mode)
 
 	// ignoresSelectors is set while the latest response was filtered here.
 	ignoresSelectors atomic.Bool
 
+	// mu guards what discovery said. No other lock is taken under it.
 	mu           sync.Mutex
 	sharding     capability.Sharding
 	advertised   bool
 	discoveredAt time.Time
 }
 
-// Item is an object with its point.
+// Item is an object with what was read from it before any transform.
 type Item struct {
 	Object   runtime.Object
 	Name     cache.ObjectName
-	UID      string
 	Revision uint64 // 0 if the object has none, as with a fake client
 	Point    uint64
 }
@@ -93,9 +99,7 @@ func (s *Source) Locate(obj runtime.Object) (Item, error) {
 		return Item{}, err
 	}
 	point, err := s.Locator.Point(accessor)
-	return Item{
-		obj, cache.MetaObjectToName(accessor), string(accessor.GetUID()), ParseRevision(accessor.GetResourceVersion()), point,
-	}, err
+	return Item{obj, cache.MetaObjectToName(accessor), ParseRevision(accessor.GetResourceVersion()), point}, err
 }
 
 // ObjectsMove reports whether an object's point can change during its life.
@@ -134,10 +138,11 @@ func (s *Source) planSelector(ctx context.Context, ranges shard.Set) (request, e
 	if !sharding.Supports(s.Locator) {
 		return unfiltered, nil
 	}
-	// With a long label name, a selector can exceed the limit on bytes with fewer than MaxRanges ranges.
-	for limit := sharding.MaxRanges; limit > 0; limit /= 2 {
+	// A selector with too many ranges for a proxy's limits asks for more than is wanted, and the rest is dropped here.
+	for limit := min(sharding.MaxRanges, len(ranges.Ranges())); limit > 0; limit = limit * 7 / 8 {
 		covers := coarsen(ranges, limit)
-		if text, err := (shard.Selector{Key: s.Locator.Key(), Hash: s.Locator.Hash(), Ranges: covers}).Text(); err == nil {
+		text, err := shard.Selector{Key: s.Locator.Key(), Hash: s.Locator.Hash(), Ranges: covers}.Text()
+		if err == nil && len(text) <= keyspace.MaxHeaderBytes {
 			return request{selector: text, covers: covers}, nil
 		}
 	}
@@ -180,8 +185,8 @@ func (s *Source) discover(ctx context.Context) (capability.Sharding, error) {
 	return sharding, nil
 }
 
-// IsAdvertised reports whether discovery last described sharding, as only a patched server's does.
-func (s *Source) IsAdvertised() bool {
+// isAdvertised reports whether discovery last described sharding, as only a patched server's does.
+func (s *Source) isAdvertised() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.advertised

@@ -5,7 +5,6 @@ import (
 	"math/rand/v2"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/kubeshard/kubeshard/internal/keyspace"
@@ -19,36 +18,42 @@ type Stream struct {
 	request request
 }
 
-// Watch opens a Stream.
-func (s *Source) Watch(ctx context.Context, ranges shard.Set, resourceVersion string) (*Stream, error) {
+// These are the timeoutSeconds of a brief watch. A server that advertises sharding sends a bookmark at once to a sharded
+// watch as short as promptTimeout. Any server sends one two seconds before a longer timeout, at its next tick.
+const promptTimeout, stockTimeout = 1, 3
+
+// Watch opens a Stream. A brief one ends within seconds, and gets a bookmark as soon as the server allows.
+func (s *Source) Watch(ctx context.Context, ranges shard.Set, resourceVersion string, brief bool) (*Stream, error) {
 	r, err := s.plan(ctx, ranges)
 	if err != nil {
 		return nil, err
 	}
-	events, err := send(ctx, s, &r, watchOptions(resourceVersion, 300+rand.Int64N(300)), s.ListWatch.WatchWithContext)
+	timeout := 300 + rand.Int64N(300)
+	if brief {
+		timeout = stockTimeout
+		// Even a watch of the whole hash space needs a selector to be answered promptly.
+		if sharded, err := s.planSelector(ctx, ranges); err == nil && !sharded.local && s.isAdvertised() {
+			r, timeout = sharded, promptTimeout
+		}
+	}
+	options := metav1.ListOptions{
+		Watch: true, ResourceVersion: resourceVersion, AllowWatchBookmarks: true, TimeoutSeconds: &timeout,
+	}
+	events, err := send(ctx, s, &r, options, s.ListWatch.WatchWithContext)
 	if err != nil {
 		return nil, err
 	}
 	return &Stream{events, s, r}, nil
 }
 
-// Stop implements watch.Interface.
-func (w *Stream) Stop() { stopAndDrain(w.Interface) }
-
-// stopAndDrain also takes any event that the watch still offers. A watch.Filter, which controller-runtime puts on
-// watches of metadata, would otherwise wait for ever to deliver it.
-func stopAndDrain(w watch.Interface) {
-	w.Stop()
+// Stop implements watch.Interface. It also takes any event that the watch still offers. A watch.Filter, which
+// controller-runtime puts on watches of metadata, would otherwise wait for ever to deliver it.
+func (w *Stream) Stop() {
+	w.Interface.Stop()
 	go func() {
 		for range w.ResultChan() {
 		}
 	}()
-}
-
-func watchOptions(resourceVersion string, timeoutSeconds int64) metav1.ListOptions {
-	return metav1.ListOptions{
-		Watch: true, ResourceVersion: resourceVersion, AllowWatchBookmarks: true, TimeoutSeconds: &timeoutSeconds,
-	}
 }
 
 // IsUnfiltered reports whether the stream was opened without the selector that its ranges called for.
@@ -63,9 +68,10 @@ func (w *Stream) NoteBookmark(ctx context.Context, bookmark metav1.Object) {
 
 // Locate finds the point of an event's object. If that lies outside the selector, it records that the server is not
 // filtering.
-func (w *Stream) Locate(ctx context.Context, obj runtime.Object) (Item, error) {
-	item, err := w.source.Locate(obj)
-	if err == nil && !w.request.covers.Contains(item.Point) {
+func (w *Stream) Locate(ctx context.Context, event watch.Event) (Item, error) {
+	item, err := w.source.Locate(event.Object)
+	mayHaveLeft := event.Type == watch.Modified && w.source.Moves && w.source.ObjectsMove()
+	if err == nil && !mayHaveLeft && !w.request.covers.Contains(item.Point) {
 		err = w.source.note(ctx, Local)
 	}
 	return item, err

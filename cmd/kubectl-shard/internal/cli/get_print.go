@@ -40,7 +40,7 @@ func (a *app) printSlices(ctx context.Context, wanted []slice, whose string, o g
 	var byType []reading
 	var problems []error
 	for _, s := range wanted {
-		r, err := a.read(ctx, s, o, func(error) {})
+		r, err := a.read(ctx, s, o)
 		switch last := len(byType) - 1; {
 		case err != nil:
 			problems = append(problems, err)

@@ -1,7 +1,9 @@
 package cli
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 
@@ -10,7 +12,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/internal/stream/feed"
@@ -35,8 +36,8 @@ func (o getOptions) narrow(s slice, options *metav1.ListOptions) {
 	}
 }
 
-// read lists a slice. onError receives the errors of a later watch.
-func (a *app) read(ctx context.Context, s slice, o getOptions, onError func(error)) (r reading, err error) {
+// read lists a slice.
+func (a *app) read(ctx context.Context, s slice, o getOptions) (r reading, err error) {
 	client, err := a.client()
 	if err != nil {
 		return r, err
@@ -60,18 +61,48 @@ func (a *app) read(ctx context.Context, s slice, o getOptions, onError func(erro
 				a.noteOnce(fmt.Sprintf("The server does not shard by %s: filtering locally.", describe(s.locator)))
 			}
 		},
-	}, feed.Consumer{Retain: true, OnError: func(_ context.Context, err error) { onError(err) }})
+	})
 	r.feed.SetRanges(s.ranges)
-	list, err := r.feed.ListWithContext(ctx, metav1.ListOptions{})
-	if err != nil {
-		return r, err
+	listing, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	r.feed.OnError = func(_ context.Context, err error) { fail(err) }
+	if err := r.feed.Run(listing, firstList{&r.objects}); !errors.Is(err, errListed) {
+		return r, context.Cause(listing)
 	}
-	r.objects, err = meta.ExtractList(list)
-	if err == nil && s.name != "" && len(r.objects) == 0 {
+	if s.name != "" && len(r.objects) == 0 {
 		err = whyAbsent(ctx, s.collection)
 	}
 	return r, err
 }
+
+// errListed ends the run of a feed that has given firstList all its objects.
+var errListed = errors.New("listed")
+
+// firstList is a feed's Sink that collects its first list.
+type firstList struct{ objects *[]runtime.Object }
+
+func (l firstList) Apply(_ context.Context, event feed.Event) error {
+	*l.objects = append(*l.objects, event.Object)
+	return nil
+}
+
+func (firstList) Flush(context.Context, string) error { return errListed }
+
+// changes is a feed's Sink that shows each changed object. One that has left the slice is shown as it was last seen.
+type changes struct {
+	show func(...runtime.Object) error
+	last map[cache.ObjectName]runtime.Object
+}
+
+func (c changes) Apply(_ context.Context, event feed.Event) error {
+	obj := cmp.Or(event.Object, c.last[event.Name])
+	if c.last[event.Name] = obj; event.Kind != feed.Put {
+		delete(c.last, event.Name)
+	}
+	return c.show(obj)
+}
+
+func (changes) Flush(context.Context, string) error { return nil }
 
 // whyAbsent is the error for a named object that a slice lacks.
 func whyAbsent(ctx context.Context, c collection) error {
@@ -92,16 +123,7 @@ func whyAbsent(ctx context.Context, c collection) error {
 }
 
 func (a *app) watchSlice(ctx context.Context, s slice, o getOptions) error {
-	ctx, end := context.WithCancelCause(ctx)
-	defer end(nil)
-	r, err := a.read(ctx, s, o, func(err error) {
-		if apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err) || apierrors.IsNotFound(err) ||
-			apierrors.IsMethodNotSupported(err) {
-			end(err)
-		} else {
-			a.err.line(yellow, "Warning: "+err.Error())
-		}
-	})
+	r, err := a.read(ctx, s, o)
 	if err != nil {
 		return err
 	}
@@ -115,18 +137,20 @@ func (a *app) watchSlice(ctx context.Context, s slice, o getOptions) error {
 	if err := show(r.objects...); err != nil {
 		return err
 	}
-	stream, err := r.feed.WatchWithContext(ctx, metav1.ListOptions{})
-	if err != nil {
-		return err
+	sink := changes{show, map[cache.ObjectName]runtime.Object{}}
+	for _, obj := range r.objects {
+		sink.last[cache.MetaObjectToName(obj.(metav1.Object))] = obj
 	}
-	defer stream.Stop()
-	for event := range stream.ResultChan() {
-		if event.Type == watch.Bookmark {
-			continue
-		}
-		if err := show(event.Object); err != nil {
-			return err
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	r.feed.OnError = func(_ context.Context, err error) {
+		if apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err) || apierrors.IsNotFound(err) ||
+			apierrors.IsMethodNotSupported(err) {
+			end(err)
+		} else {
+			a.err.line(yellow, "Warning: "+err.Error())
 		}
 	}
-	return context.Cause(ctx)
+	err = r.feed.Run(ctx, sink)
+	return cmp.Or(context.Cause(ctx), err)
 }
