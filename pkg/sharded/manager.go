@@ -199,7 +199,7 @@ func (m *shardedManager) giveUpOnStuckWork(leaving context.Context, ended <-chan
 	<-leaving.Done()
 	select {
 	case <-time.After(m.options.Timings.ShutdownTimeout + max(m.gracePeriod, failureGrace)):
-		result <- fmt.Errorf("%w for the manager to stop, more than its GracefulShutdownTimeout of %v ago",
+		result <- fmt.Errorf("%w, and the manager's GracefulShutdownTimeout of %v is over",
 			coordinator.ErrStuck, m.gracePeriod)
 	case <-ended:
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"maps"
 	"runtime"
 	"runtime/debug"
 	"slices"
@@ -75,7 +76,9 @@ func sicken(s sickness) func(*world, *process) {
 func damage(harm func(*server, *coordinationv1.Lease)) func(*world, *process) {
 	return func(w *world, _ *process) {
 		if names := w.server.names(); len(names) > 0 {
+			before := maps.Clone(w.server.leases)
 			harm(&w.server, w.server.leases[names[w.rng.IntN(len(names))]].DeepCopy())
+			w.writeOffDamagedMail(before)
 			w.server.releaseHeld(0.5)
 		}
 	}
@@ -201,6 +204,8 @@ func episode(w *world) (longest time.Duration, err error) {
 	if w.chance(0.3) {
 		w.workload = zipf(w.rng.Uint64(), 40)
 	}
+	// Without mail, most members do not watch for it.
+	mail := []int{0, 3}[w.rng.IntN(2)]
 	size := 1 + w.rng.IntN(6)
 	if w.chance(0.1) {
 		size = 12 // so that most members have only the bulletin
@@ -215,6 +220,9 @@ func episode(w *world) (longest time.Duration, err error) {
 			w.note("fault: %s (%s)", f.name, p.Identity)
 			f.inject(w, p)
 			p.begin(w.rng.IntN(probes))
+			for range min(w.rng.IntN(mail+1), len(w.processes)) {
+				w.processes[w.rng.IntN(len(w.processes))].post()
+			}
 			w.run(w.upTo(spacing))
 		}
 		w.heal()
@@ -231,7 +239,15 @@ func episode(w *world) (longest time.Duration, err error) {
 		}
 		longest = max(longest, took)
 	}
-	return longest, nil
+	w.server.releaseHeld(1)
+	_, err = w.runUntil(recoveryBound+mailBound, func() bool {
+		w.ensureWorker()
+		return w.checkMail() == nil
+	})
+	if errors.Is(err, errTimedOut) {
+		err = w.checkMail()
+	}
+	return longest, err
 }
 
 func TestFaults(t *testing.T) {
@@ -247,12 +263,15 @@ func TestFaults(t *testing.T) {
 	episodes := uint64(max(1, *faultCount/(rounds*faultsInRound)))
 	recoveries := make([]time.Duration, episodes)
 	var next atomic.Uint64
+	var letters atomic.Int64
 	var workers sync.WaitGroup
 	for range runtime.GOMAXPROCS(0) {
 		workers.Go(func() {
 			for i := next.Add(1) - 1; i < episodes && !t.Failed(); i = next.Add(1) - 1 {
 				var err error
-				recoveries[i], err = episode(newWorld(*firstSeed + i))
+				w := newWorld(*firstSeed + i)
+				recoveries[i], err = episode(w)
+				letters.Add(int64(w.lettersDelivered))
 				if err != nil && (*lookFor == "" || errors.Unwrap(err).Error() == *lookFor) {
 					t.Errorf("%v\nreplay it with -run TestFaults -replay -seed %d", err, *firstSeed+i)
 				}
@@ -261,8 +280,8 @@ func TestFaults(t *testing.T) {
 	}
 	workers.Wait()
 	slices.Sort(recoveries)
-	t.Logf("%d faults; an episode's longest recovery: median %v, worst %v",
-		episodes*rounds*faultsInRound, recoveries[episodes/2], recoveries[episodes-1])
+	t.Logf("%d faults and %d forwarded requests; an episode's longest recovery: median %v, worst %v",
+		episodes*rounds*faultsInRound, letters.Load(), recoveries[episodes/2], recoveries[episodes-1])
 }
 
 func TestASeedReplays(t *testing.T) {

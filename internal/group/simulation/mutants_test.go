@@ -42,6 +42,13 @@ var mutants = []mutant{
 		"r.startCall(&s.catching, WaitForSync, ranges)", errStaleStart},
 	{"nobody stands in for a silent planner", "replica/news.go", "case r.bulletinSilence() >= r.patience():",
 		"case false:", errNoWorker},
+	{"a letter that could not be stored is dropped", "../queue/mailbox/outbox.go", "m.Post(out.backlog...)", "",
+		errLostLetter},
+	{"a letter is taken although its delivery failed", "../queue/mailbox/inbox.go", "if err == nil {", "if true {",
+		errLostLetter},
+	{"a Lease is deleted with others' letters in it", "../queue/mailbox/inbox.go", "if len(left) > 0 {\n",
+		"if false {\n", errLostLetter},
+	{"a letter's delay is left out", "../queue/mailbox/letter.go", "if l.Due.After(now) {", "if false {", errChangedLetter},
 }
 
 // scripted names the scenario that finds a bug which random faults are unlikely to reach.

@@ -14,6 +14,7 @@ import (
 	"github.com/kubeshard/kubeshard/internal/group/leases"
 	"github.com/kubeshard/kubeshard/internal/group/ownership"
 	"github.com/kubeshard/kubeshard/internal/group/replica"
+	"github.com/kubeshard/kubeshard/internal/queue/mailbox"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -44,6 +45,7 @@ type process struct {
 	duties  []string
 	scopes  map[string]string
 	balance *leases.Balance
+	mail    *postOffice
 	// The process's clock shows offset + rate × the true time.
 	offset time.Duration
 	rate   float64
@@ -90,6 +92,9 @@ func (w *world) start(changes ...func(*process, *replica.Config)) *process {
 	if w.trace != nil {
 		logger = funcr.New(func(_, line string) { w.note("%s %s", config.Identity, line) }, funcr.Options{Verbosity: 1})
 	}
+	p.mail = &postOffice{process: p}
+	p.mail.box = mailbox.New(group, p.mail)
+	p.mail.box.SetLogger(logger)
 	p.Replica = replica.New(config, p, logger)
 	w.processes = append(w.processes, p)
 	p.step()
@@ -165,6 +170,7 @@ func (p *process) step() {
 	p.stepDue = 0
 	next := p.Step()
 	p.noticeCancellations()
+	p.mail.box.Listen(p.Status().WantsMail)
 	if done, err := p.Done(); done {
 		p.exit = err
 		p.checkExit()
@@ -208,7 +214,7 @@ func (p *process) AfterFunc(d time.Duration, f func()) (stop func() bool) {
 func (p *process) Wake()            { p.stepIn(100 * time.Microsecond) }
 func (p *process) Random() uint64   { return p.rng.Uint64() }
 func (p *process) Duties() []string { return p.duties }
-func (p *process) HasMail() bool    { return false }
+func (p *process) HasMail() bool    { return p.mail.box.HasMail() }
 
 func (p *process) Scopes() map[string]string { return p.scopes }
 
@@ -251,7 +257,11 @@ func (p *process) Send(verb replica.Verb, lease *coordinationv1.Lease, done func
 }
 
 func (p *process) Watch(name string, sink replica.Sink) (stop func()) {
-	w := &watch{process: p, name: name, sink: sink}
+	return p.startWatch(&watch{name: name, label: leases.GroupLabel, sink: sink, wake: p.Wake})
+}
+
+func (p *process) startWatch(w *watch) (stop func()) {
+	w.process = p
 	p.server.watches = append(p.server.watches, w)
 	w.reconnect()
 	return w.stop

@@ -78,6 +78,9 @@ func (s *server) store(sent *coordinationv1.Lease) *coordinationv1.Lease {
 		s.leases = map[string]*coordinationv1.Lease{}
 	}
 	s.leases[lease.Name] = lease
+	for _, letter := range s.lettersIn(lease) {
+		letter.stored = true
+	}
 	switch lease.Name {
 	case leases.PlanName(group):
 		s.planWrites++
@@ -122,8 +125,10 @@ func (s *server) releaseHeld(each float64) {
 // watch is a Reflector: a list, then events in order, and another list after it breaks.
 type watch struct {
 	*process
-	name string
-	sink replica.Sink
+	// It selects by one of name and label. wake is that of the loop which it serves.
+	name, label string
+	sink        replica.Sink
+	wake        func()
 	// connection counts the breaks. What was under way at one is lost.
 	connection int
 	open       bool
@@ -133,7 +138,7 @@ type watch struct {
 
 func (w *watch) selects(lease *coordinationv1.Lease) bool {
 	if w.name == "" {
-		return lease.Labels[leases.GroupLabel] == group
+		return lease.Labels[w.label] == group
 	}
 	return lease.Name == w.name
 }
@@ -145,9 +150,10 @@ func (w *watch) send(deliver func(now time.Time)) {
 	w.server.delivered++
 	connection := w.connection
 	w.lastDue = max(w.lastDue, w.now+w.latency()+w.watchLag)
-	w.later(w.lastDue-w.now, func() {
+	w.whenAwake(w.lastDue-w.now, func() {
 		if w.connection == connection {
 			deliver(w.Now())
+			w.wake()
 		}
 	})
 }

@@ -36,12 +36,15 @@ type world struct {
 	slowWork  bool
 	workload  *workload
 	checker
+	// undelivered is by the letters' names.
+	undelivered                     map[string]*posted
+	lettersPosted, lettersDelivered int
 	// trace, if set, is given what the processes log and what is done to them.
 	trace func(string)
 }
 
 func newWorld(seed uint64) *world {
-	w := &world{rng: rand.New(rand.NewPCG(seed, 0)), workload: &workload{}}
+	w := &world{rng: rand.New(rand.NewPCG(seed, 0)), workload: &workload{}, undelivered: map[string]*posted{}}
 	w.server.world = w
 	return w
 }

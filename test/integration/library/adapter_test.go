@@ -5,14 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/go-logr/logr"
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
@@ -35,18 +33,15 @@ import (
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
-func init() { ctrl.SetLogger(logr.Discard()) }
-
 // family is some parents, each with one Secret, and the replicas that reconcile them.
 type family struct {
-	t           *testing.T
-	client      client.Client
-	key         shard.Key
-	newParent   func() client.Object
-	namespaces  []string
-	parents     []client.Object
-	leaders     atomic.Int32
-	onReconcile func(name string) // optional
+	t          *testing.T
+	client     client.Client
+	key        shard.Key
+	newParent  func() client.Object
+	namespaces []string
+	parents    []client.Object
+	leaders    atomic.Int32
 }
 
 // replica records what its Reconcile saw.
@@ -92,7 +87,7 @@ func (f *family) start() *replica {
 	for _, namespace := range f.namespaces {
 		inNamespaces[namespace] = cache.Config{}
 	}
-	mgr := Must(sharded.NewManager(server(t, "on").Config(), ctrl.Options{
+	mgr := Must(sharded.NewManager(server(t, *usual).Config(), ctrl.Options{
 		Metrics: metricsserver.Options{BindAddress: "0"}, Cache: cache.Options{DefaultNamespaces: inNamespaces},
 		LeaderElection: true, LeaderElectionID: "leader", LeaderElectionNamespace: f.namespaces[0],
 	}, sharded.Options{
@@ -126,9 +121,6 @@ func (f *family) start() *replica {
 					t.Errorf("reconciling %s: %v", request, err)
 				}
 				value = child.Annotations["value"] + shared.Annotations["value"]
-			}
-			if f.onReconcile != nil {
-				f.onReconcile(request.Name)
 			}
 			r.mu.Lock()
 			defer r.mu.Unlock()
@@ -177,7 +169,7 @@ func TestAdapter(t *testing.T) {
 		"cluster-scoped": {newParent: func() client.Object { return &rbacv1.ClusterRole{} }},
 	} {
 		t.Run(name, func(t *testing.T) {
-			f.t, f.client = t, Must(client.New(server(t, "on").Config(), client.Options{}))(t)
+			f.t, f.client = t, Must(client.New(server(t, *usual).Config(), client.Options{}))(t)
 			f.populate()
 			first := f.start()
 			f.expect("11", first)
@@ -244,59 +236,10 @@ func TestAdapterRefusesWhatCannotWork(t *testing.T) {
 		"must be FallbackAny": {For: parents, Fallback: 7},
 	} {
 		options.Group, options.Namespace = "g", "default"
-		if _, err := sharded.NewManager(server(t, "on").Config(),
+		if _, err := sharded.NewManager(server(t, *usual).Config(),
 			ctrl.Options{Metrics: metricsserver.Options{BindAddress: "0"}}, options); err == nil ||
 			!strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
-	}
-}
-
-func TestDeletionInMidHandoffIsReconciled(t *testing.T) {
-	for _, key := range []shard.Key{shard.NamespacedName, shard.UID} {
-		t.Run(string(key), func(t *testing.T) {
-			f := &family{
-				t:         t,
-				key:       key,
-				newParent: func() client.Object { return &corev1.ConfigMap{} },
-				client:    Must(client.New(server(t, "on").Config(), client.Options{}))(t),
-			}
-			f.populate()
-			locator := Must(shard.NewLocator(key, ""))(t)
-			moving := f.parents[slices.IndexFunc(f.parents, func(p client.Object) bool {
-				return halves[1].Contains(Must(locator.Point(p))(t))
-			})]
-			// A reconcile that does not end keeps the object's range between its two owners.
-			var holding atomic.Bool
-			release := make(chan struct{})
-			f.onReconcile = func(name string) {
-				if name == moving.GetName() && !holding.Swap(true) {
-					<-release
-				}
-			}
-			f.start()
-			Eventually(t, func() error {
-				if !holding.Load() {
-					return errors.New("not reconciled yet")
-				}
-				return nil
-			})
-			second := f.start()
-			Eventually(t, func() error {
-				if len(second.snapshot()) == 0 {
-					return errors.New("the rest of the range has not moved yet")
-				}
-				return nil
-			})
-			Check(t, f.client.Delete(t.Context(), moving))
-			time.Sleep(200 * time.Millisecond)
-			close(release)
-			Eventually(t, func() error {
-				if got := second.snapshot()[moving.GetName()]; got != "deleted" {
-					return fmt.Errorf("the new owner saw %q", got)
-				}
-				return nil
-			})
-		})
 	}
 }

@@ -4,14 +4,12 @@ import (
 	"context"
 	"fmt"
 	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/pkg/informer"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -21,9 +19,9 @@ import (
 // Each server shares one etcd with the others, so the collection is made once.
 func TestCatchUpNeedsNoList(t *testing.T) {
 	t.Parallel()
-	namespace := newNamespace(t, 520) // A smaller collection is quicker to list.
+	namespace := newNamespace(t, 30)
 	objects := admin(t).CoreV1().ConfigMaps(namespace)
-	for _, name := range []string{"on", "off", "stock"} {
+	for _, name := range []string{"on", "off", "stock", "stock-v1.38"} {
 		t.Run(name, func(t *testing.T) {
 			net := newNetwork(t, name)
 			client := Must(kubernetes.NewForConfig(net.config()))(t)
@@ -32,13 +30,12 @@ func TestCatchUpNeedsNoList(t *testing.T) {
 			background(t, func(ctx context.Context) { held.RunWithContext(ctx) })
 			Check(t, mine.WaitForSync(t.Context(), halves[0]))
 
-			// The informer's own watch lags behind that of the catch-up.
-			net.lagLongWatches(300 * time.Millisecond)
+			net.setLag(300*time.Millisecond, "configmaps")
 			listed := 0
 			for round := range 5 {
 				victim := held.GetStore().List()[0].(*corev1.ConfigMap)
 				Check(t, objects.Delete(t.Context(), victim.Name, metav1.DeleteOptions{}))
-				Must(objects.Create(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint(name, round)}},
+				Must(objects.Create(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint(name, "-", round)}},
 					metav1.CreateOptions{}))(t)
 				newNamespace(t, 0) // The last write is to another resource.
 				before := len(net.calls())
@@ -50,7 +47,7 @@ func TestCatchUpNeedsNoList(t *testing.T) {
 					}
 				}
 			}
-			if listed > 2 { // On a busy machine a bookmark can come too late.
+			if listed > 0 {
 				t.Errorf("%d of 5 catch-ups listed", listed)
 			}
 		})
@@ -58,31 +55,19 @@ func TestCatchUpNeedsNoList(t *testing.T) {
 }
 
 // A list cannot show an object that is gone again, while a watch that is behind the list still has its events to bring.
-func TestObjectThatCameAndWentReachesHandlersButNotTheStore(t *testing.T) {
-	t.Parallel()
-	for _, name := range []string{"on", "off", "stock"} {
-		for way, first := range map[string]shard.Set{"gain": halves[0], "catch-up": shard.All()} {
-			t.Run(name+"/"+way, func(t *testing.T) {
-				net, namespace := newNetwork(t, name), newNamespace(t, 10)
-				ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
-				defer cancel()
+func TestObjectThatCameAndWentHasPassedWhenTheWaitEnds(t *testing.T) {
+	for way, first := range map[string]shard.Set{"gain": halves[0], "catch-up": shard.All()} {
+		t.Run(way, func(t *testing.T) {
+			modelled(t, func(t *testing.T) {
+				ctx, net, namespace := t.Context(), newNetwork(t, *usual), newNamespace(t, 10)
 				client, objects := Must(kubernetes.NewForConfig(net.config()))(t), admin(t).CoreV1().ConfigMaps(namespace)
 				mine := informer.NewShard(client.Discovery(), first, informer.Options{})
-				var returned atomic.Bool
-				held := Must(informer.New(mine, configMapConfig(client, namespace, shard.NamespacedName), 0, cache.Indexers{
-					"spy": func(obj any) ([]string, error) {
-						if returned.Load() {
-							t.Errorf("%s entered the store", version(obj.(*corev1.ConfigMap)))
-						}
-						return nil, nil
-					},
-				}))(t)
+				held := Must(informer.New(mine, configMapConfig(client, namespace, shard.NamespacedName), 0, nil))(t)
 				seen := record(t, held)
-				hold, release := net.holdWatches("configmaps")
 				background(t, held.RunWithContext)
 				Check(t, mine.WaitForSync(ctx, first))
 
-				hold()
+				net.setLag(500*time.Millisecond, "configmaps")
 				brief := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: "brief"}}
 				locator := Must(shard.NewLocator(shard.NamespacedName, ""))(t)
 				for halves[0].Contains(Must(locator.Point(brief))(t)) {
@@ -98,19 +83,15 @@ func TestObjectThatCameAndWentReachesHandlersButNotTheStore(t *testing.T) {
 				} else {
 					Check(t, mine.CatchUp(ctx, shard.All()))
 				}
-				returned.Store(true)
-				release()
-
-				Eventually(t, func() error {
-					var events []string
-					for _, n := range seen.of("") {
-						if n.obj.Name == brief.Name {
-							events = append(events, n.kind+n.obj.Data["v"])
-						}
+				Check(t, mine.WaitForHandlers(ctx))
+				var events []string
+				for _, n := range seen.of("") {
+					if n.obj.Name == brief.Name {
+						events = append(events, n.kind+n.obj.Data["v"])
 					}
-					return expect("its events", strings.Join(events, " "), "add update2 delete2")
-				})
+				}
+				Check(t, expect("its events", strings.Join(events, " "), "add update2 delete2"))
 			})
-		}
+		})
 	}
 }

@@ -70,7 +70,7 @@ func (g *group) join(changes ...func(*coordinator.Options)) *member {
 func (g *group) joinThrough(
 	intercept func(*http.Request) (*http.Response, error), changes ...func(*coordinator.Options),
 ) *member {
-	m := &member{net: newNetwork(g.t, "on"), registry: prometheus.NewRegistry(), result: make(chan error, 1)}
+	m := &member{net: newNetwork(g.t, *usual), registry: prometheus.NewRegistry(), result: make(chan error, 1)}
 	m.net.setIntercept(intercept)
 	options := coordinator.Options{Namespace: g.namespace, Group: "g", Timings: quick, Metrics: m.registry}
 	for _, change := range changes {
@@ -253,15 +253,20 @@ func TestEachStepOfAHandoffWaitsForTheOneBefore(t *testing.T) {
 	close(cache.synced)
 	expect("while the new cache catches up", 0.5, 0)
 	close(cache.caughtUp)
-	expect("while the old owner finishes its work", 0.5, 0.5-1.0/4096)
-	if lost.Load().Contains(point) {
-		t.Error("OnLoss was called with work in flight")
+	expect("while the old owner finishes its work", 0.5, 0.5)
+	if lost.Load().Contains(point) || fresh.Owned().Contains(point) {
+		t.Error("the point was handed over with work in flight")
 	}
 	if _, lines := fresh.logs.with("Waiting for ranges", `"from"="old-owner"`); lines != 1 {
 		t.Errorf("the wait for the old owner was logged %d times", lines)
 	}
 	done()
-	expect("at the end", 0.5, 0.5)
+	Eventually(t, func() error {
+		if !fresh.Owned().Equal(moving) {
+			return fmt.Errorf("at the end the new owner has %v", fresh.Owned())
+		}
+		return nil
+	})
 	if !lost.Load().Equal(moving) {
 		t.Errorf("OnLoss was told %v of %v", lost.Load(), moving)
 	}

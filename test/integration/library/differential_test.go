@@ -6,256 +6,379 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"slices"
+	"strconv"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
-	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+	"sigs.k8s.io/controller-runtime/pkg/source"
 
-	"github.com/kubeshard/kubeshard/pkg/shard"
-	"github.com/kubeshard/kubeshard/pkg/sharded"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
-var programCount = flag.Int("programs", 6, "the number of random controllers in the differential test")
+var wiringCount = flag.Int("wirings", 12, "the number of random controllers that run beside a plain manager")
 
-// A question is a read that a Reconcile makes about its ConfigMap, with the watch that keeps the answer current.
-type question struct {
-	name  string
-	ask   func(context.Context, client.Reader, *corev1.ConfigMap) (string, error)
-	watch func(b *sharded.Builder, parents client.Reader)
-}
+const (
+	// A family is a ConfigMap and the objects that concern it.
+	families = 48
+	// A family is left alone for quietTime after each action, so that its reconciles can be put down to that.
+	quietTime = 45 * time.Second
+	runTime   = 4 * time.Minute
+	longWork  = 40 * time.Second
+)
 
-func describeGet(ctx context.Context, c client.Reader, namespace, name string, obj client.Object) (string, error) {
-	err := c.Get(ctx, client.ObjectKey{Namespace: namespace, Name: name}, obj)
-	return fmt.Sprint(apierrors.IsNotFound(err), valueOf(obj)), client.IgnoreNotFound(err)
-}
-
-func describeList(
-	ctx context.Context, c client.Reader, list client.ObjectList, options ...client.ListOption,
-) (string, error) {
-	var items []string
-	err := errors.Join(c.List(ctx, list, options...), meta.EachListItem(list, func(obj runtime.Object) error {
-		items = append(items, obj.(client.Object).GetName()+"="+valueOf(obj.(client.Object)))
-		return nil
-	}))
-	slices.Sort(items)
-	return fmt.Sprint(items), err
-}
-
-// watchFor enqueues the ConfigMaps that the options select for an object of the example's type.
-func watchFor(
-	example client.Object, selection func(client.Object) []client.ListOption,
-) func(*sharded.Builder, client.Reader) {
-	return func(b *sharded.Builder, parents client.Reader) {
-		b.Watches(example,
-			handler.EnqueueRequestsFromMapFunc(func(ctx context.Context, obj client.Object) (requests []reconcile.Request) {
-				var list corev1.ConfigMapList
-				_ = parents.List(ctx, &list, selection(obj)...) // It fails only at shutdown.
-				for _, parent := range list.Items {
-					requests = append(requests, requestFor(parent.Namespace, parent.Name)...)
-				}
-				return requests
-			}))
-	}
-}
-
-func referringBy(field string) func(client.Object) []client.ListOption {
-	return func(obj client.Object) []client.ListOption {
-		return []client.ListOption{client.InNamespace(obj.GetNamespace()), client.MatchingFields{field: obj.GetName()}}
-	}
-}
-
-func watchChildren(b *sharded.Builder, _ client.Reader) { ownsSecrets(b) }
-
-var questions = []question{
-	{"children by UID", func(ctx context.Context, c client.Reader, p *corev1.ConfigMap) (string, error) {
-		return describeList(ctx, c, &corev1.SecretList{}, client.MatchingFields{"uid": string(p.UID)})
-	}, watchChildren},
-	{"children by name", func(ctx context.Context, c client.Reader, p *corev1.ConfigMap) (string, error) {
-		return describeList(ctx, c, &corev1.SecretList{}, client.InNamespace(p.Namespace),
-			client.MatchingFields{"name": p.Name})
-	}, watchChildren},
-	{"children by label", func(ctx context.Context, c client.Reader, p *corev1.ConfigMap) (string, error) {
-		return describeList(sharded.OwnChildren(ctx), c, &corev1.SecretList{}, client.MatchingLabels{"of": string(p.UID)})
-	}, watchChildren},
-	{"a Secret", func(ctx context.Context, c client.Reader, p *corev1.ConfigMap) (string, error) {
-		return describeGet(ctx, c, p.Namespace, p.Data["secret"], &corev1.Secret{})
-	}, watchFor(&corev1.Secret{}, referringBy("secret"))},
-	{"a peer", func(ctx context.Context, c client.Reader, p *corev1.ConfigMap) (string, error) {
-		return describeGet(ctx, c, p.Namespace, p.Data["peer"], &corev1.ConfigMap{})
-	}, watchFor(&corev1.ConfigMap{}, referringBy("peer"))},
-	{"the namespace's accounts", func(ctx context.Context, c client.Reader, p *corev1.ConfigMap) (string, error) {
-		return describeList(ctx, c, &corev1.ServiceAccountList{}, client.InNamespace(p.Namespace))
-	}, watchFor(&corev1.ServiceAccount{}, func(obj client.Object) []client.ListOption {
-		return []client.ListOption{client.InNamespace(obj.GetNamespace())}
-	})},
-	{"all accounts", func(ctx context.Context, c client.Reader, _ *corev1.ConfigMap) (string, error) {
-		return describeList(ctx, c, &corev1.ServiceAccountList{})
-	}, watchFor(&corev1.ServiceAccount{}, func(client.Object) []client.ListOption { return nil })},
-}
-
-// program is a controller that keeps the answers to some questions in an annotation of each ConfigMap.
-type program struct {
-	questions  []question
-	mapInShard bool // Its map functions list through GetCache.
-}
-
-func (p program) answer(ctx context.Context, c client.Reader, parent *corev1.ConfigMap) (string, error) {
-	answers := []string{valueOf(parent)}
-	for _, q := range p.questions {
-		answer, err := q.ask(ctx, c, parent)
-		if err != nil {
-			return "", err
-		}
-		answers = append(answers, q.name+": "+answer)
-	}
-	return strings.Join(answers, "; "), nil
-}
-
-func (p program) wire(ctx context.Context, n *node) error {
-	data := func(key string) client.IndexerFunc {
-		return func(obj client.Object) []string { return []string{obj.(*corev1.ConfigMap).Data[key]} }
-	}
-	c, indexer := n.GetClient(), n.GetFieldIndexer()
-	return errors.Join(
-		indexer.IndexField(ctx, &corev1.Secret{}, "uid", byControllerUID), indexer.IndexField(ctx, &corev1.Secret{},
-			"name", byControllerName),
-		indexer.IndexField(ctx, &corev1.ConfigMap{}, "secret", data("secret")), indexer.IndexField(ctx, &corev1.ConfigMap{},
-			"peer", data("peer")),
-		n.control(func(ctx context.Context, request reconcile.Request) error {
-			var parent corev1.ConfigMap
-			if err := c.Get(ctx, request.NamespacedName, &parent); err != nil {
-				return client.IgnoreNotFound(err)
-			}
-			answer, err := p.answer(ctx, c, &parent)
-			if err != nil || answer == parent.Annotations["answer"] {
-				return err
-			}
-			metav1.SetMetaDataAnnotation(&parent.ObjectMeta, "answer", answer)
-			return c.Update(ctx, &parent)
-		}, func(b *sharded.Builder) {
-			for _, q := range p.questions {
-				q.watch(b, map[bool]client.Reader{true: n.GetCache(), false: c}[p.mapInShard])
-			}
-		}))
-}
-
-func pick[T any](rng *rand.Rand, choices ...T) T { return choices[rng.IntN(len(choices))] }
-
-func randomProgram(rng *rand.Rand, options *sharded.Options) program {
-	secret, account := &corev1.Secret{}, &corev1.ServiceAccount{}
-	options.Key = pick(rng, shard.NamespacedName, shard.Namespace, shard.UID)
-	options.Owns = pick(rng, []client.Object{secret}, []client.Object{secret}, []client.Object{secret, account}, nil)
-	options.For = append(options.For, pick(rng, nil, nil, nil, []client.Object{secret})...)
-	options.Whole = pick(rng, nil, nil, nil, options.For, options.Owns)
-	if len(options.Owns) < 2 && rng.IntN(2) == 0 {
-		options.Keys = map[client.Object]shard.Key{account: pick(rng, shard.Namespace, shard.UID, shard.Name)}
-	}
-	p := program{mapInShard: rng.IntN(2) == 0}
-	for _, i := range rng.Perm(len(questions))[:1+rng.IntN(3)] {
-		p.questions = append(p.questions, questions[i])
-	}
-	return p
-}
-
-// editor makes random changes. Two with the same seed make the same ones, each in its own namespaces.
-type editor struct {
-	*scene
-	rng        *rand.Rand
-	namespaces []string
-}
-
-func (w editor) change() {
-	namespace := pick(w.rng, w.namespaces...)
-	name := func(prefix string) string { return fmt.Sprint(prefix, w.rng.IntN(6)) }
-	metadata := func(prefix string) metav1.ObjectMeta {
-		return metav1.ObjectMeta{
-			Namespace:   namespace,
-			Name:        name(prefix),
-			Annotations: map[string]string{"value": fmt.Sprint(w.rng.IntN(1000))},
-		}
-	}
-	var obj client.Object = &corev1.ServiceAccount{ObjectMeta: metadata("a")}
-	switch w.rng.IntN(5) {
-	case 0, 1:
-		obj = &corev1.ConfigMap{ObjectMeta: metadata("p"), Data: map[string]string{"secret": name("s"), "peer": name("p")}}
-	case 2, 3:
-		obj = &corev1.Secret{ObjectMeta: metadata("s")}
-		var parent corev1.ConfigMap
-		if w.admin.Get(w.Context(), client.ObjectKey{Namespace: namespace, Name: name("p")}, &parent) == nil {
-			controlledBy(&parent, obj).SetLabels(map[string]string{"of": string(parent.UID)})
-		}
-	}
-	if w.rng.IntN(6) == 0 {
-		Check(w, client.IgnoreNotFound(w.admin.Delete(w.Context(), obj)))
-	} else if err := w.admin.Update(w.Context(), obj); apierrors.IsNotFound(err) {
-		w.create(obj)
-	} else {
-		Check(w, err)
-	}
-}
-
-func (w editor) state(describe func(*corev1.ConfigMap) string) map[string]string {
-	state := map[string]string{}
-	for i, namespace := range w.namespaces {
-		var list corev1.ConfigMapList
-		Check(w, w.admin.List(w.Context(), &list, client.InNamespace(namespace)))
-		for _, parent := range list.Items {
-			state[fmt.Sprint(i, "/", parent.Name)] = describe(&parent)
-		}
-	}
-	return state
-}
-
-func TestRandomControllersEndAsOnAPlainManager(t *testing.T) {
-	t.Parallel()
-	for i := range uint64(*programCount) {
+// A plain manager and a changing group of replicas run the same controller on the same objects, on fake time.
+func TestReplicasReconcileAsAPlainManagerDoes(t *testing.T) {
+	for i := range uint64(*wiringCount) {
 		t.Run(fmt.Sprint("seed ", *Seed+i), func(t *testing.T) {
 			t.Parallel()
-			var p program
-			var editors []editor
-			for _, plain := range []bool{true, false} {
-				s, rng := newScene(t, plain), rand.New(rand.NewPCG(*Seed+i, 0))
-				p = randomProgram(rng, &s.options)
-				s.wire = func(n *node) error { return p.wire(t.Context(), n) }
-				editors = append(editors, editor{s, rng, s.addNamespaces(3)})
+			rng := rand.New(rand.NewPCG(*Seed+i, 0))
+			w := randomWiring(rng)
+			inModel(t, w.Server, *Seed+i, func(t *testing.T) {
+				r := newRun(t, rng, w)
+				r.play()
+				if err := r.judge(); err != nil {
+					t.Errorf("%+v\n%v", w, err)
+				}
+			})
+		})
+	}
+}
+
+// run is one wiring at work.
+type run struct {
+	wiring
+	rng              *rand.Rand
+	control, subject *scene
+	parents          []reconcile.Request
+	alarms           map[reconcile.Request]time.Time
+	channels         map[*node]chan event.GenericEvent
+	// values counts the changes. Each object has the number of its last one as its value.
+	values int
+
+	mu sync.Mutex // guards journal
+	journal
+}
+
+func newRun(t *testing.T, rng *rand.Rand, w wiring) *run {
+	r := &run{
+		wiring: w, rng: rng, control: newScene(t, true), subject: newScene(t, false),
+		alarms: map[reconcile.Request]time.Time{}, channels: map[*node]chan event.GenericEvent{}, journal: newJournal(),
+	}
+	for i := range families {
+		// Each has a namespace of its own, since long work holds up its whole namespace under that key.
+		parent := requestFor(fmt.Sprintf("%x-team", rng.Uint32()), fmt.Sprint("p", i))[0]
+		r.parents = append(r.parents, parent)
+		r.put(parent, &corev1.ServiceAccount{}, "ledger-")
+		if i < 1 || i > 3 {
+			r.put(parent, &corev1.ConfigMap{}, "")
+		}
+	}
+	// These do not exist, since an initial list would take the place of their alarms.
+	for _, parent := range r.parents[1:4] {
+		r.alarms[parent] = time.Now().Add(time.Minute + time.Duration(rng.Int64N(int64(runTime-time.Minute))))
+		r.actions[parent] = []action{{kind: "an alarm", at: r.alarms[parent]}}
+	}
+	for _, s := range []*scene{r.control, r.subject} {
+		w.configure(s)
+		s.connect = func(n *node, _ *rest.Config) {
+			if !s.plain {
+				n.net.setLag(pick(rng, 0, w.Lag), "configmaps", "secrets", "serviceaccounts")
 			}
-			control, subject := editors[0], editors[1]
-			control.scale(1)
-			for _, replicas := range []int{1, 3, 2, 3} {
-				// The changes meet the handoffs.
-				for len(subject.nodes) < replicas {
-					subject.start()
-				}
-				for step := range 60 {
-					control.change()
-					subject.change()
-					if step == 30 {
-						subject.scale(replicas)
-					}
-				}
-				stored := func(parent *corev1.ConfigMap) string { return parent.Annotations["answer"] }
-				Eventually(t, func() error {
-					truth := control.state(func(parent *corev1.ConfigMap) string {
-						return Must(p.answer(t.Context(), control.nodes[0].GetClient(), parent))(t)
-					})
-					if diff := cmp.Diff(truth, control.state(stored)) + cmp.Diff(truth, subject.state(stored)); diff != "" ||
-						len(truth) == 0 {
-						return fmt.Errorf("%d replicas, %+v, mapping in the shard: %v (-plain +sharded):\n%s",
-							replicas, subject.options, p.mapInShard, diff)
-					}
-					return nil
-				})
+			n.net.setIntercept(r.refuseBroken(time.Now()))
+		}
+		s.wire = func(n *node) error { return r.wire(s, n) }
+	}
+	return r
+}
+
+// refuseBroken takes the rights to Events from the replicas that started before a certain time, from then on.
+func (r *run) refuseBroken(started time.Time) interceptor {
+	return func(request *http.Request) (*http.Response, error) {
+		if at := r.began.Add(runTime / 2); r.BreaksInformer && started.Before(at) && time.Now().After(at) {
+			return refuse("/v1/events")(request)
+		}
+		return nil, nil
+	}
+}
+
+func (r *run) wire(s *scene, n *node) error {
+	r.channels[n] = make(chan event.GenericEvent, families)
+	var priorities sync.Map
+	c, err := r.build(s.Context(), n, process{
+		channel: r.channels[n], alarms: r.alarms,
+		taken: func(request reconcile.Request, priority int) { priorities.Store(request, priority) },
+		reconciler: reconcile.Func(func(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+			v := &visit{parent: request, at: time.Now(), by: n.id}
+			if priority, known := priorities.Load(request); known {
+				v.priority = priority.(int)
+			}
+			return r.reconcile(ctx, s, n, v)
+		}),
+	})
+	if err == nil && r.WatchesLate && n.id == 1 {
+		time.AfterFunc(5*time.Second, func() {
+			if err := c.Watch(source.Kind[client.Object](n.GetCache(), &corev1.ServiceAccount{},
+				mapping("late-", r.Late))); err != nil {
+				s.Error(err)
 			}
 		})
 	}
+	return err
+}
+
+func (r *run) reconcile(ctx context.Context, s *scene, n *node, v *visit) (result reconcile.Result, err error) {
+	if n.dead.Load() {
+		return result, nil
+	}
+	if v.reads, err = r.read(ctx, n.GetClient(), v.parent); err != nil {
+		return result, err
+	}
+	v.readAt = time.Now()
+	if !s.plain {
+		r.sign(s, n, v)
+	}
+	time.Sleep(50 * time.Millisecond)
+	if r.LongWork && v.parent == r.parents[0] {
+		time.Sleep(longWork)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if v.ended = time.Now(); !n.dead.Load() {
+		r.visits[s.plain] = append(r.visits[s.plain], v)
+	}
+	// A clean-up succeeds only some time after the deletion.
+	if own := r.truth[nameOf(v.parent, "")]; v.reads[nameOf(v.parent, "")] == absent && len(own) > 0 {
+		result.RequeueAfter = max(time.Until(own[len(own)-1].since.Add(longestDelay)), 0)
+	}
+	return result, nil
+}
+
+// sign notes in an object that no controller watches who reconciled last. The next owner must see that.
+func (r *run) sign(s *scene, n *node, v *visit) {
+	ledger := &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{
+		Namespace: v.parent.Namespace, Name: nameOf(v.parent, "ledger-"),
+	}}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !n.dead.Load() && s.Context().Err() == nil {
+		r.signatures++
+		v.signed = strconv.Itoa(r.signatures)
+		s.annotate(ledger, v.signed)
+	}
+}
+
+// read returns values by the names of their objects.
+func (r *run) read(ctx context.Context, c client.Reader, parent reconcile.Request) (map[string]string, error) {
+	reads := map[string]string{}
+	get := func(of reconcile.Request, prefix string, obj client.Object) error {
+		err := c.Get(ctx, client.ObjectKey{Namespace: of.Namespace, Name: nameOf(of, prefix)}, obj)
+		reads[nameOf(of, prefix)] = valueOf(obj)
+		return client.IgnoreNotFound(err)
+	}
+	var children corev1.SecretList
+	peer := r.parents[(slices.Index(r.parents, parent)+1)%families]
+	err := errors.Join(get(parent, "", &corev1.ConfigMap{}), get(peer, "", &corev1.ConfigMap{}),
+		get(parent, "secret-", &corev1.Secret{}), get(parent, "account-", &corev1.ServiceAccount{}),
+		get(parent, "late-", &corev1.ServiceAccount{}), get(parent, "ledger-", &corev1.ServiceAccount{}),
+		c.List(ctx, &children, client.InNamespace(parent.Namespace), client.MatchingFields{"parent": parent.Name}))
+	if reads[nameOf(parent, "")] != absent { // An absent parent has no place under the UID key, so no children lie there.
+		reads[nameOf(parent, "child-")] = absent
+		for _, child := range children.Items {
+			reads[child.Name] = valueOf(&child)
+		}
+	}
+	if r.ReadsAll {
+		var all corev1.ConfigMapList
+		err = errors.Join(err, c.List(ctx, &all))
+		for _, other := range r.parents {
+			if other != parent {
+				reads[other.Name] = absent
+			}
+		}
+		for _, other := range all.Items {
+			if other.Name != parent.Name {
+				reads[other.Name] = valueOf(&other)
+			}
+		}
+	}
+	return reads, err
+}
+
+func nameOf(parent reconcile.Request, prefix string) string { return prefix + parent.Name }
+
+// put creates or changes an object of a family.
+func (r *run) put(parent reconcile.Request, obj client.Object, prefix string) {
+	s := r.subject
+	r.values++
+	value := strconv.Itoa(r.values)
+	obj.SetNamespace(parent.Namespace)
+	obj.SetName(nameOf(parent, prefix))
+	obj.SetAnnotations(map[string]string{"value": value})
+	if prefix == "child-" && len(obj.GetOwnerReferences()) == 0 {
+		value = absent // No list of children shows it.
+	}
+	r.noteTruth(obj.GetName(), value)
+	if err := s.admin.Update(s.Context(), obj); apierrors.IsNotFound(err) {
+		s.create(obj)
+	} else {
+		Check(s, err)
+	}
+}
+
+func (r *run) remove(parent reconcile.Request, obj client.Object, prefix string) {
+	obj.SetNamespace(parent.Namespace)
+	obj.SetName(nameOf(parent, prefix))
+	r.noteTruth(obj.GetName(), absent)
+	Check(r.subject, client.IgnoreNotFound(r.subject.admin.Delete(r.subject.Context(), obj)))
+}
+
+func (r *run) noteTruth(name, value string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.truth[name] = append(r.truth[name], state{time.Now(), value})
+}
+
+// act does one thing to a family that has been quiet.
+func (r *run) act() {
+	quiet := slices.DeleteFunc(slices.Clone(r.parents[4:]), func(parent reconcile.Request) bool {
+		earlier := r.actions[parent]
+		return len(earlier) > 0 && time.Since(earlier[len(earlier)-1].at) < quietTime
+	})
+	if len(quiet) == 0 {
+		return
+	}
+	parent, s := pick(r.rng, quiet...), r.subject
+	stored := &corev1.ConfigMap{}
+	exists := s.admin.Get(s.Context(), parent.NamespacedName, stored) == nil
+	a := action{at: time.Now(), kind: pick(r.rng, "parent", "deletion", "child", "child", "orphan", "account", "secret",
+		"channel", "channel", "late")}
+	switch {
+	case a.kind == "deletion" && exists:
+		r.remove(parent, &corev1.Secret{}, "child-")
+		time.Sleep(2*r.Lag + promptTime) // Events of two types have no order.
+		r.remove(parent, stored, "")
+	case a.kind == "child" && exists:
+		r.put(parent, controlledBy(stored, &corev1.Secret{ObjectMeta: metav1.ObjectMeta{Namespace: parent.Namespace}}),
+			"child-")
+	case a.kind == "orphan":
+		r.put(parent, &corev1.Secret{}, "child-")
+	case a.kind == "account":
+		a.outlivesOwner = true
+		r.put(parent, &corev1.ServiceAccount{}, "account-")
+	case a.kind == "secret":
+		a.outlivesOwner = true
+		r.put(parent, &corev1.Secret{}, "secret-")
+	case a.kind == "late":
+		a.forwarded, a.outlivesOwner = true, true
+		r.put(parent, &corev1.ServiceAccount{}, "late-")
+	case a.kind == "channel":
+		a.forwarded, a.outlivesOwner = true, true
+		// The newest replica may not have started, and the others may be about to stop.
+		for _, n := range []*node{r.control.nodes[0], pick(r.rng, s.nodes[:max(len(s.nodes)-1, 1)]...)} {
+			r.channels[n] <- event.GenericEvent{Object: &corev1.ConfigMap{
+				ObjectMeta: metav1.ObjectMeta{Namespace: parent.Namespace, Name: parent.Name},
+			}}
+		}
+	default:
+		a.kind = "parent"
+		r.put(parent, &corev1.ConfigMap{}, "")
+	}
+	r.actions[parent] = append(r.actions[parent], a)
+}
+
+// disturb changes the group, or breaks a replica's connections.
+func (r *run) disturb() {
+	s := r.subject
+	mortal := s.nodes
+	if r.WatchesLate {
+		mortal = mortal[1:]
+	}
+	kind := pick(r.rng, "join", "join", "leave", "leave", "crash", "disconnection")
+	isCalm := len(r.upsets) == 0 || time.Since(r.upsets[len(r.upsets)-1].at) > crashTime
+	u := upset{kind: kind, at: time.Now()}
+	switch {
+	case kind == "disconnection":
+		pick(r.rng, s.nodes...).net.disconnect()
+	case len(s.nodes) < 2 || kind == "join" && len(s.nodes) < 5:
+		u.kind = "join"
+		s.start()
+	case kind == "crash" && isCalm:
+		victim := pick(r.rng, mortal...)
+		u.orphans, u.safe = r.shareOf(victim), r.shareOf(slices.DeleteFunc(slices.Clone(s.nodes), victim.is)...)
+		s.crash(victim)
+	default:
+		leaver := pick(r.rng, mortal...)
+		u.kind, s.nodes = "leave", slices.DeleteFunc(s.nodes, leaver.is)
+		time.AfterFunc(time.Millisecond, leaver.stop)
+	}
+	r.upsets = append(r.upsets, u)
+}
+
+func (n *node) is(other *node) bool { return n == other }
+
+func (r *run) shareOf(nodes ...*node) (parents []reconcile.Request) {
+	for _, n := range nodes {
+		var list corev1.ConfigMapList
+		Check(r.subject, n.GetCache().List(r.subject.Context(), &list))
+		for _, parent := range list.Items {
+			parents = append(parents, requestFor(parent.Namespace, parent.Name)...)
+		}
+	}
+	return parents
+}
+
+func (r *run) play() {
+	r.control.scale(1)
+	r.upsets = []upset{{kind: "join", at: time.Now()}}
+	r.subject.scale(1 + r.rng.IntN(3))
+	time.Sleep(15 * time.Second)
+	broken := false
+	for time.Since(r.began) < runTime {
+		if r.act(); r.rng.IntN(20) == 0 {
+			time.Sleep(time.Duration(r.rng.IntN(300)) * time.Millisecond)
+			r.disturb()
+		}
+		if !broken && r.BreaksInformer && time.Since(r.began) > runTime/2 {
+			broken, r.upsets = true, append(r.upsets, upset{kind: "disconnection", at: time.Now()})
+			for _, n := range append(r.control.nodes[:1:1], r.subject.nodes...) {
+				n.net.disconnectFrom("/v1/events")
+			}
+		}
+		time.Sleep(time.Duration(100+r.rng.IntN(1500)) * time.Millisecond)
+	}
+	time.Sleep(2 * quietTime)
+}
+
+// history describes what happened to a family, for a failure's message.
+func (r *run) history(parent reconcile.Request) string {
+	var lines []string
+	add := func(at time.Time, what string) {
+		lines = append(lines, fmt.Sprintf("\t%8.3f %s", at.Sub(r.began).Seconds(), what))
+	}
+	for _, u := range r.upsets {
+		add(u.at, strings.ToUpper(u.kind))
+	}
+	for _, a := range r.actions[parent] {
+		add(a.at, "action: "+a.kind)
+	}
+	for plain, visits := range r.visits {
+		for _, v := range visits {
+			if v.parent == parent {
+				add(v.at, fmt.Sprintf("plain=%v, replica %d, priority %d, read %v", plain, v.by, v.priority, v.ownReads()))
+			}
+		}
+	}
+	slices.Sort(lines)
+	return strings.Join(lines, "\n")
 }

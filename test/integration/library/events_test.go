@@ -158,7 +158,7 @@ func TestRequestForAnAbsentObjectIsServed(t *testing.T) {
 }
 
 func TestRequestsFromOneReplicasChannelAreForwarded(t *testing.T) {
-	onBothWithKeys(t, func(s *scene) {
+	onBothModels(t, func(s *scene) {
 		var seen tally
 		var external tally // stands for a system outside the cluster
 		channels := map[int]chan event.GenericEvent{}
@@ -175,7 +175,7 @@ func TestRequestsFromOneReplicasChannelAreForwarded(t *testing.T) {
 		all := s.createParents("p")
 		s.throughScaling(func(round int) {
 			seen.await(s, parents, fmt.Sprint("state=", round))
-			time.Sleep(200 * time.Millisecond) // The reconciles of the handoff must not do the channel's work.
+			time.Sleep(settleTime) // The reconciles of the handoff must not do the channel's work.
 			for _, parent := range all {
 				external.add(parent.Name)
 				channels[s.nodes[0].id] <- event.GenericEvent{Object: parent}

@@ -30,7 +30,7 @@ import (
 
 // Under the UID key, a request that is placed by its name must not pass for a deletion when that place changes hands.
 func TestMappedRequestIsNoDeletionAfterAHandoff(t *testing.T) {
-	onBothWithKeys(t, func(s *scene) {
+	onBothModels(t, func(s *scene) {
 		var seen tally
 		s.createParents("p")
 		sameName := handler.EnqueueRequestsFromMapFunc(func(_ context.Context, obj client.Object) []reconcile.Request {
@@ -53,7 +53,7 @@ func TestMappedRequestIsNoDeletionAfterAHandoff(t *testing.T) {
 		}
 		seen.await(s, parents)
 		s.scale(4)
-		time.Sleep(time.Second) // Forwarded requests would arrive now.
+		time.Sleep(settleTime) // Forwarded requests would arrive now.
 	}, shard.UID)
 }
 
@@ -121,14 +121,14 @@ func TestOneShardsObjectRefutesAnOwnerIndexForAll(t *testing.T) {
 }
 
 // postRequests forwards requests for objects that do not exist, as another replica would.
-func (s *scene) postRequests() {
+func (s *scene) postRequests(queue string) {
 	locator := Must(shard.NewLocator(shard.NamespacedName, ""))(s)
 	var letters []string
 	for i := range parents {
 		name := fmt.Sprint("gone", i)
 		point, _ := locator.PointOfName(s.namespace, name)
-		letters = append(letters, fmt.Sprintf(`{"queue":"configmaps/configmap","namespace":%q,"name":%q,"point":"%d"}`,
-			s.namespace, name, point))
+		letters = append(letters, fmt.Sprintf(`{"queue":%q,"namespace":%q,"name":%q,"point":"%d"}`,
+			queue, s.namespace, name, point))
 	}
 	lease := &coordinationv1.Lease{ObjectMeta: s.meta("g.requests-x")}
 	lease.Labels = map[string]string{"kubeshard.io/requests": "g"}
@@ -149,7 +149,7 @@ func TestRequestsSurviveARetryOfTheirCollection(t *testing.T) {
 			response.Header.Set("Retry-After", "0")
 		})
 	})
-	s.postRequests()
+	s.postRequests("configmaps/configmap")
 	seen.await(t, parents)
 }
 
@@ -168,7 +168,11 @@ func (n *node) controlNotingGone(seen *tally, changes ...func(*sharded.Builder))
 }
 
 func (s *scene) deleteParents() {
-	Check(s, s.admin.DeleteAllOf(s.Context(), &corev1.ConfigMap{}, client.InNamespace(s.namespace)))
+	var list corev1.ConfigMapList
+	Check(s, s.admin.List(s.Context(), &list, client.InNamespace(s.namespace)))
+	for _, parent := range list.Items {
+		Check(s, s.admin.Delete(s.Context(), &parent))
+	}
 }
 
 func (s *scene) awaitNoParents(n *node) {
@@ -180,7 +184,7 @@ func (s *scene) awaitNoParents(n *node) {
 }
 
 func TestDeletionThatAHandlerIsLateToSeeIsReconciled(t *testing.T) {
-	onBoth(t, func(s *scene) {
+	onBothModels(t, func(s *scene) {
 		var seen tally
 		handedOff, release := context.WithCancel(s.Context())
 		defer release()
@@ -197,7 +201,7 @@ func TestDeletionThatAHandlerIsLateToSeeIsReconciled(t *testing.T) {
 		s.deleteParents()
 		s.awaitNoParents(s.nodes[0])
 		s.scale(2)
-		time.Sleep(time.Second) // The old owner has forwarded what it knew of.
+		time.Sleep(2 * settleTime) // The old owner has forwarded what it knew of.
 		release()
 		seen.await(s, parents, "gone=true")
 	})
@@ -241,30 +245,30 @@ func TestDeletionInAnAbandonedHandoffIsReconciled(t *testing.T) {
 }
 
 func TestRequestThatIsCollectedDuringAHandoffIsPassedOn(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, false)
-	var seen tally
-	collecting, collected := make(chan struct{}, 10), make(chan struct{})
-	s.wire = func(n *node) error {
-		n.net.setIntercept(func(r *http.Request) (*http.Response, error) {
-			switch {
-			case n.id == 1 && r.Method == http.MethodDelete && strings.Contains(r.URL.Path, "requests-"):
-				collecting <- struct{}{}
-				<-collected
-			case n.id == 2 && strings.Contains(r.URL.RawQuery, "requests"):
-				<-collected // It must not see the Lease before that is deleted.
-				time.Sleep(300 * time.Millisecond)
-			}
-			return nil, nil
-		})
-		return n.control(seen.addName)
-	}
-	s.scale(1)
-	s.postRequests()
-	<-collecting
-	s.scale(2)
-	close(collected)
-	seen.await(t, parents)
+	onShardedModel(t, func(s *scene) {
+		var seen tally
+		collecting, collected := make(chan struct{}, 10), make(chan struct{})
+		s.wire = func(n *node) error {
+			n.net.setIntercept(func(r *http.Request) (*http.Response, error) {
+				switch {
+				case n.id == 1 && r.Method == http.MethodDelete && strings.Contains(r.URL.Path, "requests-"):
+					collecting <- struct{}{}
+					<-collected
+				case n.id == 2 && strings.Contains(r.URL.RawQuery, "requests"):
+					<-collected // It must not see the Lease before that is deleted.
+					time.Sleep(300 * time.Millisecond)
+				}
+				return nil, nil
+			})
+			return n.control(seen.addName)
+		}
+		s.scale(1)
+		s.postRequests("configmaps/configmap")
+		<-collecting
+		s.scale(2)
+		close(collected)
+		seen.await(s, parents)
+	})
 }
 
 func TestReadGoesOnWhenTheInformerThatItWaitsForIsRemoved(t *testing.T) {

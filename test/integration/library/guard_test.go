@@ -89,7 +89,7 @@ func TestAnyControllerCanBeGuarded(t *testing.T) {
 		}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			onBoth(t, func(s *scene) {
+			onBothModels(t, func(s *scene) {
 				s.options.Fallback = sharded.FallbackNone
 				all := s.createParents("p")
 				var seen tally
@@ -105,7 +105,7 @@ func TestAnyControllerCanBeGuarded(t *testing.T) {
 				if tc.late {
 					s.wire = func(n *node) error {
 						return n.Add(manager.RunnableFunc(func(context.Context) error {
-							time.Sleep(3 * quick.LeaseDuration / 2) // The first replica has its share by then.
+							time.Sleep(4 * settleTime) // The first replica has its share by then.
 							return build(n)
 						}))
 					}
@@ -120,6 +120,7 @@ func TestAnyControllerCanBeGuarded(t *testing.T) {
 							s.Errorf("replica %d reconciled nothing", n.id)
 						}
 					}
+					time.Sleep(settleTime) // The group has heard of a controller that has just started.
 				})
 			})
 		})
@@ -128,7 +129,7 @@ func TestAnyControllerCanBeGuarded(t *testing.T) {
 
 // Each replica is told of every ConfigMap, and must count only those that it reconciles.
 func TestDroppedRequestIsNoReconcile(t *testing.T) {
-	onBoth(t, func(s *scene) {
+	onBothModels(t, func(s *scene) {
 		s.options.Whole = s.options.For
 		var seen tally
 		s.wire = func(n *node) error {
@@ -138,7 +139,7 @@ func TestDroppedRequestIsNoReconcile(t *testing.T) {
 		s.scale(3)
 		s.createParents("p")
 		seen.await(s, parents)
-		time.Sleep(200 * time.Millisecond)
+		time.Sleep(settleTime)
 		Eventually(s, func() error {
 			_, calls := seen.with()
 			counted := gather(s.T, controllerMetrics).Sum("controller_runtime_reconcile_total", "controller="+s.namespace)
@@ -147,12 +148,18 @@ func TestDroppedRequestIsNoReconcile(t *testing.T) {
 	})
 }
 
+type sampleController struct {
+	group *coordinator.Coordinator
+	queue workqueue.TypedInterface[toolscache.ObjectName]
+	stop  func()
+}
+
 // startSampleController is a controller on client-go alone. The block for a scene that is not plain is all
 // that sharding adds.
 func startSampleController(
 	s *scene, key shard.Key, handle func(context.Context, toolscache.ObjectName, toolscache.Store) error,
-) (*coordinator.Coordinator, func()) {
-	clients := Must(kubernetes.NewForConfig(server(s.T, "on").Config()))(s)
+) sampleController {
+	clients := Must(kubernetes.NewForConfig(server(s.T, *usual).Config()))(s)
 	factory := informers.NewSharedInformerFactoryWithOptions(clients, 0, informers.WithNamespace(s.namespace))
 	queue := workqueue.NewTypedRateLimitingQueue(
 		workqueue.NewTypedItemExponentialFailureRateLimiter[toolscache.ObjectName](50*time.Millisecond, 100*time.Millisecond))
@@ -162,7 +169,8 @@ func startSampleController(
 		mine := informer.NewShard(clients.Discovery(), shard.None(), informer.Options{})
 		objects := Must(informer.Register(mine, factory, configMapConfig(clients, s.namespace, key)))(s)
 		group = Must(coordinator.New(clients.CoordinationV1(), coordinator.Options{
-			Namespace: s.namespace, Group: "g", Key: key, Cache: mine, Timings: quick, Metrics: prometheus.NewRegistry(),
+			Namespace: s.namespace, Group: "g", Key: key, Cache: mine, Timings: s.options.Timings,
+			Metrics: prometheus.NewRegistry(),
 		}))(s)
 		queue, run = coordinator.GuardQueue(group, "configmaps", objects, queue), group.Run
 	}
@@ -171,7 +179,7 @@ func startSampleController(
 	Must(objects.AddEventHandler(toolscache.ResourceEventHandlerFuncs{
 		AddFunc: enqueue, DeleteFunc: enqueue, UpdateFunc: func(_, obj any) { enqueue(obj) },
 	}))(s)
-	return group, background(s.T, func(ctx context.Context) {
+	return sampleController{group, queue, background(s.T, func(ctx context.Context) {
 		working, stop := context.WithCancel(context.WithoutCancel(ctx))
 		factory.Start(working.Done())
 		var workers sync.WaitGroup
@@ -190,7 +198,7 @@ func startSampleController(
 		stop()
 		workers.Wait()
 		factory.Shutdown()
-	})
+	})}
 }
 
 func TestClientGoWorkQueueCanBeGuarded(t *testing.T) {
@@ -202,7 +210,7 @@ func TestClientGoWorkQueueCanBeGuarded(t *testing.T) {
 		scale := func(replicas int) {
 			for len(stops) < replicas && (!s.plain || len(stops) == 0) {
 				id := fmt.Sprint("by=", len(stops))
-				group, stop := startSampleController(s, s.options.Key,
+				replica := startSampleController(s, s.options.Key,
 					func(_ context.Context, name toolscache.ObjectName, store toolscache.Store) error {
 						switch obj, exists, _ := store.GetByKey(name.String()); {
 						case exists:
@@ -215,7 +223,7 @@ func TestClientGoWorkQueueCanBeGuarded(t *testing.T) {
 						}
 						return nil
 					})
-				groups, stops = append(groups, group), append(stops, stop)
+				groups, stops = append(groups, replica.group), append(stops, replica.stop)
 			}
 			for ; len(stops) > replicas; groups, stops = groups[1:], stops[1:] {
 				stops[0]()
@@ -237,21 +245,6 @@ func TestClientGoWorkQueueCanBeGuarded(t *testing.T) {
 		flags.add("can clean")
 		seen.await(s, parents, "cleaned")
 	}, shard.NamespacedName, shard.UID)
-}
-
-func TestGuardedQueueSaysOnceThatItCannotPlaceARequest(t *testing.T) {
-	g := newGroup(t)
-	m := g.join(func(o *coordinator.Options) { o.Key = shard.UID })
-	g.settle(m)
-	objects := informers.NewSharedInformerFactory(admin(t), 0).Core().V1().ConfigMaps().Informer()
-	queue := coordinator.GuardQueue(m.Coordinator, "configmaps", objects,
-		workqueue.NewTypedRateLimitingQueue(workqueue.DefaultTypedControllerRateLimiter[string]()))
-	defer queue.ShutDown()
-	queue.Add("shop/a")
-	queue.Add("shop/b")
-	if _, lines := m.logs.with("Dropping requests", `"first"="shop/a"`); lines != 1 || queue.Len() != 0 {
-		t.Errorf("%d lines were logged, and %d requests queued", lines, queue.Len())
-	}
 }
 
 // evenlyOwned fails unless the shares are even, and BeginObject succeeds in exactly one replica for each object.

@@ -30,7 +30,7 @@ import (
 
 // Reconcile starts a loop for each object, as an autoscaler does.
 func TestContextLastsWhileTheObjectIsOwned(t *testing.T) {
-	onBoth(t, func(s *scene) {
+	onBothModels(t, func(s *scene) {
 		s.createParents("p")
 		var loops, released tally
 		contexts := make([]atomic.Pointer[context.Context], parents)
@@ -124,7 +124,7 @@ func TestWholeCachesAreCaughtUpAtAHandoff(t *testing.T) {
 }
 
 func TestGainedObjectsWaitBehindRealChanges(t *testing.T) {
-	onBoth(t, func(s *scene) {
+	onBothModels(t, func(s *scene) {
 		const existing = 1000
 		Check(s, workload.Parallel(s.Context(), 4, existing, func(ctx context.Context, i int) error {
 			return s.admin.Create(ctx, &corev1.ConfigMap{ObjectMeta: s.meta(fmt.Sprint("p", i))})
@@ -247,9 +247,7 @@ func TestPredicatesThatFilterObjectsApplyToGainedOnes(t *testing.T) {
 		}
 		s.throughScaling(func(int) { seen.await(s, 2*parents, "f", " mine") })
 		seen.await(s, 0, "f", " theirs")
-		if !s.plain {
-			seen.await(s, 2*parents, "changes") // A change may have been waiting in the last owner's queue.
-		}
+		seen.await(s, 0, "changes")
 	})
 }
 
@@ -284,46 +282,72 @@ func TestReconcileDoesNotSeeItsObjectsSuccessorUnderTheUIDKey(t *testing.T) {
 }
 
 func TestHandlerHearsOfEvictionsThatAWideningOvertakes(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, false)
-	s.options.Keys = map[client.Object]shard.Key{&corev1.Service{}: shard.NamespacedName}
-	var stuck, shown tally
-	widened, goOn := context.WithCancel(t.Context())
-	defer goOn()
-	s.wire = func(n *node) error { return n.control(func(context.Context, reconcile.Request) error { return nil }) }
-	s.managerOptions.Cache.DefaultTransform = func(obj any) (any, error) {
-		if valueOf(obj.(client.Object)) == "slow" && stuck.change(1) == 1 {
-			<-widened.Done()
+	onShardedModel(t, func(s *scene) {
+		s.options.Keys = map[client.Object]shard.Key{&corev1.ServiceAccount{}: shard.NamespacedName}
+		var stuck, shown tally
+		widened, goOn := context.WithCancel(s.Context())
+		defer goOn()
+		s.wire = func(n *node) error { return n.control(func(context.Context, reconcile.Request) error { return nil }) }
+		s.managerOptions.Cache.DefaultTransform = func(obj any) (any, error) {
+			if valueOf(obj.(client.Object)) == "slow" && stuck.change(1) == 1 {
+				<-widened.Done()
+			}
+			return obj, nil
 		}
-		return obj, nil
-	}
-	s.scale(1)
-	old := s.nodes[0]
-	services := Must(old.GetCache().GetInformer(t.Context(), &corev1.Service{}))(t)
-	var events informer.HandlerFuncs
-	events.EvictFunc = func(obj runtime.Object) { shown.change(-1, obj.(client.Object).GetName()) }
-	events.AddFunc = func(obj any) { shown.add(obj.(client.Object).GetName()) }
-	Must(services.AddEventHandler(events))(t)
-	var service *corev1.Service
-	for i := range parents {
-		service = &corev1.Service{
-			ObjectMeta: s.meta(fmt.Sprint("s", i)),
-			Spec:       corev1.ServiceSpec{Type: corev1.ServiceTypeExternalName, ExternalName: "a"},
+		s.scale(1)
+		old := s.nodes[0]
+		accounts := Must(old.GetCache().GetInformer(s.Context(), &corev1.ServiceAccount{}))(s)
+		var events informer.HandlerFuncs
+		events.EvictFunc = func(obj runtime.Object) { shown.change(-1, obj.(client.Object).GetName()) }
+		events.AddFunc = func(obj any) { shown.add(obj.(client.Object).GetName()) }
+		Must(accounts.AddEventHandler(events))(s)
+		var account *corev1.ServiceAccount
+		for i := range parents {
+			account = &corev1.ServiceAccount{ObjectMeta: s.meta(fmt.Sprint("s", i))}
+			s.create(account)
 		}
-		s.create(service)
-	}
-	shown.await(t, parents)
-	s.annotate(service, "slow")
-	stuck.await(t, 1)
-	s.scale(2)
-	time.Sleep(time.Second) // The old owner's cache has been told to drop half, and has not got to that.
-	brief, cancel := context.WithTimeout(t.Context(), 300*time.Millisecond)
-	defer cancel()
-	if old.GetClient().List(brief, &corev1.ServiceList{}) == nil {
-		t.Fatal("the informer is not stuck, so this test shows nothing")
-	}
-	goOn()
-	var inShard corev1.ServiceList
-	Check(t, old.GetCache().List(t.Context(), &inShard))
-	shown.await(t, len(inShard.Items))
+		shown.await(s, parents)
+		s.annotate(account, "slow")
+		stuck.await(s, 1)
+		s.scale(2)
+		time.Sleep(2 * settleTime) // The old owner's cache has been told to drop half, and has not got to that.
+		brief, cancel := context.WithTimeout(s.Context(), 300*time.Millisecond)
+		defer cancel()
+		if old.GetClient().List(brief, &corev1.ServiceAccountList{}) == nil {
+			s.Fatal("the informer is not stuck, so this test shows nothing")
+		}
+		goOn()
+		var inShard corev1.ServiceAccountList
+		Check(s, old.GetCache().List(s.Context(), &inShard))
+		shown.await(s, len(inShard.Items))
+	})
+}
+
+// A reconcile that does not end keeps the object's range between its two owners.
+func TestDeletionInMidHandoffIsReconciled(t *testing.T) {
+	onBothModels(t, func(s *scene) {
+		var seen tally
+		all := s.createParents("p")
+		released, release := context.WithCancel(s.Context())
+		defer release()
+		s.managerOptions.Controller.MaxConcurrentReconciles = parents
+		s.wire = func(n *node) error {
+			return n.control(func(ctx context.Context, r reconcile.Request) error {
+				err := n.GetClient().Get(ctx, r.NamespacedName, &corev1.ConfigMap{})
+				seen.add(r.Name, fmt.Sprint("gone=", apierrors.IsNotFound(err)))
+				<-released.Done()
+				return client.IgnoreNotFound(err)
+			})
+		}
+		s.scale(1)
+		seen.await(s, len(all), "gone=false")
+		if !s.plain {
+			s.start()
+		}
+		time.Sleep(settleTime)
+		s.deleteParents()
+		time.Sleep(settleTime)
+		release()
+		seen.await(s, len(all), "gone=true")
+	}, shard.NamespacedName, shard.UID)
 }

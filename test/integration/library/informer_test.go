@@ -138,8 +138,8 @@ func TestEveryKindOfInformerOnEveryServer(t *testing.T) {
 
 func TestCustomResourceOnEveryServer(t *testing.T) {
 	namespace := newNamespace(t, 0)
-	Check(t, bundles.Install(t.Context(), server(t, "on").Config()))
-	Check(t, bundles.Create(t.Context(), Must(bundles.Client(server(t, "on").Config()))(t), namespace, 20, 0))
+	Check(t, bundles.Install(t.Context(), server(t, *usual).Config()))
+	Check(t, bundles.Create(t.Context(), Must(bundles.Client(server(t, *usual).Config()))(t), namespace, 20, 0))
 	for name, mode := range map[string]string{"on": "server", "off": "local", "stock": "unproven"} {
 		t.Run(name, func(t *testing.T) {
 			config, total := newNetwork(t, name).config(), 0

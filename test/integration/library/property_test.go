@@ -79,11 +79,14 @@ type world struct {
 	writer   kubernetes.Interface
 	ns       string
 	net      *network
+	own      *controlplane.Server // set if the test restarts its server
 	locator  shard.Locator
 	shard    *informer.Shard
 	informer *informer.Informer
 	seen     *recorder
 	expire   atomic.Bool
+	// relists is set in an epoch that may relist. As in any informer, a name that was reused then shows as an update.
+	relists bool
 
 	objects map[string]*corev1.ConfigMap
 	changes []change
@@ -92,7 +95,9 @@ type world struct {
 }
 
 func TestInformerAgreesWithAModel(t *testing.T) {
-	for _, servers := range []string{"on", "off", "on,off", "restarts", "stock", "on,stock,stock-off"} {
+	for _, servers := range []string{
+		"on", "off", "on,off", "restarts", "stock", "stock-v1.38", "on,stock,stock-off",
+	} {
 		for _, key := range []shard.Key{shard.UID, shard.NamespacedName, shard.Label("team")} {
 			if servers == "restarts" && key != shard.Label("team") && !*withStock {
 				continue // Restarts are slow.
@@ -106,8 +111,9 @@ func TestInformerAgreesWithAModel(t *testing.T) {
 					ns:     newNamespace(t, 0),
 				}
 				if servers == "restarts" {
-					w.net = &network{servers: []*controlplane.Server{Server(t, sharedCluster)}}
-					defer func() { w.net.servers[0].Kill() }()
+					w.own = Server(t, sharedCluster)
+					w.net = &network{servers: []apiServer{w.own}}
+					defer w.own.Kill()
 				} else {
 					w.net = newNetwork(t, strings.Split(servers, ",")...)
 				}
@@ -144,7 +150,7 @@ func (w *world) run(key shard.Key, restarts bool) {
 		var restart func()
 		if restarts && i%6 == 1 {
 			restart = func() {
-				Check(t, w.net.servers[0].Restart(t.Context(),
+				Check(t, w.own.Restart(t.Context(),
 					"--feature-gates=ShardedListAndWatch="+strconv.FormatBool(i%12 != 1)))
 			}
 		}
@@ -220,6 +226,7 @@ func (w *world) epoch(expires bool, restart func()) {
 	defer cancel()
 	Check(w.t, w.shard.WaitForSync(ctx, w.shard.Ranges()))
 	exact := !expires && restart == nil
+	w.relists = !exact
 	if exact {
 		w.checkNotListed(always, w.net.calls()[firstCall:])
 	}
@@ -322,7 +329,7 @@ func (w *world) checkNotice(n notice, ever, always shard.Set) {
 		fail("the object is outside the ranges")
 	case (n.kind == "add") != (previous == nil):
 		fail("out of order")
-	case n.kind == "update" && (previous.UID != n.obj.UID ||
+	case n.kind == "update" && (previous.UID != n.obj.UID && !w.relists ||
 		Must(strconv.Atoi(previous.ResourceVersion))(w.t) >= Must(strconv.Atoi(n.obj.ResourceVersion))(w.t)):
 		fail("it does not follow " + version(previous))
 	case n.kind == "evict" && w.in(always, n.obj):

@@ -115,7 +115,7 @@ func TestInformerRecoversOnceAnUndecodableObjectIsDeleted(t *testing.T) {
 	scheme.AddKnownTypeWithName(kind, &api.Bundle{})
 	scheme.AddKnownTypeWithName(kind.GroupVersion().WithKind("ThingList"), &api.BundleList{})
 	metav1.AddToGroupVersion(scheme, kind.GroupVersion())
-	config := server(t, "on").Config()
+	config := server(t, *usual).Config()
 	typed := rest.CopyConfig(config)
 	typed.GroupVersion, typed.APIPath, typed.ContentType = new(kind.GroupVersion()), "/apis", runtime.ContentTypeJSON
 	typed.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
@@ -137,7 +137,7 @@ func TestInformerRecoversOnceAnUndecodableObjectIsDeleted(t *testing.T) {
 func TestInformerGoesOnAfterAWriteIntoItsStore(t *testing.T) {
 	t.Parallel()
 	namespace := newNamespace(t, 20)
-	x := configMapTrio(t, server(t, "on").Config(), namespace, fields.Everything())
+	x := configMapTrio(t, server(t, *usual).Config(), namespace, fields.Everything())
 	var writes atomic.Int32
 	for _, i := range x.all {
 		Must(i.AddEventHandler(cache.ResourceEventHandlerFuncs{UpdateFunc: func(_, obj any) {
@@ -162,7 +162,7 @@ func TestInformerGoesOnAfterAWriteIntoItsStore(t *testing.T) {
 
 func TestListThatOutlastsTheServersHistoryFinishes(t *testing.T) {
 	t.Parallel()
-	net := newNetwork(t, "on")
+	net := newNetwork(t, *usual)
 	net.setIntercept(func(req *http.Request) (*http.Response, error) {
 		req.URL.RawQuery = strings.Replace(req.URL.RawQuery, "limit=500", "limit=5", 1)
 		if req.URL.Query().Has("continue") {

@@ -8,10 +8,11 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"syscall"
 	"testing"
+	"time"
 
-	"github.com/go-logr/logr"
-	"github.com/go-logr/logr/funcr"
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -25,6 +26,9 @@ import (
 	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
+	"k8s.io/client-go/rest"
+
+	"github.com/kubeshard/kubeshard/pkg/coordinator"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 	"github.com/kubeshard/kubeshard/pkg/sharded"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
@@ -50,9 +54,13 @@ type scene struct {
 
 	options        sharded.Options
 	managerOptions ctrl.Options
-	wire           func(*node) error
-	nodes          []*node
-	started        int
+	// connect may change a replica's rest.Config before its manager is made.
+	connect func(*node, *rest.Config)
+	wire    func(*node) error
+	nodes   []*node
+	started int
+	// patience is how long scale waits.
+	patience time.Duration
 }
 
 // node is one replica.
@@ -63,6 +71,8 @@ type node struct {
 	registry *prometheus.Registry
 	stop     func()
 	logs     tally
+	// dead is set once it has crashed. What it does afterwards must be ignored.
+	dead atomic.Bool
 }
 
 // onBoth runs a test on a plain manager and on sharded ones.
@@ -87,10 +97,15 @@ func onBothWithKeys(t *testing.T, test func(*scene), keys ...shard.Key) {
 
 func newScene(t *testing.T, plain bool) *scene {
 	namespace := newNamespace(t, 0)
+	timings := quick
+	if modelOf(t) != nil || *forReal {
+		timings = coordinator.Timings{}
+	}
 	return &scene{
-		T: t, plain: plain, namespace: namespace, admin: Must(client.New(server(t, "on").Config(), client.Options{}))(t),
+		patience: time.Minute,
+		T:        t, plain: plain, namespace: namespace, admin: Must(client.New(server(t, *usual).Config(), client.Options{}))(t),
 		options: sharded.Options{
-			Group: "g", Namespace: namespace, Timings: quick,
+			Group: "g", Namespace: namespace, Timings: timings,
 			For: []client.Object{&corev1.ConfigMap{}}, Owns: []client.Object{&corev1.Secret{}},
 		},
 		managerOptions: ctrl.Options{
@@ -98,7 +113,8 @@ func newScene(t *testing.T, plain bool) *scene {
 			Controller: config.Controller{SkipNameValidation: new(true), MaxConcurrentReconciles: 4},
 			Cache:      cache.Options{DefaultNamespaces: map[string]cache.Config{namespace: {}}},
 		},
-		wire: func(*node) error { return nil },
+		connect: func(*node, *rest.Config) {},
+		wire:    func(*node) error { return nil },
 	}
 }
 
@@ -118,7 +134,9 @@ func (s *scene) electLeader() {
 
 func (s *scene) newNode() (*node, error) {
 	s.started++
-	n := &node{id: s.started, net: newNetwork(s.T, "on"), registry: prometheus.NewRegistry()}
+	n := &node{id: s.started, net: newNetwork(s.T, *usual), registry: prometheus.NewRegistry()}
+	config := n.net.config()
+	s.connect(n, config)
 	options := s.managerOptions
 	options.Logger = n.logs.logger()
 	if options.Client.Cache != nil {
@@ -126,11 +144,11 @@ func (s *scene) newNode() (*node, error) {
 	}
 	var err error
 	if s.plain {
-		n.Manager, err = ctrl.NewManager(n.net.config(), options)
+		n.Manager, err = ctrl.NewManager(config, options)
 	} else {
 		registryMu.Lock()
 		metrics.Registry = n.registry
-		n.Manager, err = sharded.NewManager(n.net.config(), options, s.options)
+		n.Manager, err = sharded.NewManager(config, options, s.options)
 		registryMu.Unlock()
 	}
 	if err != nil {
@@ -143,13 +161,29 @@ func (s *scene) start() *node {
 	s.Helper()
 	n := Must(s.newNode())(s)
 	n.stop = background(s.T, func(ctx context.Context) {
-		if err := n.Start(ctx); err != nil {
+		if err := n.Start(ctx); err != nil && !n.dead.Load() {
 			s.Errorf("replica %d: %v", n.id, err)
 		}
 	})
 	s.nodes = append(s.nodes, n)
 	return n
 }
+
+// cutOff makes every request of a replica fail from now on.
+func (n *node) cutOff() {
+	n.net.setIntercept(func(*http.Request) (*http.Response, error) { return nil, syscall.ECONNREFUSED })
+	n.net.disconnect()
+}
+
+// crash ends a replica, which can tell nobody.
+func (s *scene) crash(n *node) {
+	n.dead.Store(true)
+	n.cutOff()
+	s.nodes = slices.DeleteFunc(s.nodes, func(other *node) bool { return other == n })
+	go n.stop()
+}
+
+func (n *node) metric(t *testing.T, name string) float64 { return gather(t, n.registry).Sum(name) }
 
 // scale starts replicas or stops the oldest, and waits for even shares. The control has one replica throughout.
 func (s *scene) scale(replicas int) {
@@ -163,7 +197,7 @@ func (s *scene) scale(replicas int) {
 	for ; len(s.nodes) > replicas; s.nodes = s.nodes[1:] {
 		s.nodes[0].stop()
 	}
-	Eventually(s, func() error {
+	Poll(s, 100*time.Millisecond, s.patience, func() error {
 		total := 0.0
 		for _, n := range s.nodes {
 			share := gather(s.T, n.registry).Sum("kubeshard_owned_ratio")
@@ -171,7 +205,7 @@ func (s *scene) scale(replicas int) {
 				return nil
 			}
 			if share < 0.85/float64(replicas) {
-				return fmt.Errorf("replica %d of %d owns %.2f", n.id, replicas, share)
+				return fmt.Errorf("replica %d of %d owns %.2f; it has logged:\n%s", n.id, replicas, share, &n.logs)
 			}
 			total += share
 		}
@@ -271,49 +305,4 @@ func expect[T comparable](what string, got, want T) error {
 		return fmt.Errorf("%s: got %v, want %v", what, got, want)
 	}
 	return nil
-}
-
-// tally counts strings. It is safe for concurrent use.
-type tally struct {
-	mu     sync.Mutex
-	counts map[string]int
-}
-
-func (t *tally) add(parts ...string) { t.change(1, parts...) }
-
-// logger counts the lines that are logged.
-func (t *tally) logger() logr.Logger {
-	return funcr.New(func(_, line string) { t.add(line) }, funcr.Options{})
-}
-
-func (t *tally) change(by int, parts ...string) int {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.counts == nil {
-		t.counts = map[string]int{}
-	}
-	key := strings.Join(parts, " ")
-	t.counts[key] += by
-	return t.counts[key]
-}
-
-// with returns how many different strings contain all the parts, and their total count.
-func (t *tally) with(parts ...string) (distinct, total int) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for key, count := range t.counts {
-		if count != 0 && !slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(key, part) }) {
-			distinct, total = distinct+1, total+count
-		}
-	}
-	return distinct, total
-}
-
-// await waits until exactly n different strings contain all the parts.
-func (t *tally) await(tb testing.TB, n int, parts ...string) {
-	tb.Helper()
-	Eventually(tb, func() error {
-		distinct, _ := t.with(parts...)
-		return expect(fmt.Sprintf("entries with %q", parts), distinct, n)
-	})
 }

@@ -302,7 +302,7 @@ func TestEveryMethodOfTheBuilder(t *testing.T) {
 func TestEveryMethodOfTheInformer(t *testing.T) {
 	t.Parallel()
 	const count = 20
-	net, namespace, methods := newNetwork(t, "on"), newNamespace(t, count), surfaceOf[toolscache.SharedIndexInformer](t)
+	net, namespace, methods := newNetwork(t, *usual), newNamespace(t, count), surfaceOf[toolscache.SharedIndexInformer](t)
 	net.setIntercept(refuse("/configmaps"))
 	x := configMapTrio(t, net.config(), namespace, fields.Everything())
 	var seen tally

@@ -121,7 +121,7 @@ func (s *scene) otherShardsNames() (n *node, names []string) {
 			names = append(names, obj.Name)
 		}
 	}
-	Check(s, s.admin.DeleteAllOf(s.Context(), &corev1.ConfigMap{}, client.InNamespace(s.namespace)))
+	s.deleteParents()
 	Eventually(s, func() error { return expect("cached", cachedIn(s, n), 0) })
 	return n, names
 }
@@ -153,35 +153,35 @@ func TestListThatWidensTheCacheOmitsWhatWasDeleted(t *testing.T) {
 
 // The list that widens the cache has the object, and is still on its way when the object is deleted.
 func TestDeletionIsReadWhileTheCacheWidens(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, false)
-	n, names := s.otherShardsNames()
-	ctx, c := s.Context(), n.GetClient()
-	doomed, own := &corev1.ConfigMap{ObjectMeta: s.meta(names[0])}, &corev1.ConfigMap{ObjectMeta: s.meta("p0")}
-	for i := 1; slices.Contains(names, own.Name); i++ {
-		own.Name = fmt.Sprint("p", i)
-	}
-	s.create(doomed)
-	s.create(own)
-	s.awaitCached(n, own) // The watch has passed the other object's revision.
-
-	n.net.setLag(2*time.Second, "configmaps")
-	fetched, noteFetched := context.WithCancel(ctx)
-	deleted, noteDeleted := context.WithCancel(ctx)
-	defer noteDeleted()
-	n.net.afterEach(http.MethodGet, "configmaps", func(resp *http.Response) {
-		if resp.Request.URL.Query().Get("limit") == "500" {
-			noteFetched()
-			<-deleted.Done()
-			time.Sleep(100 * time.Millisecond) // The second List is waiting by now.
+	onShardedModel(t, func(s *scene) {
+		n, names := s.otherShardsNames()
+		ctx, c := s.Context(), n.GetClient()
+		doomed, own := &corev1.ConfigMap{ObjectMeta: s.meta(names[0])}, &corev1.ConfigMap{ObjectMeta: s.meta("p0")}
+		for i := 1; slices.Contains(names, own.Name); i++ {
+			own.Name = fmt.Sprint("p", i)
 		}
+		s.create(doomed)
+		s.create(own)
+		s.awaitCached(n, own) // The watch has passed the other object's revision.
+
+		n.net.setLag(2*time.Second, "configmaps")
+		fetched, noteFetched := context.WithCancel(ctx)
+		deleted, noteDeleted := context.WithCancel(ctx)
+		defer noteDeleted()
+		n.net.afterEach(http.MethodGet, "configmaps", func(resp *http.Response) {
+			if resp.Request.URL.Query().Get("limit") == "500" {
+				noteFetched()
+				<-deleted.Done()
+				time.Sleep(100 * time.Millisecond) // The second List is waiting by now.
+			}
+		})
+		background(s.T, func(ctx context.Context) { _ = c.List(ctx, &corev1.ConfigMapList{}) })
+		<-fetched.Done()
+		Check(s, c.Delete(ctx, doomed))
+		noteDeleted()
+		var list corev1.ConfigMapList
+		Check(s, errors.Join(c.List(ctx, &list), expect("objects", len(list.Items), 1)))
 	})
-	background(t, func(ctx context.Context) { _ = c.List(ctx, &corev1.ConfigMapList{}) })
-	<-fetched.Done()
-	Check(s, c.Delete(ctx, doomed))
-	noteDeleted()
-	var list corev1.ConfigMapList
-	Check(s, errors.Join(c.List(ctx, &list), expect("objects", len(list.Items), 1)))
 }
 
 // consistentNode starts one replica with read-your-writes consistency, and its cache of Secrets.
@@ -234,7 +234,7 @@ func TestDeletionByNameIsReadAfterAnotherClientReusedTheName(t *testing.T) {
 }
 
 func TestListWaitsForAWriteThatIsInFlight(t *testing.T) {
-	onBoth(t, func(s *scene) {
+	onBothModels(t, func(s *scene) {
 		n, ctx := s.consistentNode()
 		n.net.setLag(500*time.Millisecond, "secrets")
 		stored, created := make(chan struct{}), make(chan error, 1)
@@ -252,19 +252,19 @@ func TestListWaitsForAWriteThatIsInFlight(t *testing.T) {
 
 // There is no control: controller-runtime refuses to delete by name an object that it has not cached.
 func TestDeletionByNameIsReadWhileTheCreationIsInFlight(t *testing.T) {
-	t.Parallel()
-	s := newScene(t, false)
-	n, ctx := s.consistentNode()
-	n.net.setLag(500*time.Millisecond, "secrets")
-	stored, created := make(chan struct{}), make(chan error, 1)
-	n.net.afterEach(http.MethodPost, "secrets", func(*http.Response) {
-		close(stored)
-		time.Sleep(300 * time.Millisecond)
+	onShardedModel(t, func(s *scene) {
+		n, ctx := s.consistentNode()
+		n.net.setLag(500*time.Millisecond, "secrets")
+		stored, created := make(chan struct{}), make(chan error, 1)
+		n.net.afterEach(http.MethodPost, "secrets", func(*http.Response) {
+			close(stored)
+			time.Sleep(300 * time.Millisecond)
+		})
+		go func() { created <- n.GetClient().Create(ctx, &corev1.Secret{ObjectMeta: s.meta("x")}) }()
+		<-stored
+		Check(s, errors.Join(n.GetClient().Delete(ctx, &corev1.Secret{ObjectMeta: s.meta("x")}), <-created))
+		if err := n.GetClient().Get(ctx, s.key("x"), &corev1.Secret{}); !apierrors.IsNotFound(err) {
+			s.Errorf("after the deletion: %v", err)
+		}
 	})
-	go func() { created <- n.GetClient().Create(ctx, &corev1.Secret{ObjectMeta: s.meta("x")}) }()
-	<-stored
-	Check(s, errors.Join(n.GetClient().Delete(ctx, &corev1.Secret{ObjectMeta: s.meta("x")}), <-created))
-	if err := n.GetClient().Get(ctx, s.key("x"), &corev1.Secret{}); !apierrors.IsNotFound(err) {
-		s.Errorf("after the deletion: %v", err)
-	}
 }
