@@ -31,7 +31,7 @@ EXAMPLE_LDFLAGS := -ldflags '-s -w -X main.version=$(RELEASE)'
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: help build server clients replica stock stock-v1.38 kubectl envtest install dist up demo \
-	test test-unit test-integration test-upstream test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-series \
+	test test-unit test-integration test-upstream test-stock test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-series \
 	fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
 
 help: ## List the targets
@@ -105,12 +105,18 @@ test-integration: build replica
 	cd test && $(RACE_TEST) -count=1 -parallel 4 -timeout 20m ./integration/library $(ARGS)
 	go test -C test -vet=off -count=1 -p 1 -timeout 20m $$(go list -C test ./... | grep -v /library$$) $(ARGS)
 
-test-robustness: build stock replica ## The long runs: stock servers, 200 faults, 1,024 watchers
+test-stock: build stock-v1.38 ## The library on the stock server of v1.38, and the model beside that server
+	go test -C test -vet=off -count=1 ./integration/model -stock
+	go test -C test -vet=off -count=1 -parallel 4 -timeout 30m ./integration/library -server stock-v1.38 $(ARGS)
+
+test-robustness: build stock stock-v1.38 replica ## The long runs: stock servers, real time, 200 faults, 1,024 watchers
 	cd test && $(RACE_TEST) -count=1 -parallel 4 -timeout 60m ./integration/library -stock -epochs 30 -programs 40 $(ARGS)
+	go test -C test -vet=off -count=1 -parallel 16 -timeout 60m ./integration/library -real $(ARGS)
 	go test -C test -vet=off -count=1 -timeout 60m -v ./robustness -faults 200 -load 10m $(ARGS)
 
-test-simulation: ## The coordinator through a million simulated faults, and with bugs planted in it
+test-simulation: ## A million simulated faults, 500 controllers beside a plain manager, and bugs planted in both
 	go test -vet=off -count=1 -timeout 60m -v ./internal/group/simulation -run 'TestFaults|Planted' -faults 1000000 -mutants $(ARGS)
+	go test -C test -vet=off -count=1 -timeout 60m -v ./integration/library -run 'ReplicasReconcile|Planted' -wirings 500 -mutants
 
 COMPAT := go run ./hack/compat -up $(BIN)/kubeshard-up
 test-compat: build ## The library with client-go v0.36 and v0.38
@@ -147,11 +153,12 @@ fuzz: assemble ## Fuzz each parser, and the selector's and the encoder against u
 	go test -run '^$$' -fuzz FuzzParse $(FUZZ) ./internal/keyspace
 	go test -run '^$$' -fuzz FuzzText $(FUZZ) ./internal/group/slots
 	go test -run '^$$' -fuzz FuzzText $(FUZZ) ./internal/group/leases
+	go test -run '^$$' -fuzz FuzzLetters $(FUZZ) ./internal/queue/mailbox
 	go test -C devcluster -run '^$$' -fuzz FuzzParse $(FUZZ) ./manifest
 	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardselector
 	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardwire
 
-bench: build stock replica controllers stock-controllers state-metrics ## Measure beside stock; ARGS go to test/bench
+bench: build stock stock-v1.38 replica controllers stock-controllers state-metrics ## Measure beside stock; ARGS go to test/bench
 	go run -C test ./bench -root $(CURDIR) $(ARGS)
 
 verify: vet lint apidiff test-alerts ## Linter, vet, the released Go API, the alerts, and a series and generated code that are up to date

@@ -46,6 +46,13 @@ groups:
     annotations:
       summary: A replica of {{ $labels.shard_group }} does not keep up with its work.
       command: kubectl shard status {{ $labels.shard_group }} -n {{ $labels.namespace }} -o wide
+  - alert: KubeshardCannotForward
+    expr: sum by (namespace, shard_group) (kubeshard_unforwarded_requests) > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $value }} requests of {{ $labels.shard_group }} cannot be passed to their owners."
+      command: kubectl events -n {{ $labels.namespace }} --for lease/{{ $labels.shard_group }}.plan
 - name: kubeshard-server
   rules:
   - alert: KubeshardServerScanning

@@ -94,6 +94,20 @@ tests:
         summary: A replica of bundles does not keep up with its work.
         command: kubectl shard status bundles -n shop -o wide
 
+- name: a failed write is silent; requests that cannot be forwarded for minutes are not
+  interval: 1m
+  input_series:
+  - {series: 'kubeshard_unforwarded_requests{namespace="shop", shard_group="bundles", pod="a"}', values: 0 7 7 0x6 16x10}
+  alert_rule_test:
+  - {alertname: KubeshardCannotForward, eval_time: 8m}
+  - alertname: KubeshardCannotForward
+    eval_time: 18m
+    exp_alerts:
+    - exp_labels: {severity: warning, namespace: shop, shard_group: bundles}
+      exp_annotations:
+        summary: 16 requests of bundles cannot be passed to their owners.
+        command: kubectl events -n shop --for lease/bundles.plan
+
 - name: reads from the index are silent; scans are not
   interval: 1m
   input_series:

@@ -56,7 +56,11 @@ func (q queue[request]) from(origin func(guard.Request) guard.Origin) queue[requ
 	return q
 }
 
-func (q queue[request]) add(item request, how guard.Request) { q.Guard.Add(item, how, q.origin(how)) }
+func (q queue[request]) add(item request, how guard.Request) {
+	origin := q.origin(how)
+	origin.Listed = isOfInitialList(how)
+	q.Guard.Add(item, how, origin)
+}
 
 func (q queue[request]) Add(item request)            { q.add(item, guard.Request{}) }
 func (q queue[request]) AddRateLimited(item request) { q.add(item, guard.Request{Backoff: true}) }

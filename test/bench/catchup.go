@@ -90,8 +90,8 @@ func catchUpSuite(ctx context.Context, c config) (*report, error) {
 		local        bool
 	}{
 		{"ours, the default key", ours, shard.NamespacedName, "", false},
-		{"stock, UID with FNV1a, which it filters", stock, shard.UID, shard.FNV1a, false},
-		{"stock, the default key, filtered in the client", stock, shard.NamespacedName, "", true},
+		{"stock v1.38, UID with FNV1a, which it filters", stockNext, shard.UID, shard.FNV1a, false},
+		{"stock v1.38, the default key, filtered in the client", stockNext, shard.NamespacedName, "", true},
 	} {
 		s, err := base.start(ctx, row.binary, c.pods/5)
 		if err != nil {

@@ -29,6 +29,8 @@ type controllerLab struct {
 	file    string
 	parents int
 	message int
+	// idle turns off the writes during handoffs.
+	idle bool
 }
 
 // events returns those so far, of one kind or of all for "".
@@ -92,6 +94,18 @@ func (l *controllerLab) cost(ctx context.Context, n, changes int) (cpu, heap []f
 			return nil, nil, err
 		}
 		cpu = append(cpu, used.Seconds())
+	}
+	heap, err = l.heaps(ctx, l.fleet.Running...)
+	logf("%d replicas: CPU %.2f, heap %.1f", n, cpu, heap)
+	return cpu, heap, err
+}
+
+// heaps returns the megabytes of live heap of some replicas, in no order.
+func (l *controllerLab) heaps(ctx context.Context, replicas ...*bundles.Replica) (heap []float64, err error) {
+	if err := l.forget(); err != nil {
+		return nil, err
+	}
+	for _, replica := range replicas {
 		replica.Signal(syscall.SIGUSR1)
 	}
 	err = until(ctx, func() (bool, error) {
@@ -100,10 +114,9 @@ func (l *controllerLab) cost(ctx context.Context, n, changes int) (cpu, heap []f
 		for _, e := range events {
 			heap = append(heap, float64(e.Bytes)/1e6)
 		}
-		return len(heap) == n, err
+		return len(heap) == len(replicas), err
 	})
-	logf("%d replicas: CPU %.2f, heap %.1f", n, cpu, heap)
-	return cpu, heap, err
+	return heap, err
 }
 
 func newControllerLab(ctx context.Context, base *lab, binary string) (l *controllerLab, err error) {

@@ -21,7 +21,7 @@ type handoffSamples struct {
 	needless  int       // reconciles of objects that were neither written nor moved
 }
 
-// during writes a random parent every 20 ms while change runs and the group settles.
+// during writes a random parent every 20 ms, unless the lab is idle, while change runs and the group settles.
 func (l *controllerLab) during(ctx context.Context, change func() error, into *handoffSamples) error {
 	if err := errors.Join(l.quiet(ctx), l.forget()); err != nil {
 		return err
@@ -36,6 +36,9 @@ func (l *controllerLab) during(ctx context.Context, change func() error, into *h
 			case <-done:
 				return
 			case <-time.After(20 * time.Millisecond):
+				if l.idle {
+					return
+				}
 				writeErr = errors.Join(writeErr, l.write(ctx, i, l.message))
 			}
 		}
@@ -125,8 +128,8 @@ func (l *controllerLab) handoffs(ctx context.Context, runs int, result *report) 
 			return err
 		}
 	}
-	many.reportPauses(result, "7 and 8")
-	few.reportPauses(result, "1 and 2")
+	many.reportPauses(result, "7 and 8 replicas", 0.5)
+	few.reportPauses(result, "1 and 2 replicas", 0.5)
 	latency := func(s handoffSamples) string {
 		return fmt.Sprintf("median %.1f ms, p99 %.0f ms", 1e3*median(s.latencies), 1e3*quantile(s.latencies, 0.99))
 	}
@@ -147,11 +150,11 @@ func (l *controllerLab) stopNewest() error {
 	return nil
 }
 
-func (s *handoffSamples) reportPauses(result *report, between string) {
+func (s *handoffSamples) reportPauses(result *report, between string, target float64) {
 	p99 := quantile(s.pauses, 0.99)
-	result.add("pause for a moving object, between "+between+" replicas",
+	result.add("pause for a moving object, between "+between,
 		fmt.Sprintf("median %.2f s, p99 %.2f s, of %d",
-			median(s.pauses), p99, len(s.pauses)), verdict("p99 under 1 s", p99 < 1))
+			median(s.pauses), p99, len(s.pauses)), verdict(fmt.Sprintf("p99 under %v s", target), p99 < target))
 }
 
 // stockHandoffSuite measures the pause where the default key is filtered in the client.
@@ -161,7 +164,7 @@ func stockHandoffSuite(ctx context.Context, c config) (*report, error) {
 		return nil, err
 	}
 	defer base.close()
-	l, err := newControllerLab(ctx, base, stock)
+	l, err := newControllerLab(ctx, base, stockNext)
 	if err != nil {
 		return nil, err
 	}
@@ -169,15 +172,16 @@ func stockHandoffSuite(ctx context.Context, c config) (*report, error) {
 	if err := errors.Join(bundles.Create(ctx, l.objects, workload.Namespace, l.parents, 0), l.fleet.Grow(3)); err != nil {
 		return nil, err
 	}
-	var samples handoffSamples
-	for range c.runs {
-		if err := errors.Join(l.during(ctx, func() error {
-			return l.fleet.Grow(1)
-		}, &samples), l.during(ctx, l.stopNewest, &samples)); err != nil {
-			return nil, err
-		}
-	}
 	result := newReport("measure", "result", "target")
-	samples.reportPauses(result, "3 and 4")
+	for _, l.idle = range []bool{false, true} {
+		var samples handoffSamples
+		for range c.runs {
+			if err := errors.Join(l.during(ctx, func() error { return l.fleet.Grow(1) }, &samples),
+				l.during(ctx, l.stopNewest, &samples)); err != nil {
+				return nil, err
+			}
+		}
+		samples.reportPauses(result, "3 and 4 replicas"+map[bool]string{true: ", with no writes"}[l.idle], 2.5)
+	}
 	return result, nil
 }

@@ -20,7 +20,8 @@ import (
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 )
 
-const ours, stock = "kube-apiserver", "kube-apiserver-stock"
+// stock is the version that ours is made from, and stockNext the first whose gate is on by default.
+const ours, stock, stockNext = "kube-apiserver", "kube-apiserver-stock", "kube-apiserver-stock-v1.38"
 
 // lab is one etcd, in which each server has a prefix of its own with the same pods.
 type lab struct {

@@ -40,6 +40,7 @@ var suites = []suite{
 	{"cache", cacheSuite},
 	{"informer", informerSuite},
 	{"controller", controllerSuite},
+	{"heap", heapSuite},
 	{"example", exampleSuite},
 	{"catchup", catchUpSuite},
 	{"stock-handoff", stockHandoffSuite},

@@ -2,25 +2,22 @@ package simulation
 
 import (
 	"cmp"
-	"encoding/json"
 	"flag"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/kubeshard/kubeshard/internal/mutant"
 )
 
 var allMutants = flag.Bool("mutants", false, "plant every bug, and not only the first")
 
-// A mutant is a bug that is planted in the real source, through the compiler's overlay.
-type mutant struct {
+var mutants = []struct {
 	name           string
 	file, old, new string
 	want           error
-}
-
-var mutants = []mutant{
+}{
 	{"a Create is retried under one name", "replica/lease.go", "r.host.Random()%tenDigits",
 		"r.session.news.wave%tenDigits", errTwoOwners},
 	{"a missing Lease is overlooked", "membership/snapshot.go",
@@ -61,7 +58,11 @@ func TestSimulationFindsPlantedBugs(t *testing.T) {
 	}
 	for _, m := range planted {
 		t.Run(m.name, func(t *testing.T) {
-			command := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-overlay", m.overlay(t), ".",
+			overlay, err := mutant.Overlay(t.TempDir(), filepath.Join("..", m.file), m.old, m.new)
+			if err != nil {
+				t.Fatal(err)
+			}
+			command := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-overlay", overlay, ".",
 				"-failfast", "-run", cmp.Or(scripted[m.name], "^TestFaults$"), "-faults", "100000", "-look-for", m.want.Error())
 			output, _ := command.CombinedOutput() // It is meant to fail.
 			_, found, seen := strings.Cut(string(output), ": "+m.want.Error())
@@ -71,26 +72,4 @@ func TestSimulationFindsPlantedBugs(t *testing.T) {
 			t.Log(m.want.Error() + strings.Join(strings.SplitN(found, "\n", 3)[:2], ";"))
 		})
 	}
-}
-
-// overlay returns the name of an overlay file that plants the bug.
-func (m mutant) overlay(t *testing.T) string {
-	original, err := filepath.Abs(filepath.Join("..", m.file))
-	if err != nil {
-		t.Fatal(err)
-	}
-	source, err := os.ReadFile(original)
-	if err != nil || strings.Count(string(source), m.old) != 1 {
-		t.Fatalf("%s must hold %q once: %v", m.file, m.old, err)
-	}
-	changed, overlay := filepath.Join(t.TempDir(), "changed.go"), filepath.Join(t.TempDir(), "overlay.json")
-	description, _ := json.Marshal(map[string]map[string]string{"Replace": {original: changed}}) // Strings always encode.
-	for name, content := range map[string][]byte{
-		changed: []byte(strings.Replace(string(source), m.old, m.new, 1)), overlay: description,
-	} {
-		if err := os.WriteFile(name, content, 0o600); err != nil {
-			t.Fatal(err)
-		}
-	}
-	return overlay
 }

@@ -134,7 +134,7 @@ func (g *Guard[T]) Admit(item T) bool {
 		ctx = ownership.Unmeasured(ctx) // Counting a handoff's work as load could cause another handoff.
 	}
 	ctx, done, owned := g.set.admitter().Begin(ctx, where.point)
-	taken := g.takeDueLocked(item)
+	taken := g.takeDueLocked(item, name)
 	if owned {
 		g.working[item] = work{ctx, done, where.point}
 	}
@@ -171,14 +171,21 @@ func (g *Guard[T]) find(item T, name cache.ObjectName, where *place) (ok bool) {
 }
 
 // takeDueLocked removes the requests that an item stood for when it left the queue.
-func (g *Guard[T]) takeDueLocked(item T) (taken []request) {
-	if r, found := g.ready.Get(item); found {
-		taken = append(taken, r)
+func (g *Guard[T]) takeDueLocked(item T, name cache.ObjectName) (taken []request) {
+	ready, isReady := g.ready.Get(item)
+	if isReady {
+		taken = append(taken, ready)
 		g.ready.Delete(item)
 	}
-	if r, found := g.delayed.Get(item); found && (g.config.Merges || !r.due.After(time.Now())) {
+	r, isDelayed := g.delayed.Get(item)
+	switch {
+	case !isDelayed:
+	case !r.due.After(time.Now()), g.config.Merges && !ready.gained:
 		taken = append(taken, r)
 		g.delayed.Delete(item)
+	case g.config.Merges: // The queue has let a gain's request take its place.
+		g.delayed.Delete(item)
+		g.holdLocked(item, name, r)
 	}
 	return taken
 }

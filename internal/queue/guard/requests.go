@@ -22,8 +22,9 @@ type Request struct {
 type Origin struct {
 	// Shared says that the object's owner makes the same request by itself, from the same event.
 	Shared bool
-	// Initial says that the request stands for an object of an initial list. The next owner has one of its own.
-	Initial bool
+	// Listed says that the request stands for an object of an initial list, and Initial that the next owner also has such
+	// a list of its own.
+	Listed, Initial bool
 	// Local says that no cache of this replica is the cause, so the request need not wait for a handoff to it.
 	Local bool
 	// Only, if set, drops the request unless it lies in these ranges.
@@ -75,7 +76,8 @@ func (g *Guard[T]) Add(item T, how Request, origin Origin) {
 	name := g.config.NameOf(item)
 	r := request{
 		place: g.locate(item, name, origin.Place), shared: origin.Shared, initial: origin.Initial, local: origin.Local,
-		gained: origin.Initial, backoff: how.Backoff, priority: how.Priority, due: time.Now().Add(max(how.Delay, 0)),
+		gained: origin.Listed || origin.Initial, backoff: how.Backoff, priority: how.Priority,
+		due: time.Now().Add(max(how.Delay, 0)),
 	}
 	if origin.Only != nil && !origin.Only.Contains(r.point) {
 		return

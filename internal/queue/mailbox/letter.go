@@ -2,6 +2,7 @@ package mailbox
 
 import (
 	"encoding/json"
+	"math"
 	"strings"
 	"time"
 
@@ -17,6 +18,8 @@ const (
 	causesAnnotation, noticeAnnotation = "kubeshard.io/revisions", "kubeshard.io/notice"
 	// maxLetterBytes is how much of the 256 KiB of a Lease's annotations its letters may take.
 	maxLetterBytes = 128 << 10
+	// maxAfterMillis is the longest delay that a time.Duration holds.
+	maxAfterMillis = int64(math.MaxInt64 / time.Millisecond)
 )
 
 // A Letter is a work-queue request on its way to whichever replica owns its point.
@@ -74,7 +77,7 @@ func decode(lease *coordinationv1.Lease, seenAt time.Time) (map[string]Letter, C
 			return nil, nil, err
 		}
 		if stored.AfterMillis > 0 {
-			stored.Due = seenAt.Add(time.Duration(stored.AfterMillis) * time.Millisecond)
+			stored.Due = seenAt.Add(time.Duration(min(stored.AfterMillis, maxAfterMillis)) * time.Millisecond)
 		}
 		letters[string(text)] = stored.Letter
 	}

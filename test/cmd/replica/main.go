@@ -20,6 +20,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes/scheme"
+	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
@@ -46,6 +47,8 @@ var (
 	weight        = flag.Float64("weight", 1, "this replica's weight, with -balance")
 	pin           = flag.String("pin", "", "the keys to pin to the one pool, with commas between them")
 	inPool        = flag.Bool("in-pool", false, "be in that pool")
+	plain         = flag.Bool("plain", false, "run on a plain manager, as the control")
+	childless     = flag.Bool("childless", false, "make no ConfigMaps")
 	noDrain       = flag.Bool("break-drain", false, "a bug on purpose: let work go on after Reconcile has returned")
 )
 
@@ -66,7 +69,7 @@ func run() error {
 	}
 	r := &reconciler{log: log}
 	go r.reportHeap()
-	mgr, err := sharded.NewManager(config, ctrl.Options{Metrics: metricsserver.Options{BindAddress: "0"}}, sharded.Options{
+	mgr, err := newManager(config, ctrl.Options{Metrics: metricsserver.Options{BindAddress: "0"}}, sharded.Options{
 		Group: "bundles", Namespace: *namespace, Identity: *identity,
 		For: []client.Object{&api.Bundle{}}, Owns: []client.Object{&corev1.ConfigMap{}},
 		Balancing: balancing(),
@@ -91,6 +94,13 @@ func run() error {
 		return err
 	}
 	return mgr.Start(ctrl.SetupSignalHandler())
+}
+
+func newManager(config *rest.Config, options ctrl.Options, sharding sharded.Options) (ctrl.Manager, error) {
+	if *plain {
+		return ctrl.NewManager(config, options)
+	}
+	return sharded.NewManager(config, options, sharding)
 }
 
 func balancing() *coordinator.Balancing {
@@ -139,7 +149,7 @@ func (r *reconciler) Reconcile(ctx context.Context, request ctrl.Request) (ctrl.
 	err := r.Get(ctx, request.NamespacedName, &bundle)
 	if apierrors.IsNotFound(err) {
 		note(history.Missing)
-	} else if err == nil {
+	} else if err == nil && !*childless {
 		e.Child = fmt.Sprint(bundle.Name, "-", bundle.Generation)
 		err = r.ensureChild(ctx, &bundle, e.Child, note)
 		if err == nil {

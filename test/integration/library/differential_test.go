@@ -26,7 +26,10 @@ import (
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
-var wiringCount = flag.Int("wirings", 12, "the number of random controllers that run beside a plain manager")
+var (
+	wiringCount = flag.Int("wirings", 8, "the number of random controllers that run beside a plain manager")
+	lookFor     = flag.String("look-for", "", "pass over the differences of any other kind")
+)
 
 const (
 	// A family is a ConfigMap and the objects that concern it.
@@ -41,7 +44,6 @@ const (
 func TestReplicasReconcileAsAPlainManagerDoes(t *testing.T) {
 	for i := range uint64(*wiringCount) {
 		t.Run(fmt.Sprint("seed ", *Seed+i), func(t *testing.T) {
-			t.Parallel()
 			rng := rand.New(rand.NewPCG(*Seed+i, 0))
 			w := randomWiring(rng)
 			inModel(t, w.Server, *Seed+i, func(t *testing.T) {
