@@ -22,7 +22,7 @@ const output = "_output/dist"
 
 // manual is what an archive holds besides the programs.
 var manual = []string{
-	"README.md", "CONTRIBUTING.md", "LICENSE", "NOTICE", "docs", "keps", "examples", "monitoring",
+	"README.md", "CHANGELOG.md", "CONTRIBUTING.md", "LICENSE", "NOTICE", "docs", "keps", "examples", "monitoring",
 	"pkg", // The manual links to the library's examples.
 }
 

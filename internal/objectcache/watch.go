@@ -85,13 +85,13 @@ func (w *Watch) noteRepeating(obj runtime.Object, gained *shard.Set) (end func()
 	}
 }
 
-// Repeating is for the handler. It returns the gained ranges if Repeat is giving it the object, or for nil any object.
-// Its requests in other ranges are not needed then.
+// Repeating is for the handler. It returns the gained ranges if Repeat is giving it the object. Its requests in other
+// ranges are not needed then. Nil stands for the present object of a watch that has only one informer.
 func (w *Watch) Repeating(obj runtime.Object) (gained *shard.Set) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for repeated, ranges := range w.repeating {
-		if obj == nil || obj == repeated {
+		if obj == nil && len(w.listeners) == 1 || obj == repeated {
 			return ranges
 		}
 	}

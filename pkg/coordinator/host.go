@@ -43,9 +43,11 @@ func (h *host) Gained(ranges shard.Set, waited time.Duration) {
 	}()
 }
 
+func (h *host) Resumed(ranges shard.Set) { go h.guards.Gained(ranges)() }
+
 func (h *host) Lost(ranges shard.Set, done func()) {
 	if bystanders := h.admitter.Load().TakeBystanders(); !bystanders.IsEmpty() {
-		go h.guards.Gained(bystanders)()
+		h.Resumed(bystanders)
 	}
 	awaitTurn, endTurn := h.nextTurn()
 	go func() {

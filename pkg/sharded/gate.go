@@ -60,7 +60,7 @@ func (g gate) RoundTrip(request *http.Request) (*http.Response, error) {
 	// A request that is waiting for a connection could otherwise be sent long after the Lease is lost.
 	ctx, cancel := context.WithCancelCause(request.Context())
 	defer context.AfterFunc(admitter.Lost(), func() {
-		if admitter.HasStrays() {
+		if admitter.HasStrays() || ownership.Outlived(ctx) {
 			cancel(errStray)
 		}
 	})()

@@ -252,15 +252,26 @@ func (a *Admitter) Opened() shard.Set {
 // Busy returns the closed points at which work is in flight, and those that share a span with them. To release one of
 // the latter would cancel that work.
 func (a *Admitter) Busy() shard.Set {
+	busy, _ := a.inFlight()
+	return busy
+}
+
+// Neighbours returns the part of Busy at which no work is in flight.
+func (a *Admitter) Neighbours() shard.Set {
+	busy, worked := a.inFlight()
+	return busy.Difference(worked)
+}
+
+func (a *Admitter) inFlight() (busy, worked shard.Set) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	var busy []shard.Range
+	var sharers, points []shard.Range
 	for w := range a.work {
 		if !a.open.Contains(w.point) {
-			busy = append(busy, a.sharersLocked(w.point))
+			sharers, points = append(sharers, w.sharersLocked()), append(points, shard.Range{First: w.point, Last: w.point})
 		}
 	}
-	return shard.NewSet(busy...)
+	return shard.NewSet(sharers...), shard.NewSet(points...)
 }
 
 // Cancel ends the contexts of all work and all tenures in the ranges. That can end tenures outside them too; see

@@ -125,11 +125,23 @@ func (h *Holdings) BeginCatchUp(ranges shard.Set) { h.catchingUp = ranges }
 
 // CaughtUp is called when the catch-up has succeeded. It activates those of its ranges that we are still entitled to
 // start on, and returns their claims.
-func (h *Holdings) CaughtUp() (gained []Claim) {
+func (h *Holdings) CaughtUp() []Claim {
 	ready := h.catchingUp.Intersect(h.ToCatchUp())
-	h.active, h.catchingUp = h.active.Union(ready), shard.None()
+	h.catchingUp = shard.None()
+	return h.activate(ready)
+}
+
+// Resume activates some draining ranges again, and returns their claims. Those have held throughout.
+func (h *Holdings) Resume(ranges shard.Set) []Claim {
+	ranges = ranges.Intersect(h.Draining())
+	h.keepDraining(h.Draining().Difference(ranges))
+	return h.activate(ranges)
+}
+
+func (h *Holdings) activate(ranges shard.Set) (gained []Claim) {
+	h.active = h.active.Union(ranges)
 	for _, c := range h.claims {
-		c.Ranges = c.Ranges.Intersect(ready)
+		c.Ranges = c.Ranges.Intersect(ranges)
 		if !c.Ranges.IsEmpty() {
 			gained = append(gained, c)
 		}
@@ -165,12 +177,16 @@ func (h *Holdings) Overdue(by time.Time) (overdue shard.Set) {
 // Release starts to let go of the draining ranges that are not busy, and returns them.
 func (h *Holdings) Release(busy shard.Set) shard.Set {
 	idle := h.Draining().Difference(busy)
-	for i := range h.drains {
-		h.drains[i].ranges = h.drains[i].ranges.Intersect(busy)
-	}
-	h.drains = slices.DeleteFunc(h.drains, func(d drain) bool { return d.ranges.IsEmpty() })
+	h.keepDraining(busy)
 	h.releasing = h.releasing.Union(idle)
 	return idle
+}
+
+func (h *Holdings) keepDraining(ranges shard.Set) {
+	for i := range h.drains {
+		h.drains[i].ranges = h.drains[i].ranges.Intersect(ranges)
+	}
+	h.drains = slices.DeleteFunc(h.drains, func(d drain) bool { return d.ranges.IsEmpty() })
 }
 
 // Released lets go of ranges that Release returned.

@@ -13,8 +13,10 @@ import (
 type span struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
-	// points is the one point that has used the span or, once a second has, their whole slot. Admitter.mu guards it.
+	// points is the one point that has used the span or, once a second has, their whole slot. taken is set once the span
+	// is being cancelled. Admitter.mu guards both.
 	points shard.Range
+	taken  bool
 }
 
 // A family is the spans that end with one parent context.
@@ -31,7 +33,7 @@ type family struct {
 // inFlight is a context from Begin, whose done has not been called.
 func Tenure(parent, inFlight context.Context) context.Context {
 	w := inFlight.(*work)
-	shared := w.admitter.spanAt(w.admitter.familyOf(parent), w.point)
+	shared := w.admitter.spanOf(w.admitter.familyOf(parent), w)
 	if w.Err() != nil {
 		shared.cancel(context.Cause(w))
 	}
@@ -64,9 +66,10 @@ func (a *Admitter) familyOf(parent context.Context) *family {
 	return f
 }
 
-func (a *Admitter) spanAt(f *family, point uint64) *span {
+func (a *Admitter) spanOf(f *family, w *work) *span {
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	point := w.point
 	alone := shard.Range{First: point, Last: point}
 	s := f.spans[point>>a.tenureShift]
 	if s == nil {
@@ -76,17 +79,16 @@ func (a *Admitter) spanAt(f *family, point uint64) *span {
 	} else if s.points != alone {
 		s.points = slots.Run{First: slots.Of(point), Last: slots.Of(point)}.Range()
 	}
+	w.span = s
 	return s
 }
 
-// sharersLocked returns the points whose tenures cannot end without ending one at the given point.
-func (a *Admitter) sharersLocked(point uint64) shard.Range {
-	for _, f := range a.tenures {
-		if s := f.spans[point>>a.tenureShift]; s != nil && s.points.First != s.points.Last {
-			return s.points
-		}
+// sharersLocked returns the points whose tenures cannot end without ending that of some work.
+func (w *work) sharersLocked() shard.Range {
+	if w.span != nil && !w.span.taken {
+		return w.span.points
 	}
-	return shard.Range{First: point, Last: point}
+	return shard.Range{First: w.point, Last: w.point}
 }
 
 // takeSpansLocked removes and returns the spans that have a point in the set.
@@ -96,7 +98,7 @@ func (a *Admitter) takeSpansLocked(set shard.Set) (taken []*span) {
 		for key, s := range f.spans {
 			isShared := s.points.First != s.points.Last
 			if set.Contains(s.points.First) || isShared && touched.Has(slots.Of(s.points.First)) {
-				taken = append(taken, s)
+				taken, s.taken = append(taken, s), true
 				delete(f.spans, key)
 			}
 		}

@@ -14,7 +14,8 @@ type work struct {
 	token    uint64
 	// measuredFrom is zero for work that is not measured. Admitter.mu guards it.
 	measuredFrom time.Time
-	// interrupts end the contexts from UntilHandoff. Admitter.mu guards them.
+	// span is set once the work has a tenure, and interrupts end the contexts from UntilHandoff. Admitter.mu guards both.
+	span       *span
 	interrupts []context.CancelCauseFunc
 }
 

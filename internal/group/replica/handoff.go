@@ -12,6 +12,9 @@ import (
 // hadMemory is for how many Lease durations a replica asks to get back a share that it lost.
 const hadMemory = 20
 
+// neighbourWait is how long the objects that cannot leave before some work has ended pause for that.
+const neighbourWait = time.Second
+
 // obey applies an order. Orders come from both watches, so this one may be older than the previous one.
 func (r *Replica) obey(order leases.Order) {
 	s := r.session
@@ -33,7 +36,7 @@ func (r *Replica) obey(order leases.Order) {
 	if r.stopping() {
 		s.holdings.SetTarget(shard.None())
 	}
-	r.stopWork(order.Give.Difference(s.holdings.Target()), r.now.Add(r.DrainTimeout))
+	r.stopWork(order.Give.Difference(s.holdings.Target()).Difference(s.admitter.Busy()), r.now.Add(r.DrainTimeout))
 	s.holdings.Cleared(order.Clear.Set, order.AsOf)
 	r.noteWaiting(order.WaitsFor)
 }
@@ -72,6 +75,20 @@ func (r *Replica) release() {
 	}
 	s.admitter.Cancel(s.holdings.Overdue(r.now), ownership.ErrDrainTimeout)
 	r.releaseIdle()
+	r.resumeNeighbours()
+}
+
+// resumeNeighbours goes back to work on the objects that long work keeps from leaving. The order to give them up is
+// repeated, and is obeyed once that work has ended or has been cancelled.
+func (r *Replica) resumeNeighbours() {
+	s := r.session
+	if r.stopping() || s.holdings.Draining().IsEmpty() || s.admitter.Expired() {
+		return
+	}
+	waited := s.holdings.Overdue(r.now.Add(r.DrainTimeout - neighbourWait))
+	if resumed := r.open(s.holdings.Resume(s.admitter.Neighbours().Intersect(waited))); !resumed.IsEmpty() {
+		r.host.Resumed(resumed)
+	}
 }
 
 // releaseIdle lets go of each draining range as its last work ends.
@@ -112,16 +129,18 @@ func (r *Replica) acquire() {
 }
 
 func (r *Replica) startWork(claims []ownership.Claim) {
-	if len(claims) == 0 {
-		return
+	if gained := r.open(claims); !gained.IsEmpty() {
+		r.noteGained(gained)
+		r.host.Gained(gained, r.now.Sub(claims[0].SentAt))
 	}
-	var gained shard.Set
+}
+
+func (r *Replica) open(claims []ownership.Claim) (opened shard.Set) {
 	for _, claim := range claims {
 		r.session.admitter.Open(claim.Ranges, claim.Revision)
-		gained = gained.Union(claim.Ranges)
+		opened = opened.Union(claim.Ranges)
 	}
-	r.noteGained(gained)
-	r.host.Gained(gained, r.now.Sub(claims[0].SentAt))
+	return opened
 }
 
 // cacheCall tracks the asynchronous calls of one kind, such as WaitForSync. Only one runs at a time.

@@ -84,6 +84,8 @@ type Host interface {
 	SetRanges(shard.Set)
 	// Gained is called once work is admitted in the ranges. waited is the time since they were first claimed.
 	Gained(ranges shard.Set, waited time.Duration)
+	// Resumed is called once work is admitted again in ranges that were about to be lost.
+	Resumed(ranges shard.Set)
 	// Lost is called once all work in the ranges has ended. They stay claimed and cached until done is called.
 	Lost(ranges shard.Set, done func())
 }

@@ -218,6 +218,8 @@ func (p *process) HasMail() bool    { return p.mail.box.HasMail() }
 
 func (p *process) Scopes() map[string]string { return p.scopes }
 
+func (p *process) Resumed(shard.Set) {}
+
 func (p *process) Lost(_ shard.Set, done func()) { p.later(p.hookTime, done) }
 
 func (p *process) Report() leases.Report    { return leases.Report{} }

@@ -81,9 +81,11 @@ type Guard[T comparable] struct {
 	// in the queue or parked. delayed has those that wait in the queue, and held those that wait on a timer of ours.
 	ready, delayed shrink.Map[T, request]
 	held           shrink.Map[T, heldRequest]
-	working        map[T]work
-	gainedAt       time.Time
-	closed         bool
+	// withdrawn holds the items that are still in the queue, although their requests have been forwarded or forgotten.
+	withdrawn shrink.Map[T, struct{}]
+	working   map[T]work
+	gainedAt  time.Time
+	closed    bool
 }
 
 type work struct {
@@ -125,7 +127,7 @@ func (g *Guard[T]) HasWorker() bool { return g.served.Load() }
 func (g *Guard[T]) Admit(item T) bool {
 	name := g.config.NameOf(item)
 	where := g.locate(item, name, nil)
-	if !where.located && !g.find(item, name, &where) {
+	if isPending := g.noteTaken(item, where); !where.located && !(isPending && g.find(item, name, &where)) {
 		return false
 	}
 	g.mu.Lock()
@@ -149,14 +151,25 @@ func (g *Guard[T]) Admit(item T) bool {
 	return owned
 }
 
-// find asks the API server where an object lies. One that does not exist is placed by its name.
-func (g *Guard[T]) find(item T, name cache.ObjectName, where *place) (ok bool) {
+// noteTaken reports whether an item that has left the queue stands for a request. One that the guard has never seen does:
+// the program has added it to the inner queue itself.
+func (g *Guard[T]) noteTaken(item T, where place) (isPending bool) {
 	g.mu.Lock()
+	defer g.mu.Unlock()
 	_, isReady := g.ready.Get(item)
 	_, isDelayed := g.delayed.Get(item)
-	g.mu.Unlock()
-	if !isReady && !isDelayed || g.config.Find == nil {
-		return false // The request has been served already, or its range was lost.
+	_, isWithdrawn := g.withdrawn.Get(item)
+	g.withdrawn.Delete(item)
+	if !isReady && !isDelayed && !isWithdrawn {
+		g.ready.Set(item, request{place: where, local: true, due: time.Now()})
+	}
+	return isReady || isDelayed || !isWithdrawn
+}
+
+// find asks the API server where an object lies. One that does not exist is placed by its name.
+func (g *Guard[T]) find(item T, name cache.ObjectName, where *place) (ok bool) {
+	if g.config.Find == nil {
+		return false
 	}
 	point, exists, err := g.config.Find(name)
 	if err != nil {

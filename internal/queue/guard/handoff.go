@@ -39,7 +39,7 @@ func (g *Guard[T]) gained(gain Gain) {
 	var parked []pending[T]
 	for item, r := range g.ready.All() {
 		if gain.Ranges.Contains(r.point) {
-			r.gained = true
+			r.gained, r.queued = true, true
 			parked = append(parked, pending[T]{item, r})
 		}
 	}
@@ -62,6 +62,9 @@ func (g *Guard[T]) take(chosen func(request) bool) (taken []pending[T]) {
 			if chosen(r) {
 				taken = append(taken, pending[T]{item, r})
 				requests.Delete(item)
+				if r.queued {
+					g.withdrawn.Set(item, struct{}{})
+				}
 			}
 		}
 	}
@@ -76,13 +79,14 @@ func (g *Guard[T]) take(chosen func(request) bool) (taken []pending[T]) {
 }
 
 // handOver forwards the unserved requests in ranges that are not owned, and returns their items. It leaves out a request
-// only if the next owner is sure to make an equal one when it gains the range.
-func (g *Guard[T]) handOver(ranges shard.Set) (items []T) {
+// only if the next owner is sure to make an equal one when it gains the range. Unless this replica is just releasing the
+// ranges, their owner may have no gain ahead of it.
+func (g *Guard[T]) handOver(ranges shard.Set, releasing bool) (items []T) {
 	var letters []mailbox.Letter
 	for _, p := range g.take(func(r request) bool { return ranges.Contains(r.point) && !g.set.Owns(r.point) }) {
 		items = append(items, p.item)
 		name := g.config.NameOf(p.item)
-		comesAgain := p.initial || g.config.ComesAgain != nil && g.config.ComesAgain(name)
+		comesAgain := p.initial || (releasing || p.shared) && g.config.ComesAgain != nil && g.config.ComesAgain(name)
 		if !comesAgain || p.backoff || p.due.After(time.Now()) {
 			letters = append(letters, g.letterOf(name, p.request))
 		}
@@ -91,11 +95,11 @@ func (g *Guard[T]) handOver(ranges shard.Set) (items []T) {
 	return items
 }
 
-func (g *Guard[T]) forward(ranges shard.Set) { g.handOver(ranges) }
+func (g *Guard[T]) forward(ranges shard.Set) { g.handOver(ranges, false) }
 
 // lost forwards what is unserved in ranges, and returns the call that tells the program.
 func (g *Guard[T]) lost(ranges shard.Set) (release func()) {
-	unserved := g.handOver(ranges)
+	unserved := g.handOver(ranges, true)
 	return func() {
 		for _, item := range unserved {
 			g.config.Forget(item)

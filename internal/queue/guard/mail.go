@@ -3,20 +3,32 @@ package guard
 import (
 	"context"
 	"slices"
+	"strings"
 
 	"github.com/kubeshard/kubeshard/internal/queue/mailbox"
 )
 
 func (s *Set) post(letters ...mailbox.Letter) { s.mail.Post(letters...) }
 
-// addressees returns the guards of a letter's queue. If there is none, an update has renamed its controller, and any
-// with the same duty may be the one. A request too many does no harm.
+// siblingsOf returns the Letter.Siblings of a guard.
+func (s *Set) siblingsOf(own description) (names string) {
+	for _, g := range s.members() {
+		if d := g.describe(); d.duty == own.duty && d.name != own.name {
+			names += " " + d.name
+		}
+	}
+	return strings.TrimPrefix(names, " ")
+}
+
+// addressees returns the guards of a letter's queue. If there is none, an update may have renamed its controller. It is
+// then any with the same duty whose name the sender does not have. A request too many does no harm.
 func (s *Set) addressees(l mailbox.Letter) []member {
 	guards := s.members()
-	isNamed := func(g member) bool { return g.describe().name == l.Queue }
-	exists := slices.ContainsFunc(guards, isNamed)
+	if i := slices.IndexFunc(guards, func(g member) bool { return g.describe().name == l.Queue }); i >= 0 {
+		return slices.DeleteFunc(slices.Clone(guards[i:]), func(g member) bool { return g.describe().name != l.Queue })
+	}
 	return slices.DeleteFunc(slices.Clone(guards), func(g member) bool {
-		return exists && !isNamed(g) || !exists && g.describe().duty != l.Duty()
+		return g.describe().duty != l.Duty() || slices.Contains(strings.Fields(l.Siblings), g.describe().name)
 	})
 }
 

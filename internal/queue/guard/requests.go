@@ -45,9 +45,9 @@ type request struct {
 	shared, initial, local bool
 	// backoff is set if the delay is for a rate limiter to decide, and is not known here.
 	backoff bool
-	// gained is set if the request was enqueued because its range was gained.
-	gained   bool
-	priority int
+	// queued is set once the request is in the queue, and gained if that is because its range was gained.
+	queued, gained bool
+	priority       int
 	// due is when the request was made, if it has no delay.
 	due time.Time
 }
@@ -61,7 +61,7 @@ type heldRequest struct {
 
 // join returns the one request that stands for two.
 func (r request) join(earlier request) request {
-	r.priority = max(r.priority, earlier.priority)
+	r.priority, r.queued = max(r.priority, earlier.priority), r.queued || earlier.queued
 	r.shared, r.initial = r.shared && earlier.shared, r.initial && earlier.initial
 	r.local, r.gained, r.backoff = r.local || earlier.local, r.gained || earlier.gained, r.backoff && earlier.backoff
 	// A shared request is kept for a time after it was last made. Any other keeps the earlier of the due times.
@@ -132,9 +132,13 @@ func (g *Guard[T]) route(item T, name cache.ObjectName, r request) {
 	mustFind := !r.located && g.config.Find != nil
 	enqueue := owned && r.located || mustFind && (owned || !r.shared)
 	park := r.shared && (r.located || mustFind) || r.located && !r.local && g.set.wants(r.point)
-	switch {
+	switch r.queued = enqueue; {
 	case g.closed:
 	case enqueue && delay > 0:
+		if earlier, found := g.delayed.Get(item); found && !earlier.due.After(time.Now()) {
+			g.delayed.Delete(item)
+			record(&g.ready, item, earlier)
+		}
 		record(&g.delayed, item, r)
 	case enqueue, park && delay == 0:
 		record(&g.ready, item, r)
@@ -175,6 +179,7 @@ func (g *Guard[T]) letterOf(name cache.ObjectName, r request) mailbox.Letter {
 	l := mailbox.Letter{
 		Queue: g.config.Name, Namespace: name.Namespace, Name: name.Name, Point: r.point, Unlocated: !r.located,
 		Priority: r.priority, Backoff: r.backoff,
+		Siblings: g.set.siblingsOf(g.describe()),
 	}
 	if r.due.After(time.Now()) {
 		l.Due = r.due
@@ -206,11 +211,14 @@ func (g *Guard[T]) receive(l mailbox.Letter) {
 	if l.Unlocated {
 		r.place = g.locate(item, name, nil)
 	}
-	if !l.Due.After(r.due) {
+	isDelayed := l.Due.After(r.due)
+	if isDelayed {
+		r.due = l.Due
+	}
+	if !isDelayed || l.Backoff {
 		g.route(item, name, r)
 		return
 	}
-	r.due = l.Due
 	g.mu.Lock()
 	g.holdLocked(item, name, r)
 	g.mu.Unlock()

@@ -25,7 +25,9 @@ const (
 // A Letter is a work-queue request on its way to whichever replica owns its point.
 type Letter struct {
 	// Queue is the name of a guarded queue. The part before any slash is its duty.
-	Queue     string `json:"queue"`
+	Queue string `json:"queue"`
+	// Siblings names the sender's other queues with that duty, with spaces between them.
+	Siblings  string `json:"siblings,omitempty"`
 	Namespace string `json:"namespace,omitempty"`
 	Name      string `json:"name"`
 	Point     uint64 `json:"point,string"`

@@ -150,7 +150,7 @@ func TestDroppedRequestIsNoReconcile(t *testing.T) {
 
 type sampleController struct {
 	group *coordinator.Coordinator
-	queue workqueue.TypedInterface[toolscache.ObjectName]
+	queue workqueue.TypedDelayingInterface[toolscache.ObjectName]
 	stop  func()
 }
 

@@ -20,7 +20,7 @@ var mutants = []struct {
 }{
 	{"a forwarded request loses its delay", "internal/queue/guard/requests.go", "l.Due = r.due", "", errMissing},
 	{"a forwarded request loses its priority", "internal/queue/guard/requests.go",
-		"Priority: r.priority, Backoff: r.backoff,\n", "Backoff: r.backoff,\n", errPriority},
+		"\tPriority: r.priority, Backoff: r.backoff,\n", "\tBackoff: r.backoff,\n", errPriority},
 	{"a gain's request takes the place of a delayed one", "internal/queue/guard/guard.go",
 		"g.config.Merges && !ready.gained", "g.config.Merges", errMissing},
 	{"unserved requests are not handed over", "internal/queue/guard/handoff.go", "g.set.post(letters...)", "_ = letters",

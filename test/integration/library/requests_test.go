@@ -16,8 +16,11 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	toolscache "k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/controller/priorityqueue"
 	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
@@ -408,5 +411,79 @@ func TestServedRequestsAreForgotten(t *testing.T) {
 		s.scale(1)
 		time.Sleep(settleTime)
 		seen.await(s, 0)
+	})
+}
+
+func TestRequestThatTheProgramAddsToItsOwnQueueIsForwarded(t *testing.T) {
+	onBothModels(t, func(s *scene) {
+		var seen tally
+		queues := make(chan requestQueue, 3)
+		options := controller.Options{NewQueue: func(string, workqueue.TypedRateLimiter[reconcile.Request]) requestQueue {
+			q := priorityqueue.New[reconcile.Request]("")
+			queues <- q
+			return q
+		}}
+		s.wire = func(n *node) error {
+			return n.control(seen.addName, func(b *sharded.Builder) { b.WithOptions(options) })
+		}
+		all := s.createParents("p")
+		s.scale(3)
+		time.Sleep(settleTime)
+		seen.reset()
+		own := <-queues
+		for _, parent := range all {
+			own.Add(requestFor(parent.Namespace, parent.Name)[0])
+		}
+		seen.await(s, parents)
+	}, shard.NamespacedName, shard.UID)
+}
+
+func TestRequestOfAnAddedControllerIsNotTakenForARenamedOne(t *testing.T) {
+	onShardedModel(t, func(s *scene) {
+		var first, second tally
+		events := channels{}
+		s.wire = func(n *node) error {
+			if n.id == 1 {
+				return n.control(first.addName)
+			}
+			return errors.Join(n.control(first.addName),
+				n.control(second.addName, events.source(n, mapping("", adding{})), func(b *sharded.Builder) { b.Named("added") }))
+		}
+		s.scale(1)
+		events.send(s.start(), &corev1.ConfigMap{ObjectMeta: s.meta("absent")})
+		second.await(s, 1)
+		first.await(s, 0)
+	})
+}
+
+// client-go's queue holds an item that is due beside a later delay of the same item.
+func TestSecondDelayOfAGuardedQueueSurvivesAHandoff(t *testing.T) {
+	onBothModels(t, func(s *scene) {
+		var seen tally
+		var due atomic.Pointer[time.Time]
+		all := s.createParents("p")
+		start := func() sampleController {
+			return startSampleController(s, s.options.Key,
+				func(_ context.Context, name toolscache.ObjectName, _ toolscache.Store) error {
+					if at := due.Load(); at != nil && time.Now().After(*at) {
+						seen.add(name.Name)
+					}
+					time.Sleep(time.Second / 10)
+					return nil
+				})
+		}
+		first := start()
+		time.Sleep(4 * settleTime)
+		for _, delay := range []time.Duration{time.Millisecond, 6 * settleTime} {
+			due.Store(new(time.Now().Add(6*settleTime - time.Second)))
+			for _, parent := range all {
+				first.queue.AddAfter(toolscache.MetaObjectToName(parent), delay)
+			}
+			time.Sleep(10 * time.Millisecond)
+		}
+		if time.Sleep(settleTime); !s.plain {
+			start()
+		}
+		seen.await(s, parents)
 	})
 }

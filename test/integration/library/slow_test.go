@@ -18,6 +18,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
+	"github.com/kubeshard/kubeshard/internal/group/slots"
 	"github.com/kubeshard/kubeshard/pkg/coordinator"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 	"github.com/kubeshard/kubeshard/pkg/sharded"
@@ -129,6 +130,21 @@ func inUpperHalf(t *testing.T, all []*corev1.ConfigMap) *corev1.ConfigMap {
 	return nil
 }
 
+// createNeighbour makes an object in the same slot as another, so that their contexts can only end together.
+func (s *scene) createNeighbour(of, prefix string) *corev1.ConfigMap {
+	locator := Must(shard.NewLocator(shard.NamespacedName, ""))(s)
+	slotOf := func(name string) int {
+		point, _ := locator.PointOfName(s.namespace, name)
+		return slots.Of(point)
+	}
+	for i := 0; ; i++ {
+		if neighbour := (&corev1.ConfigMap{ObjectMeta: s.meta(fmt.Sprint(prefix, i))}); slotOf(neighbour.Name) == slotOf(of) {
+			s.create(neighbour)
+			return neighbour
+		}
+	}
+}
+
 func TestLongWorkDelaysOnlyItsOwnObject(t *testing.T) {
 	onBothModels(t, func(s *scene) {
 		const long = 90 * time.Second
@@ -136,6 +152,7 @@ func TestLongWorkDelaysOnlyItsOwnObject(t *testing.T) {
 		var working atomic.Int32
 		all := s.createParents("p")
 		slow := inUpperHalf(s.T, all).Name
+		all = append(all, s.createNeighbour(slow, "a"), s.createNeighbour(slow, "b"))
 		s.wire = func(n *node) error {
 			return n.control(func(ctx context.Context, r reconcile.Request) error {
 				var parent corev1.ConfigMap
@@ -166,13 +183,16 @@ func TestLongWorkDelaysOnlyItsOwnObject(t *testing.T) {
 			for _, parent := range all {
 				s.annotate(parent, fmt.Sprint(round))
 			}
-			Poll(s, time.Second/10, settleTime, seen.has(parents-1, fmt.Sprint("value=", round, ";")))
+			Poll(s, time.Second/10, settleTime, seen.has(len(all)-1, fmt.Sprint("value=", round, ";")))
 		}
 		time.Sleep(long - time.Since(began))
-		seen.await(s, parents, "value=2;")
+		seen.await(s, len(all), "value=2;")
 		Check(s, s.admin.Get(s.Context(), s.key("result"), &corev1.Secret{}))
 		s.scale(2)
 		s.expectOneLeaseEach()
+		if !s.plain {
+			Check(s, expect("the old owner's share at the end", s.nodes[0].metric(s.T, "kubeshard_owned_ratio"), 0.5))
+		}
 	})
 }
 
