@@ -19,18 +19,24 @@ func (c *Cache) untilBroken(trouble feed.Trouble) bool {
 	if errors.As(trouble.Err, &status) {
 		code := status.Status().Code
 		if code >= http.StatusInternalServerError || code == http.StatusTooManyRequests || code == http.StatusUnauthorized {
-			return trouble.For < max(c.options.Outage, feed.Lasting)
+			return trouble.Steady < max(c.options.Outage, feed.Lasting)
 		}
 	}
-	return !feed.IsRefusal(trouble.Err) || trouble.For < feed.Lasting
+	return !feed.IsRefusal(trouble.Err) || trouble.Steady < feed.Lasting
 }
 
-// selfWait is how long a read waits for an informer that is inside the program's transform or index function.
-const selfWait = time.Second
+// A read that is not part of a reconcile may come from a transform or an index function, and so from the very call that an
+// informer is waiting for. After selfWait in one such call, it goes on without that informer. If it can then only fail,
+// it waits for stallWait.
+const selfWait, stallWait = time.Second, 30 * time.Second
 
-// untilStalled is the patience of a read that is not part of a reconcile. Such a read may come from the very call that
-// the informer is waiting for.
-func untilStalled(trouble feed.Trouble) bool { return trouble.InProgram < selfWait }
+// unlessStalled returns the patience of a read.
+func (r *read) unlessStalled(limit time.Duration) feed.Patience {
+	if r.scope != nil {
+		return nil
+	}
+	return func(trouble feed.Trouble) bool { return trouble.InProgram < limit }
+}
 
 // mayBeOwnFault reports whether another replica, with its own credentials and its own network, might not get the error.
 func mayBeOwnFault(err error) bool {

@@ -7,6 +7,7 @@ import (
 	"reflect"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/validate/content"
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -21,9 +22,14 @@ type placed struct {
 
 // getLive reads one object from the API server, through the selectors and the transform of the informer that would hold
 // it. If the cache's requests bypass Transport that cannot be done, and it starts to cache the type in full instead.
-func (s *Store) getLive(
+func (r *read) getLive(
 	ctx context.Context, name toolscache.ObjectName, example client.Object,
 ) (found placed, answered bool, err error) {
+	s := r.Store
+	if name.Name == "" || s.Kind.Namespaced && name.Namespace == "" ||
+		len(content.IsPathSegmentName(name.Name))+len(content.IsPathSegmentName(name.Namespace)) > 0 {
+		return found, true, nil // No object has such a name, and client-go would refuse to ask.
+	}
 	if err := s.cache.fallbacks.note(s.form, s.Kind, toLive, getElsewhere); err != nil {
 		return found, false, err
 	}
@@ -37,7 +43,7 @@ func (s *Store) getLive(
 		case item.Object == nil:
 			continue
 		}
-		transformed, err := p.Feed.Transformed(ctx, item.Object)
+		transformed, err := p.Feed.Transformed(ctx, item.Object, r.unlessStalled(stallWait))
 		if err != nil {
 			return found, false, err
 		}

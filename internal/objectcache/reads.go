@@ -33,9 +33,8 @@ func (c *Cache) Reader() Reader { return Reader{c.inner, c} }
 type read struct {
 	*Store
 	// scope is nil outside a reconcile.
-	scope    *scope
-	needed   epoch
-	patience feed.Patience
+	scope  *scope
+	needed epoch
 }
 
 func (s *Store) newRead(ctx context.Context) *read {
@@ -44,13 +43,15 @@ func (s *Store) newRead(ctx context.Context) *read {
 		r.needed = max(r.needed, r.scope.gained)
 	} else {
 		// It could be on behalf of any reconcile, so it needs the latest epoch.
-		r.needed, r.patience = epoch(s.cache.clock.Load()), untilStalled
+		r.needed = epoch(s.cache.clock.Load())
 	}
 	return r
 }
 
 func (r *read) catchUp(ctx context.Context, parts []*part) error {
-	err := each(ctx, parts, func(ctx context.Context, p *part) error { return p.catchUp(ctx, r.needed, r.patience) })
+	err := each(ctx, parts, func(ctx context.Context, p *part) error {
+		return p.catchUp(ctx, r.needed, r.unlessStalled(selfWait))
+	})
 	if errors.Is(err, feed.ErrTrouble) {
 		r.needed, err = 0, nil // The informer waits for the program, which may be waiting for this read.
 	}
@@ -120,7 +121,7 @@ func (r *read) get(
 		case where.isIn(before.synced):
 			err = r.catchUp(ctx, before.parts)
 		case before.whole || where.isIn(before.held) && r.cache.options.RefuseLive:
-			if err = r.sync(ctx, before.parts, where, r.patience); !errors.Is(err, feed.ErrTrouble) {
+			if err = r.sync(ctx, before.parts, where, r.unlessStalled(selfWait)); !errors.Is(err, feed.ErrTrouble) {
 				break
 			}
 			fallthrough
@@ -198,7 +199,7 @@ func (r Reader) List(ctx context.Context, list client.ObjectList, options ...cli
 		case where.isIn(before.synced):
 			err = read.catchUp(ctx, before.parts)
 		case where.isIn(before.held):
-			err = s.sync(ctx, before.parts, where, read.patience)
+			err = s.sync(ctx, before.parts, where, read.unlessStalled(stallWait))
 		case read.scope == nil:
 			err = s.widen(listOutsideReconcile)
 		default:

@@ -1,6 +1,7 @@
 package objectcache
 
 import (
+	"slices"
 	"time"
 
 	toolscache "k8s.io/client-go/tools/cache"
@@ -60,13 +61,14 @@ func (v viewInformer) AddEventHandlerWithOptions(
 	return v.Informer.AddEventHandlerWithOptions(sub, options)
 }
 
-// widen waits for the other shards' objects if the informer has synced already, so that a new handler has had them when
+// widen waits for the other shards' objects if the informer is running, so that a new handler has had them when
 // its registration says that it has synced.
 func (v viewInformer) widen(why cause) error {
-	if err := v.store.widen(why); err != nil || !v.HasSynced() {
+	if err := v.store.widen(why); err != nil {
 		return err
 	}
-	return unlessBroken(v.store.sync(v.store.cache.lifetime, v.store.partsIn(""), anywhere, nil))
+	running := slices.DeleteFunc(slices.Clone(v.store.partsIn("")), func(p *part) bool { return !p.HasStarted() })
+	return unlessBroken(v.store.sync(v.store.cache.lifetime, running, anywhere, nil))
 }
 
 // GetIndexer implements cache.SharedIndexInformer. On the leader, a lister that is made from it shows every object.

@@ -99,7 +99,7 @@ func (l *loop) hurry() {
 		return
 	}
 	hopeless := func(b *barrier) bool { return b.revision == 0 || b.attempts >= maxBriefWatches }
-	if !l.hasHistory() || l.noBookmarks || slices.ContainsFunc(l.waiting, hopeless) {
+	if !l.hasHistory() || l.lacksBookmarks() || slices.ContainsFunc(l.waiting, hopeless) {
 		l.startOver()
 		return
 	}

@@ -192,11 +192,22 @@ func (f *Feed) WaitForSync(ctx context.Context, ranges shard.Set, patience Patie
 }
 
 // inProgram runs the program's code, one call at a time.
-func (f *Feed) inProgram(ctx context.Context, call func() error) error {
-	select {
-	case f.program <- struct{}{}:
-	case <-ctx.Done():
-		return ctx.Err()
+func (f *Feed) inProgram(ctx context.Context, patience Patience, call func() error) error {
+	var recheck <-chan time.Time
+	if patience != nil {
+		recheck = time.Tick(time.Second)
+	}
+	for entered := false; !entered; {
+		select {
+		case f.program <- struct{}{}:
+			entered = true
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-recheck:
+			if trouble := f.Trouble(); !patience(trouble) {
+				return trouble.asError(f.Source.Resource.GroupResource())
+			}
+		}
 	}
 	defer func() { <-f.program }()
 	defer f.health.inCall(&f.health.programSince)()
@@ -204,11 +215,11 @@ func (f *Feed) inProgram(ctx context.Context, call func() error) error {
 }
 
 // Transformed returns an object from the server as the Sink would get it.
-func (f *Feed) Transformed(ctx context.Context, obj runtime.Object) (runtime.Object, error) {
+func (f *Feed) Transformed(ctx context.Context, obj runtime.Object, patience Patience) (runtime.Object, error) {
 	if f.Transform == nil {
 		return obj, nil
 	}
-	err := f.inProgram(ctx, func() (err error) {
+	err := f.inProgram(ctx, patience, func() (err error) {
 		obj, err = f.Transform(obj)
 		return err
 	})
@@ -217,7 +228,7 @@ func (f *Feed) Transformed(ctx context.Context, obj runtime.Object) (runtime.Obj
 
 func (f *Feed) report(ctx context.Context, err error) {
 	if ctx.Err() == nil {
-		_ = f.inProgram(ctx, func() error { // It fails only if ctx ends.
+		_ = f.inProgram(ctx, nil, func() error { // It fails only if ctx ends.
 			f.OnError(ctx, err)
 			return nil
 		})

@@ -25,8 +25,10 @@ var ErrTrouble = errors.New("the informer is not making progress")
 // Trouble says why a feed may not be making progress. Its zero value means that nothing is known to be wrong.
 type Trouble struct {
 	// Err is the latest error of a request that keeps failing, and For the time from the first failure to that one.
-	Err error
-	For time.Duration
+	// Steady is the same for the failures since the last that had another status. A server that has just come back from a
+	// long outage may refuse a request that it will soon allow.
+	Err         error
+	For, Steady time.Duration
 	// InProgram is how long the present call of the program's transform or index functions has taken.
 	InProgram time.Duration
 }
@@ -55,8 +57,8 @@ type health struct {
 	// mu guards the fields below. It may be taken under Feed.mu, and no other lock is taken under it.
 	mu       sync.Mutex
 	failures [activities]struct {
-		err         error
-		first, last time.Time
+		err                     error
+		first, firstAlike, last time.Time
 	}
 	// served is set once a list has succeeded, and probed while nothing has failed since a probe did.
 	served, probed bool
@@ -72,6 +74,9 @@ func (f *Feed) noteOutcome(of activity, err error) {
 	if failure.err == nil {
 		failure.first = time.Now()
 	}
+	if failure.err == nil || !areAlike(err, failure.err) {
+		failure.firstAlike = time.Now()
+	}
 	failure.err, failure.last = err, time.Now()
 	h.probed = h.probed && err == nil
 	h.mu.Unlock()
@@ -79,6 +84,10 @@ func (f *Feed) noteOutcome(of activity, err error) {
 		f.changed.Notify()
 		f.wake()
 	}
+}
+
+func areAlike(a, b error) bool {
+	return IsRefusal(a) == IsRefusal(b) && apierrors.ReasonForError(a) == apierrors.ReasonForError(b)
 }
 
 func (f *Feed) fail(ctx context.Context, of activity, err error) {
@@ -120,7 +129,7 @@ func (h *health) trouble() (trouble Trouble, served bool) {
 	defer h.mu.Unlock()
 	for _, failure := range h.failures {
 		if lasted := failure.last.Sub(failure.first); failure.err != nil && lasted >= trouble.For {
-			trouble.Err, trouble.For = failure.err, lasted
+			trouble.Err, trouble.For, trouble.Steady = failure.err, lasted, failure.last.Sub(failure.firstAlike)
 		}
 	}
 	for _, since := range []time.Time{h.programSince, h.sinkSince} {
@@ -135,7 +144,7 @@ func (h *health) trouble() (trouble Trouble, served bool) {
 // to wait for, and the Sink keeps what it has, as the store of a stock informer does.
 func (h *health) isGone() bool {
 	trouble, served := h.trouble()
-	return served && trouble.For >= Lasting && apierrors.IsNotFound(trouble.Err)
+	return served && trouble.Steady >= Lasting && apierrors.IsNotFound(trouble.Err)
 }
 
 // Check fails if the feed's requests have been failing for some seconds, unless the resource is gone. A feed with no

@@ -66,7 +66,7 @@ func (f *Feed) list(ctx context.Context, ranges shard.Set, limit int64) (*list, 
 			if item.Revision > source.ParseRevision(page.ResourceVersion) {
 				item.Revision = 0 // A fake client's objects have whatever version a test gave them.
 			}
-			if item.Object, err = f.Transformed(ctx, item.Object); err != nil {
+			if item.Object, err = f.Transformed(ctx, item.Object, nil); err != nil {
 				return err
 			}
 			result.items = append(result.items, item)

@@ -27,8 +27,9 @@ type connection struct {
 	opened time.Time
 	// brief is set from when a brief watch is asked for until its bookmark has come.
 	brief bool
-	// noBookmarks is set if a brief watch that was needed ended without one, and none has come since.
-	noBookmarks bool
+	// missed counts the brief watches in a row that were needed and ended with no bookmark. The last did at missedAt.
+	missed   int
+	missedAt time.Time
 
 	failures int // connections in a row that brought nothing
 	refusals int // those of them whose error may recur on a retry from the same revision
@@ -37,6 +38,11 @@ type connection struct {
 type dialled struct {
 	stream *source.Stream
 	err    error
+}
+
+// lacksBookmarks reports whether the server seems to send none. One miss may be a restart, and a server may be replaced.
+func (c *connection) lacksBookmarks() bool {
+	return c.missed > 1 && time.Since(c.missedAt) < 5*time.Minute
 }
 
 func (c *connection) channels() (<-chan dialled, <-chan watch.Event) {
@@ -103,7 +109,9 @@ func (l *loop) connectionEnded(ctx context.Context, err error) {
 	l.failures++
 	if l.stream != nil && time.Since(l.opened) >= shortWatch {
 		l.failures = 0
-		l.noBookmarks = l.noBookmarks || l.brief && err == nil && len(l.waiting) > 0
+		if l.brief && err == nil && len(l.waiting) > 0 {
+			l.missed, l.missedAt = l.missed+1, time.Now()
+		}
 	}
 	if IsRefusal(err) {
 		l.refusals++
@@ -135,7 +143,7 @@ func (l *loop) receive(ctx context.Context, event watch.Event, open bool) error 
 	case err != nil:
 	case event.Type == watch.Bookmark:
 		l.stream.NoteBookmark(ctx, accessor)
-		l.brief, l.noBookmarks, l.dirty = false, false, true
+		l.brief, l.missed, l.dirty = false, 0, true
 	}
 	var item, previous source.Item
 	if err == nil && event.Type != watch.Bookmark {
@@ -188,8 +196,8 @@ func (l *loop) handle(ctx context.Context, eventType watch.EventType, item, prev
 	if !deleted && !mine && !l.Source.Moves {
 		return l.remove(ctx, removal)
 	}
-	if item.Object, err = l.Transformed(ctx, item.Object); err == nil && previous.Object != nil {
-		previous.Object, err = l.Transformed(ctx, previous.Object)
+	if item.Object, err = l.Transformed(ctx, item.Object, nil); err == nil && previous.Object != nil {
+		previous.Object, err = l.Transformed(ctx, previous.Object, nil)
 	}
 	switch {
 	case ctx.Err() != nil:

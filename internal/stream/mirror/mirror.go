@@ -158,6 +158,9 @@ func (i *Informer) HasSyncedChecker() cache.DoneChecker { return i.synced }
 // LastSyncResourceVersion returns the revision that the watch has reached. A reshard never rewinds it.
 func (i *Informer) LastSyncResourceVersion() string { return i.Feed.State().ResourceVersion }
 
+// HasStarted reports whether Run has been called.
+func (i *Informer) HasStarted() bool { return i.started.Load() }
+
 // IsStopped implements cache.SharedInformer.
 func (i *Informer) IsStopped() bool { return i.stopped.Load() }
 

@@ -3,8 +3,10 @@ package library
 import (
 	"context"
 	"errors"
+	"net"
 	"net/http"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -134,4 +136,32 @@ func TestObjectThatCannotBeDecodedStopsNoRead(t *testing.T) {
 			})
 		})
 	}
+}
+
+// A server that has just started may refuse requests until it has read its roles.
+func TestOneRefusalAfterAnOutageIsNoReasonToReadAStaleCache(t *testing.T) {
+	onShardedModel(t, func(s *scene) {
+		s.reconcileAll(&tally{})
+		s.scale(2)
+		heir, began := s.nodes[1], time.Now()
+		Check(s, heir.GetClient().List(s.Context(), &corev1.ServiceAccountList{}))
+		refused, noteRefused := context.WithCancel(s.Context())
+		defer noteRefused()
+		heir.net.setIntercept(func(r *http.Request) (*http.Response, error) {
+			switch {
+			case !strings.HasSuffix(r.URL.Path, "/serviceaccounts") || refused.Err() != nil:
+				return nil, nil
+			case time.Since(began) < 30*time.Second:
+				return nil, &net.OpError{Op: "dial", Err: syscall.ECONNREFUSED}
+			default:
+				noteRefused()
+				return failure(http.StatusForbidden, metav1.StatusReasonForbidden), nil
+			}
+		})
+		heir.net.disconnectFrom("/serviceaccounts")
+		<-refused.Done()
+		s.create(&corev1.ServiceAccount{ObjectMeta: s.meta("written-before-the-handoff")})
+		s.scale(1)
+		Check(s, heir.GetClient().Get(s.Context(), s.key("written-before-the-handoff"), &corev1.ServiceAccount{}))
+	})
 }

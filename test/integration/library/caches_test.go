@@ -11,6 +11,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
@@ -154,4 +155,16 @@ func TestReplicasWhoseCachesDifferLeaveNoObjectWithoutAWorker(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestGetOfANameThatNoObjectCanHaveIsNotFound(t *testing.T) {
+	onBothModels(t, func(s *scene) {
+		s.managerOptions.Cache.DefaultNamespaces = nil
+		s.reconcileAll(&tally{})
+		for _, key := range []client.ObjectKey{s.key(""), s.key("a/b"), s.key("50%"), s.key(".."), {Name: "x"}} {
+			if err := s.nodes[0].GetClient().Get(s.Context(), key, &corev1.Secret{}); !apierrors.IsNotFound(err) {
+				s.Errorf("%q: %v", key, err)
+			}
+		}
+	})
 }

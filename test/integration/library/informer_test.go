@@ -41,11 +41,11 @@ func configMapConfig(client kubernetes.Interface, namespace string, key shard.Ke
 	return informer.Config{Resource: configMaps, Source: informer.From(client.CoreV1().ConfigMaps(namespace)), Key: key}
 }
 
-// namesIn asks the server which of the namespace's objects lie in the ranges.
+// namesIn asks the patched server which of the namespace's objects lie in the ranges.
 func namesIn(t *testing.T, namespace string, key shard.Key, ranges shard.Set, labelSelector string) (names []string) {
 	t.Helper()
 	text := Must(shard.Selector{Key: key, Ranges: ranges}.Text())(t)
-	for _, item := range Must(admin(t).CoreV1().ConfigMaps(namespace).
+	for _, item := range Must(Must(kubernetes.NewForConfig(server(t, "on").Config()))(t).CoreV1().ConfigMaps(namespace).
 		List(t.Context(), metav1.ListOptions{ShardSelector: text, LabelSelector: labelSelector}))(t).Items {
 		names = append(names, namespace+"/"+item.Name)
 	}
@@ -71,6 +71,8 @@ func TestEveryKindOfInformerOnEveryServer(t *testing.T) {
 		{"off", shard.UID, [3]string{"local", "local", "local"}},
 		{"stock", shard.UID, [3]string{"server", "server", "unproven"}},
 		{"stock", shard.OwnerName, [3]string{"local", "local", "local"}},
+		{"stock-v1.38", shard.UID, [3]string{"server", "server", "unproven"}},
+		{"stock-v1.38", shard.OwnerName, [3]string{"local", "local", "local"}},
 		{"stock-off", shard.UID, [3]string{"local", "local", "local"}},
 	} {
 		for _, watchList := range []bool{true, false} {
@@ -219,8 +221,15 @@ func TestWatchResumesFromTheList(t *testing.T) {
 	}
 }
 
-func TestMoreRangesThanASelectorHolds(t *testing.T) {
-	client, namespace := admin(t), newNamespace(t, 60)
+// The limits are nginx's defaults.
+func TestMoreRangesThanAProxyAllows(t *testing.T) {
+	net, namespace := newNetwork(t, *usual), newNamespace(t, 60)
+	net.afterEach(http.MethodGet, "configmaps", func(r *http.Response) {
+		if line, headers := len(r.Request.URL.RequestURI()), len(fmt.Sprint(r.Header)); line > 8<<10 || headers > 4<<10 {
+			t.Errorf("a request line has %d bytes, and the headers of its response %d", line, headers)
+		}
+	})
+	client := Must(kubernetes.NewForConfig(net.config()))(t)
 	ranges, want := shard.None(), []string{}
 	for i, part := range shard.All().Split(600) {
 		if i%2 == 0 {
@@ -234,6 +243,8 @@ func TestMoreRangesThanASelectorHolds(t *testing.T) {
 	i := Must(informer.New(s, configMapConfig(client, namespace, shard.UID), 0, nil))(t)
 	background(t, i.RunWithContext)
 	Check(t, s.WaitForSync(t.Context(), ranges))
+	newNamespace(t, 0) // Only a watch can now show that the informer is up to date.
+	Check(t, s.CatchUp(t.Context(), ranges))
 	expectKeys(t, i.GetStore(), slices.Sorted(slices.Values(want)))
 }
 
