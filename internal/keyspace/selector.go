@@ -22,7 +22,8 @@ const (
 // nginx takes 4 KiB for all the headers of a response, and 8 KiB for a request's URL, in which a selector is escaped.
 const MaxHeaderBytes = 3000
 
-// MovesParameter, with the value "true", asks a watch for a MODIFIED event when an object moves into or out of the shard.
+// MovesParameter, with the value "true", asks a watch for a MODIFIED event when an object moves into or out of the
+// shard.
 const MovesParameter = "shardMoves"
 
 // endOfSpace is 2^64, the only bound that does not fit a uint64.

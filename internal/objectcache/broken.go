@@ -25,9 +25,9 @@ func (c *Cache) untilBroken(trouble feed.Trouble) bool {
 	return !feed.IsRefusal(trouble.Err) || trouble.Steady < feed.Lasting
 }
 
-// A read that is not part of a reconcile may come from a transform or an index function, and so from the very call that an
-// informer is waiting for. After selfWait in one such call, it goes on without that informer. If it can then only fail,
-// it waits for stallWait.
+// A read that is not part of a reconcile may come from a transform or an index function, and so from the very call that
+// an informer is waiting for. After selfWait in one such call, it goes on without that informer. If it can then only
+// fail, it waits for stallWait.
 const selfWait, stallWait = time.Second, 30 * time.Second
 
 // unlessStalled returns the patience of a read.

@@ -1,7 +1,7 @@
 // Package objectcache is what a sharded manager holds of the cluster, and how a read is answered from that.
 //
-// It leaves controller-runtime's cache in place, and supplies that cache's informers. Each is a mirror of a feed: of the
-// replica's ranges for a sharded type, and of all ranges for any other.
+// It leaves controller-runtime's cache in place, and supplies that cache's informers. Each is a mirror of a feed: of
+// the replica's ranges for a sharded type, and of all ranges for any other.
 //
 // Locks are taken in this order: Cache.mu, Store.mu, and then those of a feed. The program's code never runs under the
 // first two, so SetRanges cannot be held up by it.
@@ -95,7 +95,9 @@ func New(lifetime context.Context, options Options) (*Cache, error) {
 }
 
 // Wrap makes controller-runtime's cache, with our informers. Its requests must go through Transport.
-func (c *Cache) Wrap(config *rest.Config, options cache.Options, newCache cache.NewCacheFunc) (_ cache.Cache, err error) {
+func (c *Cache) Wrap(
+	config *rest.Config, options cache.Options, newCache cache.NewCacheFunc,
+) (_ cache.Cache, err error) {
 	if options.NewInformer != nil {
 		return nil, errors.New("a sharded manager makes its own informers, and cannot use cache.Options.NewInformer; " +
 			"to change their ListerWatchers or indexers, wrap the NewInformer that manager.Options.NewCache is given")

@@ -133,7 +133,9 @@ func (c consistentClient) Delete(ctx context.Context, obj client.Object, options
 	return err
 }
 
-func (c consistentClient) DeleteAllOf(ctx context.Context, obj client.Object, options ...client.DeleteAllOfOption) error {
+func (c consistentClient) DeleteAllOf(
+	ctx context.Context, obj client.Object, options ...client.DeleteAllOfOption,
+) error {
 	applied := new(client.DeleteAllOfOptions).ApplyOptions(options)
 	if s := c.storeOf(obj, applied.DeleteOptions.DisableReadYourWritesConsistency); s != nil {
 		defer s.noteUnknownWrite() // One that fails may have deleted some objects.

@@ -10,7 +10,8 @@ type epoch uint64
 // tick begins an epoch.
 func (c *Cache) tick() epoch { return epoch(c.clock.Add(1)) }
 
-// gains records the epoch in which each range was last gained. Its methods return a new value, so a reader needs no lock.
+// gains records the epoch in which each range was last gained. Its methods return a new value, so a reader needs no
+// lock.
 type gains []gain
 
 type gain struct {

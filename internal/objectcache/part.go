@@ -94,9 +94,9 @@ func (p *part) catchUp(ctx context.Context, needed epoch, patience feed.Patience
 // eventGrace is how long an event is waited for before the watch is made to show how far it is.
 const eventGrace = 100 * time.Millisecond
 
-// await returns once shown reports true, which an event is expected to bring about. That event may never come, as for an
-// object that the cache's selectors leave out. So it also returns once the watch has passed a revision or, if that is
-// zero, every earlier write.
+// await returns once shown reports true, which an event is expected to bring about. That event may never come, as for
+// an object that the cache's selectors leave out. So it also returns once the watch has passed a revision or, if that
+// is zero, every earlier write.
 func (p *part) await(ctx context.Context, shown func() bool, revision uint64) error {
 	if shown() {
 		return nil

@@ -18,9 +18,9 @@ import (
 
 // Reader is the cache behind the manager's client. It answers as a cache of every object would.
 //
-// It reads the cache first, so that errors are controller-runtime's own. It returns that answer if, throughout the read,
-// the store was up to date wherever in the hash space a matching object could lie. Otherwise it waits for the store, or
-// falls back to a live read or a whole cache.
+// It reads the cache first, so that errors are controller-runtime's own. It returns that answer if, throughout the
+// read, the store was up to date wherever in the hash space a matching object could lie. Otherwise it waits for the
+// store, or falls back to a live read or a whole cache.
 type Reader struct {
 	cache.Cache
 	stores *Cache

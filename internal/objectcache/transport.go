@@ -13,9 +13,9 @@ import (
 	"github.com/kubeshard/kubeshard/internal/keyspace"
 )
 
-// controller-runtime gives each informer a ListerWatcher that hides its namespace and selectors, and that overwrites the
-// caller's field selector. Only the HTTP request shows what it really asks for, whichever options or custom cache that
-// came from. So an informer's requests are read, and added to, in the transport.
+// controller-runtime gives each informer a ListerWatcher that hides its namespace and selectors, and that overwrites
+// the caller's field selector. Only the HTTP request shows what it really asks for, whichever options or custom cache
+// that came from. So an informer's requests are read, and added to, in the transport.
 
 // selection is what one informer asks the server for.
 type selection struct{ namespace, labels, fields string }

@@ -93,7 +93,8 @@ func New(client coordinationclient.LeasesGetter, options Options) (*Coordinator,
 }
 
 // Run takes part in the group until ctx ends. It then hands the replica's ranges over, for up to
-// ShutdownTimeout, cancels the work that is left, and returns once that has ended. Keep workers and informers running until then.
+// ShutdownTimeout, cancels the work that is left, and returns once that has ended. Keep workers and informers running
+// until then.
 //
 // If the Lease cannot be renewed, Run cancels all work and joins again when it can.
 func (c *Coordinator) Run(ctx context.Context) error {

@@ -107,10 +107,11 @@ func (o *Options) complete() error {
 	}
 	o.Version = cmp.Or(o.Version, version.Release)
 	if size := len(o.Identity) + len(o.Version); size > maxNameBytes {
-		problems = append(problems, fmt.Errorf("Identity and Version have %d bytes, and the limit is %d", size, maxNameBytes))
+		problems = append(problems,
+			fmt.Errorf("the Identity and the Version have %d bytes, and the limit is %d", size, maxNameBytes))
 	}
 	if size := len(fmt.Sprint(o.Resources)); size > maxResourcesBytes {
-		problems = append(problems, fmt.Errorf("Resources has %d bytes, and the limit is %d", size, maxResourcesBytes))
+		problems = append(problems, fmt.Errorf("the Resources have %d bytes, and the limit is %d", size, maxResourcesBytes))
 	}
 	locator, err := shard.NewLocator(cmp.Or(o.Key, shard.NamespacedName), o.Hash)
 	o.Key, o.Hash = locator.Key(), locator.Hash()

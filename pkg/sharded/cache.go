@@ -46,7 +46,9 @@ func (m *shardedManager) wrapNewCache(newCache cache.NewCacheFunc) cache.NewCach
 	}
 }
 
-func (m *shardedManager) wrapNewClient(newClient client.NewClientFunc, given *client.CacheOptions) client.NewClientFunc {
+func (m *shardedManager) wrapNewClient(
+	newClient client.NewClientFunc, given *client.CacheOptions,
+) client.NewClientFunc {
 	if newClient == nil {
 		newClient = client.New
 	}

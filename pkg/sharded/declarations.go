@@ -18,8 +18,8 @@ func OwnChildren(ctx context.Context) context.Context { return objectcache.OwnCh
 
 // WithinShard declares that each event reaches the replica that owns the objects which the handler enqueues for it.
 // That is so if the handler enqueues the event's own object, or the controller of an object in Options.Owns, or under
-// the Namespace key anything in the same namespace. It is also so for a type that is not sharded, and for a channel that
-// gets the same events in every replica.
+// the Namespace key anything in the same namespace. It is also so for a type that is not sharded, and for a channel
+// that gets the same events in every replica.
 //
 // The watched type then stays sharded, unless Owns would cache it whole too, and requests for other replicas' objects
 // are not forwarded. Without it, a watch of a sharded type caches that type whole.

@@ -12,7 +12,7 @@ import (
 )
 
 // errStray is the error of a write that the gate refuses.
-var errStray = fmt.Errorf("refusing to write, since another replica may own the object by now: %w", ownership.ErrLeaseLost)
+var errStray = fmt.Errorf("refusing to write, since another replica may own the object: %w", ownership.ErrLeaseLost)
 
 // gate keeps a reconcile that ignores its context from writing after the Lease is lost. A plain manager's process would
 // have ended by then.

@@ -56,8 +56,8 @@ func Guard[request comparable](
 }
 
 func newGuarded[request comparable](
-	m *shardedManager, mgr manager.Manager,
-	r reconcile.TypedReconciler[request], controllerOptions *controller.TypedOptions[request], options GuardOptions[request],
+	m *shardedManager, mgr manager.Manager, r reconcile.TypedReconciler[request],
+	controllerOptions *controller.TypedOptions[request], options GuardOptions[request],
 ) (*guarded[request], error) {
 	if r == nil || options.For == nil || controllerOptions == nil {
 		return nil, errors.New(

@@ -191,7 +191,8 @@ func (m *shardedManager) Start(ctx context.Context) error {
 	}
 }
 
-// giveUpOnStuckWork sends ErrStuck if work outlasts the end of leaving by the time that a plain manager would wait for it.
+// giveUpOnStuckWork sends ErrStuck if work outlasts the end of leaving by the time that a plain manager would wait for
+// it.
 func (m *shardedManager) giveUpOnStuckWork(leaving context.Context, ended <-chan struct{}, result chan<- error) {
 	if m.gracePeriod < 0 {
 		return

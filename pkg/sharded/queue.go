@@ -70,8 +70,9 @@ func (q queue[request]) AddAfter(item request, delay time.Duration) {
 }
 
 func (q queue[request]) AddWithOpts(options priorityqueue.AddOpts, items ...request) {
+	how := guard.Request{Delay: options.After, Backoff: options.RateLimited, Priority: ptr.Deref(options.Priority, 0)}
 	for _, item := range items {
-		q.add(item, guard.Request{Delay: options.After, Backoff: options.RateLimited, Priority: ptr.Deref(options.Priority, 0)})
+		q.add(item, how)
 	}
 }
 
@@ -93,7 +94,8 @@ func (q queue[request]) GetWithPriority() (item request, priority int, shutdown 
 // placesByOwner reports whether an owner reference says more about an object's point than its name does.
 func (q queue[request]) placesByOwner() bool { return q.guarded.store.Kind.Locator.Key() == shard.UID }
 
-// placeOfOwners returns a guard.Origin.Place that knows the owners of some objects, which may be gone or not yet cached.
+// placeOfOwners returns a guard.Origin.Place that knows the owners of some objects, which may be gone or not yet
+// cached.
 func (q queue[request]) placeOfOwners(children []metav1.Object) func(toolscache.ObjectName) (uint64, bool) {
 	if len(children) == 0 {
 		return nil

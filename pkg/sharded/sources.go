@@ -19,8 +19,8 @@ import (
 	"github.com/kubeshard/kubeshard/internal/queue/guard"
 )
 
-// A queue's Add has no context. So each source, or each event, is handed a copy of the controller's queue that says where
-// its requests come from. A request that comes with no such word is forwarded if its object is another replica's.
+// A queue's Add has no context. So each source, or each event, is handed a copy of the controller's queue that says
+// where its requests come from. A request that comes with no such word is forwarded if its object is another replica's.
 
 // sharedHandler is the handler of events that reach the owner of each object that they concern.
 type sharedHandler[object any, request comparable] struct {

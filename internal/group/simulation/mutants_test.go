@@ -45,7 +45,8 @@ var mutants = []struct {
 		errLostLetter},
 	{"a Lease is deleted with others' letters in it", "../queue/mailbox/inbox.go", "if len(left) > 0 {\n",
 		"if false {\n", errLostLetter},
-	{"a letter's delay is left out", "../queue/mailbox/letter.go", "if l.Due.After(now) {", "if false {", errChangedLetter},
+	{"a letter's delay is left out", "../queue/mailbox/letter.go", "if l.Due.After(now) {", "if false {",
+		errChangedLetter},
 }
 
 // scripted names the scenario that finds a bug which random faults are unlikely to reach.

@@ -419,7 +419,8 @@ func TestNewcomerWaitsBesideTheFirstRelease(t *testing.T) {
 	leases.Write(old, group, leases.Member{
 		Identity: "old", Key: shard.NamespacedName, Hash: shard.XXH64, Duration: duration, Claims: everything,
 	})
-	leases.Write(plan, group, leases.Plan{Members: map[string]leases.Share{"g.old": {Slots: everything, Duration: duration}}})
+	leases.Write(plan, group,
+		leases.Plan{Members: map[string]leases.Share{"g.old": {Slots: everything, Duration: duration}}})
 	plan, old = s.server.store(plan), s.server.store(old)
 	newcomers := []*process{s.start(), s.start()}
 	for range 10 * leaseDuration / period {

@@ -127,7 +127,7 @@ func (g *Guard[T]) HasWorker() bool { return g.served.Load() }
 func (g *Guard[T]) Admit(item T) bool {
 	name := g.config.NameOf(item)
 	where := g.locate(item, name, nil)
-	if isPending := g.noteTaken(item, where); !where.located && !(isPending && g.find(item, name, &where)) {
+	if isPending := g.noteTaken(item, where); !where.located && (!isPending || !g.find(item, name, &where)) {
 		return false
 	}
 	g.mu.Lock()
@@ -151,8 +151,8 @@ func (g *Guard[T]) Admit(item T) bool {
 	return owned
 }
 
-// noteTaken reports whether an item that has left the queue stands for a request. One that the guard has never seen does:
-// the program has added it to the inner queue itself.
+// noteTaken reports whether an item that has left the queue stands for a request. One that the guard has never seen
+// does: the program has added it to the inner queue itself.
 func (g *Guard[T]) noteTaken(item T, where place) (isPending bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()

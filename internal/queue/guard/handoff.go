@@ -78,9 +78,9 @@ func (g *Guard[T]) take(chosen func(request) bool) (taken []pending[T]) {
 	return taken
 }
 
-// handOver forwards the unserved requests in ranges that are not owned, and returns their items. It leaves out a request
-// only if the next owner is sure to make an equal one when it gains the range. Unless this replica is just releasing the
-// ranges, their owner may have no gain ahead of it.
+// handOver forwards the unserved requests in ranges that are not owned, and returns their items. It leaves out a
+// request only if the next owner is sure to make an equal one when it gains the range. Unless this replica is just
+// releasing the ranges, their owner may have no gain ahead of it.
 func (g *Guard[T]) handOver(ranges shard.Set, releasing bool) (items []T) {
 	var letters []mailbox.Letter
 	for _, p := range g.take(func(r request) bool { return ranges.Contains(r.point) && !g.set.Owns(r.point) }) {

@@ -207,7 +207,9 @@ func (g *Guard[T]) judge(l mailbox.Letter) mailbox.Verdict {
 func (g *Guard[T]) receive(l mailbox.Letter) {
 	name := cache.NewObjectName(l.Namespace, l.Name)
 	item := g.config.ItemOf(name)
-	r := request{place: place{l.Point, !l.Unlocated}, local: true, backoff: l.Backoff, priority: l.Priority, due: time.Now()}
+	r := request{
+		place: place{l.Point, !l.Unlocated}, local: true, backoff: l.Backoff, priority: l.Priority, due: time.Now(),
+	}
 	if l.Unlocated {
 		r.place = g.locate(item, name, nil)
 	}

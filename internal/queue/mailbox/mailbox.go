@@ -59,7 +59,8 @@ const (
 	Homeless
 )
 
-// Mailbox is one replica's. Its exported methods other than Step and Done are safe for concurrent use, and do not block.
+// Mailbox is one replica's. Its exported methods other than Step and Done are safe for concurrent use, and do not
+// block.
 type Mailbox struct {
 	group  string
 	host   Host

@@ -5,8 +5,8 @@
 // Objects of the gained part that change afterwards arrive on that watch. A list of the gained part, made beside it,
 // supplies the others. Because no object comes from both, nothing has to be merged by version.
 //
-// Everything that waits for the Sink to be up to date uses one barrier: the watch has passed a revision. The gained part
-// is synced once the watch has passed the revision of its list.
+// Everything that waits for the Sink to be up to date uses one barrier: the watch has passed a revision. The gained
+// part is synced once the watch has passed the revision of its list.
 package feed
 
 import (

@@ -40,7 +40,8 @@ type dialled struct {
 	err    error
 }
 
-// lacksBookmarks reports whether the server seems to send none. One miss may be a restart, and a server may be replaced.
+// lacksBookmarks reports whether the server seems to send none. One miss may be a restart, and a server may be
+// replaced.
 func (c *connection) lacksBookmarks() bool {
 	return c.missed > 1 && time.Since(c.missedAt) < 5*time.Minute
 }

@@ -18,8 +18,8 @@ type Stream struct {
 	request request
 }
 
-// These are the timeoutSeconds of a brief watch. A server that advertises sharding sends a bookmark at once to a sharded
-// watch as short as promptTimeout. Any server sends one two seconds before a longer timeout, at its next tick.
+// These are the timeoutSeconds of a brief watch. A server that advertises sharding sends a bookmark at once to a
+// sharded watch as short as promptTimeout. Any server sends one two seconds before a longer timeout, at its next tick.
 const promptTimeout, stockTimeout = 1, 3
 
 // Watch opens a Stream. A brief one ends within seconds, and gets a bookmark as soon as the server allows.

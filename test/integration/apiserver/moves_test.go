@@ -6,15 +6,15 @@ import (
 	"strings"
 	"testing"
 
-	sharding "github.com/kubeshard/kubeshard/pkg/shard"
+	ranged "github.com/kubeshard/kubeshard/pkg/shard"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
 func TestMoveBetweenShardsIsAModificationOnRequest(t *testing.T) {
 	const key = "object.metadata.labels['team']"
-	locator := Must(sharding.NewLocator(key, ""))(t)
+	locator := Must(ranged.NewLocator(key, ""))(t)
 	inside := Must(locator.Point(Parse(t, `{metadata: {labels: {team: inside}}}`)))(t)
-	selector := Must(sharding.Selector{Key: key, Ranges: sharding.NewSet(sharding.Range{First: inside, Last: inside})}.Text())(t)
+	selector := Must(ranged.Selector{Key: key, Ranges: ranged.NewSet(ranged.Range{First: inside, Last: inside})}.Text())(t)
 	for _, source := range sources {
 		a := shared(t, source)
 		r := a.namespace(t, "moves-"+source, 0).with("shardSelector", selector, "labelSelector", "shown=yes")

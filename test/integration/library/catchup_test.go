@@ -35,7 +35,8 @@ func TestCatchUpNeedsNoList(t *testing.T) {
 			for round := range 5 {
 				victim := held.GetStore().List()[0].(*corev1.ConfigMap)
 				Check(t, objects.Delete(t.Context(), victim.Name, metav1.DeleteOptions{}))
-				Must(objects.Create(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint(name, "-", round)}},
+				Must(objects.Create(t.Context(),
+					&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint(name, "-", round)}},
 					metav1.CreateOptions{}))(t)
 				newNamespace(t, 0) // The last write is to another resource.
 				before := len(net.calls())

@@ -254,7 +254,9 @@ func TestEveryFieldOfTheManagersOptions(t *testing.T) {
 			o := &s.managerOptions
 			s.options.Namespace, o.LeaderElectionResourceLock = "", resourcelock.LeasesResourceLock
 			o.LeaderElectionLabels, o.LeaderElectionConfig = map[string]string{"team": "a"}, server(s.T, *usual).Config()
-			o.LeaderElectionConfig.Wrap(func(next http.RoundTripper) http.RoundTripper { return countedTransport{next, &leases} })
+			o.LeaderElectionConfig.Wrap(func(next http.RoundTripper) http.RoundTripper {
+				return countedTransport{next, &leases}
+			})
 			s.connect = func(n *node, _ *rest.Config) { n.net.setIntercept(refuse("/leases")) }
 			s.reconcileAll(&tally{})
 			leases.await(s, 1, "POST", s.namespace+"/leases")

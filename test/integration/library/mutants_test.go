@@ -50,8 +50,8 @@ func TestDifferentialTestFindsPlantedBugs(t *testing.T) {
 	for _, m := range mutants {
 		t.Run(m.name, func(t *testing.T) {
 			overlay := Must(mutant.Overlay(t.TempDir(), filepath.Join(Root(), m.file), m.old, m.new))(t)
-			output, _ := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-ldflags", "-s -w", "-overlay", overlay, ".",
-				"-run", "^TestReplicasReconcileAs", "-failfast", "-wirings", "60", "-look-for", m.want.Error(),
+			output, _ := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-ldflags", "-s -w", "-overlay", overlay,
+				".", "-run", "^TestReplicasReconcileAs", "-failfast", "-wirings", "60", "-look-for", m.want.Error(),
 			).CombinedOutput() // It is meant to fail.
 			if !strings.Contains(string(output), m.want.Error()) {
 				t.Fatalf("want %q, got:\n%s", m.want, output)

@@ -288,7 +288,9 @@ func TestEveryFieldOfTheControllersOptions(t *testing.T) {
 			var taken tally
 			s.withOptions(controller.Options{
 				NewQueue: func(string, workqueue.TypedRateLimiter[reconcile.Request]) requestQueue {
-					return observedQueue{priorityqueue.New[reconcile.Request](""), func(r reconcile.Request, _ int) { taken.add(r.Name) }}
+					return observedQueue{priorityqueue.New[reconcile.Request](""), func(r reconcile.Request, _ int) {
+						taken.add(r.Name)
+					}}
 				},
 			}, succeed)
 			taken.await(s, parents, "p")

@@ -30,7 +30,8 @@ const absent = ""
 const (
 	// A request may be late by promptTime and the lag. It may be later by mailTime if it is forwarded, by handoffTime if
 	// the group is changing, and by crashTime if its owner has died.
-	promptTime, mailTime, handoffTime, crashTime = time.Second / 2, 3500 * time.Millisecond, 8 * time.Second, 30 * time.Second
+	promptTime, mailTime   = time.Second / 2, 3500 * time.Millisecond
+	handoffTime, crashTime = 8 * time.Second, 30 * time.Second
 	// For repeatTime, a replica that gains an object may serve a request again that its last owner has served.
 	repeatTime = time.Minute
 )
@@ -49,7 +50,8 @@ type journal struct {
 
 func newJournal() journal {
 	return journal{
-		began: time.Now(), actions: map[reconcile.Request][]action{}, truth: map[string][]state{}, visits: map[bool][]*visit{},
+		began: time.Now(), actions: map[reconcile.Request][]action{}, truth: map[string][]state{},
+		visits: map[bool][]*visit{},
 	}
 }
 
@@ -136,8 +138,8 @@ func (r *run) causeOf(v *visit) (cause action) {
 	return cause
 }
 
-// allowance returns how late the replicas may be with one of the plain manager's reconciles. They may lose it in a crash,
-// as a plain manager does with its queue.
+// allowance returns how late the replicas may be with one of the plain manager's reconciles. They may lose it in a
+// crash, as a plain manager does with its queue.
 func (r *run) allowance(want *visit) (late time.Duration, mayBeLost bool) {
 	cause := r.causeOf(want)
 	late = promptTime + 2*r.Lag // A watch that is opened again loses what was on its way.
@@ -205,8 +207,8 @@ func (r *run) sawAsMuch(v, want *visit) bool {
 	return maps.Equal(v.ownReads(), want.ownReads())
 }
 
-// checkCauses allows a reconcile that the plain manager has not just made only after a change of the group. It must then
-// have the priority of an initial list, unless it repeats a recent request or has merged with a delayed one.
+// checkCauses allows a reconcile that the plain manager has not just made only after a change of the group. It must
+// then have the priority of an initial list, unless it repeats a recent request or has merged with a delayed one.
 func (r *run) checkCauses(control, subject []*visit) error {
 	for _, v := range subject {
 		var matches, repeats bool

@@ -307,7 +307,9 @@ func TestAdoptionIsAnUpdate(t *testing.T) {
 			UpdateFunc: func(e event.UpdateEvent) bool { return valueOf(e.ObjectOld) != valueOf(e.ObjectNew) },
 		}
 		s.wire = func(n *node) error {
-			return n.control(seen.addName, func(b *sharded.Builder) { b.Owns(&corev1.Secret{}, builder.WithPredicates(changes)) })
+			return n.control(seen.addName, func(b *sharded.Builder) {
+				b.Owns(&corev1.Secret{}, builder.WithPredicates(changes))
+			})
 		}
 		all := s.createParents("p")
 		var children []*corev1.Secret
@@ -396,7 +398,9 @@ func TestServedRequestsAreForgotten(t *testing.T) {
 	onBothModels(t, func(s *scene) {
 		var seen tally
 		s.wire = func(n *node) error {
-			return n.control(seen.addName, func(b *sharded.Builder) { b.Watches(&corev1.ServiceAccount{}, mapping("", adding{})) })
+			return n.control(seen.addName, func(b *sharded.Builder) {
+				b.Watches(&corev1.ServiceAccount{}, mapping("", adding{}))
+			})
 		}
 		s.scale(3)
 		time.Sleep(settleTime)

@@ -102,8 +102,8 @@ func newScene(t *testing.T, plain bool) *scene {
 		timings = coordinator.Timings{}
 	}
 	return &scene{
-		patience: time.Minute,
-		T:        t, plain: plain, namespace: namespace, admin: Must(client.New(server(t, *usual).Config(), client.Options{}))(t),
+		T: t, plain: plain, namespace: namespace, patience: time.Minute,
+		admin: Must(client.New(server(t, *usual).Config(), client.Options{}))(t),
 		options: sharded.Options{
 			Group: "g", Namespace: namespace, Timings: timings,
 			For: []client.Object{&corev1.ConfigMap{}}, Owns: []client.Object{&corev1.Secret{}},

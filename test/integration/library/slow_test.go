@@ -59,7 +59,9 @@ func TestSlowProgramCostsNoLease(t *testing.T) {
 				var seen tally
 				all := s.createMany(count)
 				s.managerOptions.GracefulShutdownTimeout = new(5 * time.Minute)
-				s.connect = func(_ *node, config *rest.Config) { config.RateLimiter = flowcontrol.NewTokenBucketRateLimiter(20, 30) }
+				s.connect = func(_ *node, config *rest.Config) {
+					config.RateLimiter = flowcontrol.NewTokenBucketRateLimiter(20, 30)
+				}
 				s.wire = func(n *node) error { return n.controlNotingValues(&seen, func(b *sharded.Builder) { wire(n, b) }) }
 				s.throughScaling(func(round int) {
 					for _, parent := range all {

@@ -1,5 +1,5 @@
-// Package model holds the in-memory API server to the real ones. Each test makes the same requests of both, and compares
-// what they answer.
+// Package model holds the in-memory API server to the real ones. Each test makes the same requests of both, and
+// compares what they answer.
 package model
 
 import (

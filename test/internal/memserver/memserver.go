@@ -1,8 +1,9 @@
 // Package memserver is an API server in memory, for tests that run on fake time under testing/synctest. It has no
 // socket: a client reaches it as an http.RoundTripper.
 //
-// It models what the library depends on: revisions and their history, selectors, paging, bookmarks and shards. It has no
-// admission, no garbage collector and no server-side apply. The tests in integration/model hold it to the real servers.
+// It models what the library depends on: revisions and their history, selectors, paging, bookmarks and shards. It has
+// no admission, no garbage collector and no server-side apply. The tests in integration/model hold it to the real
+// servers.
 package memserver
 
 import (
