@@ -152,7 +152,7 @@ func TestGroupThatIsReplacedAllAtOnceNeedsNoTakeover(t *testing.T) {
 func TestGroupOutlivesAllWhoWatchIt(t *testing.T) {
 	eachSeed(t, 30, func(s scenario) {
 		for _, p := range slices.Clone(s.processes) {
-			if len(p.watches()) == 2 {
+			if len(p.watches()) > 1 {
 				p.kill()
 			}
 		}

@@ -257,7 +257,10 @@ func TestEveryFieldOfTheManagersOptions(t *testing.T) {
 			o.LeaderElectionConfig.Wrap(func(next http.RoundTripper) http.RoundTripper {
 				return countedTransport{next, &leases}
 			})
-			s.connect = func(n *node, _ *rest.Config) { n.net.setIntercept(refuse("/leases")) }
+			s.connect = func(n *node, _ *rest.Config) {
+				n.net.setIntercept(refuse("/leases"))
+				o.Scheme = runtime.NewScheme() // With that option, controller-runtime writes to it.
+			}
 			s.reconcileAll(&tally{})
 			leases.await(s, 1, "POST", s.namespace+"/leases")
 			var leader coordinationv1.Lease

@@ -66,6 +66,9 @@ func server(t *testing.T, name string) apiServer {
 	if model := modelOf(t); model != nil {
 		return model
 	}
+	if *only == "model" {
+		t.Skip("it runs on a server")
+	}
 	if strings.HasPrefix(name, "stock") && !*withStock && name != *usual {
 		t.Skip("needs -stock")
 	}

@@ -12,7 +12,10 @@ import (
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
-var forReal = flag.Bool("real", false, "run the model's tests on a real server, in real time, with the default timings")
+var (
+	only    = flag.String("only", "", "run only the tests on the model, or only those on a server: model, or server")
+	forReal = flag.Bool("real", false, "run the model's tests on a real server, in real time, with the default timings")
+)
 
 // models holds the *memserver.Server of each *testing.T that runs in one.
 var models sync.Map
@@ -26,6 +29,9 @@ func modelOf(t *testing.T) *memserver.Server {
 // inModel runs a test on a server in memory and on fake time, which moves only when all goroutines wait. A sleep then
 // puts events in order for certain, and costs nothing. The test fails if it leaves a goroutine behind.
 func inModel(t *testing.T, kind memserver.Kind, seed uint64, test func(*testing.T)) {
+	if *only == "server" || *forReal {
+		t.Skip("it runs on the model")
+	}
 	synctest.Test(t, func(t *testing.T) {
 		models.Store(t, memserver.New(kind, seed))
 		t.Cleanup(func() {
