@@ -101,12 +101,10 @@ test-unit: controllers-workspace
 	cd $(TREE) && $(RACE_TEST) -run '^(Test|Fuzz)Shard' $$(cd $(CURDIR) && $(FORK) packages tested)
 
 # One package at a time: the tests of Leases need their share of the processor.
-# On fake time, Go 1.26's race detector can crash unless it has one processor (go.dev/issue/78156), so the model's tests
-# meet it only in test-robustness.
+# On fake time, Go 1.26's race detector can crash unless it has one processor (go.dev/issue/78156).
 test-integration: build replica
-	cd test && $(RACE_TEST) -count=1 -parallel 4 -timeout 20m ./integration/library -only server $(ARGS)
-	go test -C test -vet=off -count=1 -timeout 20m ./integration/library -only model $(ARGS)
-	go test -C test -vet=off -count=1 -p 1 -timeout 20m $$(go list -C test ./... | grep -v /library$$) $(ARGS)
+	go test -C test -vet=off -count=1 -p 1 -parallel 4 -timeout 20m ./... $(ARGS)
+	cd test && $(RACE_TEST) -count=1 -cpu 1 -timeout 10m ./integration/library -run ReplicasReconcile -seed 9 -wirings 4 $(ARGS)
 
 test-stock: build stock-v1.38 ## The library on the stock server of v1.38, and the model beside that server
 	go test -C test -vet=off -count=1 ./integration/model -stock

@@ -10,7 +10,7 @@ import (
 )
 
 // maxBriefWatches is how often a watch is reopened for one barrier, while its bookmarks stay behind the revision.
-const maxBriefWatches = 4
+const maxBriefWatches = 6
 
 // A barrier is passed when the watch has passed its revision, or when a relist has been applied that began after the
 // barrier was made. The watch resumes from such a list, so the two mean the same.

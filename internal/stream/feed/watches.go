@@ -43,7 +43,7 @@ type dialled struct {
 // lacksBookmarks reports whether the server seems to send none. One miss may be a restart, and a server may be
 // replaced.
 func (c *connection) lacksBookmarks() bool {
-	return c.missed > 1 && time.Since(c.missedAt) < 5*time.Minute
+	return c.missed > 2 && time.Since(c.missedAt) < 5*time.Minute
 }
 
 func (c *connection) channels() (<-chan dialled, <-chan watch.Event) {
@@ -61,8 +61,13 @@ func (l *loop) connect(ctx context.Context) {
 	if l.dial != nil || !l.resumable {
 		return
 	}
-	from, ranges, resourceVersion, brief, failures := l.Source, l.held, l.resourceVersion, l.brief, l.failures
-	again := brief && slices.ContainsFunc(l.waiting, func(b *barrier) bool { return b.attempts > 1 })
+	from, ranges, resourceVersion, failures, length := l.Source, l.held, l.resourceVersion, l.failures, source.Long
+	if l.brief && l.missed > 0 {
+		length = source.Brief
+	} else if l.brief {
+		length = source.Briefest
+	}
+	again := l.brief && slices.ContainsFunc(l.waiting, func(b *barrier) bool { return b.attempts > 1 })
 	l.dial = startTask(ctx, func(ctx context.Context) dialled {
 		if !pause(ctx, failures) {
 			return dialled{err: ctx.Err()}
@@ -71,7 +76,7 @@ func (l *loop) connect(ctx context.Context) {
 			// The last bookmark came from a server whose cache is behind. A consistent read makes a cache catch up.
 			_, _ = from.Present(ctx)
 		}
-		stream, err := from.Watch(ctx, ranges, resourceVersion, brief)
+		stream, err := from.Watch(ctx, ranges, resourceVersion, length)
 		return dialled{stream, err}
 	})
 }

@@ -22,15 +22,30 @@ type Stream struct {
 // sharded watch as short as promptTimeout. Any server sends one two seconds before a longer timeout, at its next tick.
 const promptTimeout, stockTimeout = 1, 3
 
-// Watch opens a Stream. A brief one ends within seconds, and gets a bookmark as soon as the server allows.
-func (s *Source) Watch(ctx context.Context, ranges shard.Set, resourceVersion string, brief bool) (*Stream, error) {
+// Length says how long a watch lasts.
+type Length int
+
+const (
+	// Long is some minutes.
+	Long Length = iota
+	// Brief gets a bookmark from any server within two seconds.
+	Brief
+	// Briefest gets one at once if discovery says that the server allows that, and is otherwise Brief. Behind a load
+	// balancer it may reach another server, and get none.
+	Briefest
+)
+
+// Watch opens a Stream.
+func (s *Source) Watch(ctx context.Context, ranges shard.Set, resourceVersion string, length Length) (*Stream, error) {
 	r, err := s.plan(ctx, ranges)
 	if err != nil {
 		return nil, err
 	}
 	timeout := 300 + rand.Int64N(300)
-	if brief {
+	if length != Long {
 		timeout = stockTimeout
+	}
+	if length == Briefest {
 		// Even a watch of the whole hash space needs a selector to be answered promptly.
 		if sharded, err := s.planSelector(ctx, ranges); err == nil && !sharded.local && s.isAdvertised() {
 			r, timeout = sharded, promptTimeout

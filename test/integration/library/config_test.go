@@ -260,6 +260,7 @@ func TestEveryFieldOfTheManagersOptions(t *testing.T) {
 			s.connect = func(n *node, _ *rest.Config) {
 				n.net.setIntercept(refuse("/leases"))
 				o.Scheme = runtime.NewScheme() // With that option, controller-runtime writes to it.
+				Check(s, corev1.AddToScheme(o.Scheme))
 			}
 			s.reconcileAll(&tally{})
 			leases.await(s, 1, "POST", s.namespace+"/leases")
