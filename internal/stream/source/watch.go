@@ -82,10 +82,10 @@ func (w *Stream) NoteBookmark(ctx context.Context, bookmark metav1.Object) {
 }
 
 // Locate finds the point of an event's object. If that lies outside the selector, it records that the server is not
-// filtering.
+// filtering. A watch that asks for moves gets such objects anyway.
 func (w *Stream) Locate(ctx context.Context, event watch.Event) (Item, error) {
 	item, err := w.source.Locate(event.Object)
-	mayHaveLeft := event.Type == watch.Modified && w.source.Moves && w.source.ObjectsMove()
+	mayHaveLeft := w.source.Moves && w.source.ObjectsMove()
 	if err == nil && !mayHaveLeft && !w.request.covers.Contains(item.Point) {
 		err = w.source.note(ctx, Local)
 	}

@@ -71,7 +71,7 @@ func TestEveryKindOfInformerOnEveryServer(t *testing.T) {
 		{"off", shard.UID, [3]string{"local", "local", "local"}},
 		{"stock", shard.UID, [3]string{"server", "server", "unproven"}},
 		{"stock", shard.OwnerName, [3]string{"local", "local", "local"}},
-		{"stock-v1.38", shard.UID, [3]string{"server", "server", "unproven"}},
+		{"stock-v1.38", shard.UID, [3]string{"server", "server", "server"}},
 		{"stock-v1.38", shard.OwnerName, [3]string{"local", "local", "local"}},
 		{"stock-off", shard.UID, [3]string{"local", "local", "local"}},
 	} {

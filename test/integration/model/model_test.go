@@ -113,7 +113,7 @@ func (r *trial) write(rng *rand.Rand, count int) {
 	}
 }
 
-// selections returns requests with each kind of selector. The model of a stock server must refuse the last two.
+// selections returns requests with each kind of selector. A stock server refuses the last two.
 func (r *trial) selections() (all []metav1.ListOptions) {
 	all = []metav1.ListOptions{
 		{LabelSelector: selected}, {LabelSelector: "tier=1"}, {LabelSelector: selected, FieldSelector: "metadata.name=c1"},
@@ -207,9 +207,13 @@ func (r *trial) run() []string {
 	sharding := Must(capability.Discover(r.Context(), r.client.RESTClient(), ConfigMaps.GroupVersion()))(r)
 	r.note("discovery: %+v", sharding["configmaps"])
 	r.write(rand.New(rand.NewPCG(*Seed, 0)), 300)
-	var watches []chan []string
-	present := r.present()
-	for _, form := range r.forms() {
+	for i, form := range r.forms() {
+		var watches []chan []string
+		if i > 0 { // A watch gets no periodic bookmark at the revision of the last event that it had missed.
+			Must(r.client.CoreV1().Secrets(namespaces[0]).Create(r.Context(),
+				&corev1.Secret{ObjectMeta: metav1.ObjectMeta{Name: "moves-the-revision"}}, metav1.CreateOptions{}))(r)
+		}
+		present := r.present()
 		for _, options := range r.selections() {
 			paged, exact := options, options
 			paged.Limit = 3
@@ -227,9 +231,9 @@ func (r *trial) run() []string {
 				go func() { lines <- r.watch(form, o, present) }()
 			}
 		}
-	}
-	for i, lines := range watches {
-		r.note("watch %d:\n%s", i, strings.Join(<-lines, "\n"))
+		for i, lines := range watches {
+			r.note("watch %d:\n%s", i, strings.Join(<-lines, "\n"))
+		}
 	}
 	return r.transcript
 }

@@ -62,13 +62,15 @@ func (q query) selects(o *object) bool {
 		q.fields.Matches(fields.Set{"metadata.name": o.GetName(), "metadata.namespace": o.GetNamespace()})
 }
 
-func (q query) matches(o *object) bool {
-	if !q.selects(o) || q.ShardSelector == "" {
-		return q.selects(o)
+func (q query) inShard(o *object) bool {
+	if o == nil || q.ShardSelector == "" {
+		return o != nil
 	}
 	point, err := q.locator.Point(o)
 	return err == nil && q.ranges.Contains(point)
 }
+
+func (q query) matches(o *object) bool { return q.selects(o) && q.inShard(o) }
 
 // matchingAt returns the objects as they were at a revision, in the order of their keys.
 func (q query) matchingAt(revision uint64) []*object {
@@ -110,7 +112,7 @@ func (s *Server) list(q query) (io.ReadCloser, error) {
 		list.APIVersion, list.Kind = metav1.SchemeGroupVersion.String(), "PartialObjectMetadataList"
 	}
 	list.Metadata.ResourceVersion = strconv.FormatUint(revision, 10)
-	if q.ShardSelector != "" && (s.kind == Patched || !q.metadataOnly) {
+	if q.ShardSelector != "" {
 		list.Metadata.ShardInfo = &metav1.ShardInfo{Selector: q.ShardSelector}
 	}
 	objects := slices.DeleteFunc(q.matchingAt(revision), func(o *object) bool { return o.key() <= after })

@@ -34,8 +34,8 @@ type watcher struct {
 	ctx    context.Context
 	close  context.CancelFunc
 	unread bytes.Buffer
-	// passed is the revision up to which events have been written.
-	passed               uint64
+	// passed is the revision up to which events have been written. A bookmark comes only once that is past floor.
+	passed, floor        uint64
 	bookmarkAt, deadline time.Time
 }
 
@@ -59,6 +59,10 @@ func (s *Server) watch(ctx context.Context, q query) io.ReadCloser {
 		w.passed, w.deadline = s.revision, time.Now()
 	case s.kind == Patched && q.ShardSelector != "" && timeout <= lastBookmark && q.collection.revision >= w.passed:
 		w.bookmarkAt = time.Now()
+		return w
+	}
+	if w.floor = w.passed; len(q.history) > 0 {
+		w.floor = max(w.floor, q.history[len(q.history)-1].revision)
 	}
 	return w
 }
@@ -104,9 +108,11 @@ func (w *watcher) collect() {
 	})
 	for _, c := range w.history[next:] {
 		was, is := w.matches(c.before), !c.deleted && w.matches(c.after)
-		moved := w.moves && !c.deleted && w.selects(c.before) && w.selects(c.after)
+		if w.moves && !c.deleted && (w.inShard(c.before) || w.inShard(c.after)) {
+			was, is = w.selects(c.before), w.selects(c.after)
+		}
 		switch {
-		case was && is, moved && (was || is):
+		case was && is:
 			w.write(watch.Modified, c.after)
 		case is:
 			w.write(watch.Added, c.after)
@@ -116,7 +122,9 @@ func (w *watcher) collect() {
 	}
 	w.passed = max(w.passed, w.collection.revision)
 	if now := time.Now(); !now.Before(w.bookmarkAt) && now.Before(w.deadline) {
-		w.writeBookmark(map[string]string{})
+		if w.passed > w.floor {
+			w.writeBookmark(map[string]string{})
+		}
 		w.planBookmark()
 	}
 }
