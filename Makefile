@@ -209,7 +209,7 @@ $(APIDIFF):
 apidiff: $(APIDIFF) $(RELEASED)/go.mod ## Fail if a program written against the last release would not compile
 	cd $(RELEASED) && $(APIDIFF) -m -w ../api $$(go list -m)
 	$(APIDIFF) -m -incompatible _output/released/api $$(go list -m) > _output/released/breaks
-	@! grep . _output/released/breaks
+	@! grep -v /cmd/ _output/released/breaks # No program can import a command.
 
 CONTROLLER_GEN := $(TOOLS)/controller-gen-$(CONTROLLER_GEN_VERSION)/controller-gen
 $(CONTROLLER_GEN):

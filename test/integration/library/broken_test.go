@@ -148,8 +148,8 @@ func TestOneRefusalAfterAnOutageIsNoReasonToReadAStaleCache(t *testing.T) {
 		refused, noteRefused := context.WithCancel(s.Context())
 		defer noteRefused()
 		heir.net.setIntercept(func(r *http.Request) (*http.Response, error) {
-			switch {
-			case !strings.HasSuffix(r.URL.Path, "/serviceaccounts") || refused.Err() != nil:
+			switch isOver := refused.Err() != nil; {
+			case !strings.HasSuffix(r.URL.Path, "/serviceaccounts") || isOver:
 				return nil, nil
 			case time.Since(began) < 30*time.Second:
 				return nil, &net.OpError{Op: "dial", Err: syscall.ECONNREFUSED}

@@ -95,12 +95,9 @@ func (s *Server) list(q query) (io.ReadCloser, error) {
 	case q.ResourceVersionMatch == metav1.ResourceVersionMatchExact:
 		revision = source.ParseRevision(q.ResourceVersion)
 	case q.ResourceVersion == "":
-		q.collection.revision = revision
+		q.cached = revision
 	default:
-		revision = q.collection.revision
-	}
-	if revision < q.compacted {
-		return nil, apierrors.NewResourceExpired("too old resource version")
+		revision = q.cached
 	}
 	var list struct {
 		metav1.TypeMeta

@@ -2,7 +2,7 @@
 // socket: a client reaches it as an http.RoundTripper.
 //
 // It models what the library depends on: revisions and their history, selectors, paging, bookmarks and shards. It has
-// no admission, no garbage collector and no server-side apply. The tests in integration/model hold it to the real
+// no admission, garbage collector, compaction or server-side apply. The tests in integration/model hold it to the real
 // servers.
 package memserver
 
@@ -49,7 +49,7 @@ type Server struct {
 func New(kind Kind, seed uint64) *Server {
 	s := &Server{kind: kind, revision: 1, collections: map[string]*collection{}, uids: rand.New(rand.NewPCG(seed, 0))}
 	for _, r := range resources {
-		s.collections[r.prefix()+"/"+r.Resource] = &collection{resource: r, objects: map[string]*object{}, revision: 1}
+		s.collections[r.prefix()+"/"+r.Resource] = &collection{resource: r, objects: map[string]*object{}, cached: 1}
 	}
 	return s
 }

@@ -22,10 +22,8 @@ type collection struct {
 	resource
 	objects map[string]*object // by key
 	history []change
-	// revision is how far a watch cache of this resource would be: at its last change or its last consistent list.
-	revision uint64
-	// compacted is the oldest revision that a watch or a list can start from.
-	compacted uint64
+	// cached is how far a watch cache of this resource would be: at its last change or its last consistent list.
+	cached uint64
 }
 
 // change has no before for a creation. A deletion has as after the last state, with the deletion's revision.
@@ -58,15 +56,6 @@ func (o *object) encoded(metadataOnly bool) json.RawMessage {
 	return encode(map[string]any{
 		"apiVersion": metav1.SchemeGroupVersion.String(), "kind": "PartialObjectMetadata", "metadata": o.Object["metadata"],
 	})
-}
-
-// Compact forgets all history, so that no watch can resume from an earlier revision than the present one.
-func (s *Server) Compact() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, c := range s.collections {
-		c.compacted, c.revision = s.revision, s.revision
-	}
 }
 
 func (s *Server) serveObject(request *http.Request, t target, sent []byte) (*object, error) {
@@ -191,7 +180,7 @@ func (s *Server) commit(c *collection, before *object, u *unstructured.Unstructu
 	if c.objects[after.key()] = after; deleted {
 		delete(c.objects, after.key())
 	}
-	c.revision, c.history = s.revision, append(c.history, change{s.revision, before, after, deleted})
+	c.cached, c.history = s.revision, append(c.history, change{s.revision, before, after, deleted})
 	s.changed.Notify()
 	return after
 }

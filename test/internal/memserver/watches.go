@@ -10,7 +10,6 @@ import (
 	"strconv"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/watch"
@@ -46,18 +45,14 @@ func (s *Server) watch(ctx context.Context, q query) io.ReadCloser {
 	w.planBookmark()
 	switch {
 	case ptr.Deref(q.SendInitialEvents, w.passed == 0):
-		w.passed, q.collection.revision = s.revision, s.revision
+		w.passed, q.cached = s.revision, s.revision
 		for _, o := range q.matchingAt(w.passed) {
 			w.write(watch.Added, o)
 		}
 		if q.SendInitialEvents != nil {
 			w.writeBookmark(map[string]string{metav1.InitialEventsAnnotationKey: "true"})
 		}
-	case w.passed < q.compacted:
-		fmt.Fprintf(&w.unread, `{"type":"ERROR","object":%s}`+"\n",
-			encode(statusOf(apierrors.NewResourceExpired("too old resource version"))))
-		w.passed, w.deadline = s.revision, time.Now()
-	case s.kind == Patched && q.ShardSelector != "" && timeout <= lastBookmark && q.collection.revision >= w.passed:
+	case s.kind == Patched && q.ShardSelector != "" && timeout <= lastBookmark && q.cached >= w.passed:
 		w.bookmarkAt = time.Now()
 		return w
 	}
@@ -120,7 +115,7 @@ func (w *watcher) collect() {
 			w.write(watch.Deleted, c.before.at(c.revision))
 		}
 	}
-	w.passed = max(w.passed, w.collection.revision)
+	w.passed = max(w.passed, w.cached)
 	if now := time.Now(); !now.Before(w.bookmarkAt) && now.Before(w.deadline) {
 		if w.passed > w.floor {
 			w.writeBookmark(map[string]string{})
