@@ -37,7 +37,7 @@ EXAMPLE_LDFLAGS := -ldflags '-s -w -X main.version=$(RELEASE)'
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-build: server clients ## Build the server, the commands and the example into _output/bin
+build: server clients ## Build the server, the commands and the examples into _output/bin
 
 server: assemble
 	@echo "Building kube-apiserver (the first build takes several minutes)"
@@ -47,6 +47,7 @@ clients:
 	$(CROSS) go build -C cmd/kubectl-shard -ldflags '-s -w' -o $(BIN)/ .
 	cp cmd/kubectl-shard/kubectl_complete-shard $(BIN)/
 	$(CROSS) go build $(EXAMPLE_LDFLAGS) -o $(BIN)/example-controller ./examples/controller
+	$(CROSS) go build -ldflags '-s -w' -o $(BIN)/example-sites ./examples/sites
 	$(CROSS) go build -C devcluster -ldflags '-s -w' -o $(BIN)/ ./cmd/kubeshard-up
 
 replica: $(RELEASED)/go.mod
@@ -165,8 +166,8 @@ bench: build stock stock-v1.38 replica controllers stock-controllers state-metri
 
 verify: vet lint apidiff test-alerts ## Linter, vet, the released Go API, the alerts, and a series and generated code that are up to date
 	$(MAKE) --no-print-directory example EXAMPLE_OUTPUT=_output/example
-	diff _output/example/api/zz_generated.deepcopy.go examples/controller/api/zz_generated.deepcopy.go
-	diff _output/example/manifests/crd.yaml examples/controller/manifests/crd.yaml
+	for name in $(EXAMPLES); do for file in api/zz_generated.deepcopy.go manifests/crd.yaml; do \
+		diff _output/example/$$name/$$file examples/$$name/$$file || exit; done; done
 	go mod tidy -diff
 	go mod tidy -C cmd/kubectl-shard -diff
 	go mod tidy -C devcluster -diff
@@ -215,11 +216,12 @@ CONTROLLER_GEN := $(TOOLS)/controller-gen-$(CONTROLLER_GEN_VERSION)/controller-g
 $(CONTROLLER_GEN):
 	GOBIN=$(dir $@) go install sigs.k8s.io/controller-tools/cmd/controller-gen@$(CONTROLLER_GEN_VERSION)
 
-EXAMPLE_OUTPUT := examples/controller
-example: $(CONTROLLER_GEN) ## Generate the example's DeepCopy methods and its CRD
-	mkdir -p $(EXAMPLE_OUTPUT)/manifests
-	$(CONTROLLER_GEN) object paths=./examples/controller/api output:dir=$(EXAMPLE_OUTPUT)/api
-	$(CONTROLLER_GEN) crd paths=./examples/controller/api output:stdout > $(EXAMPLE_OUTPUT)/manifests/crd.yaml
+EXAMPLES := controller sites
+EXAMPLE_OUTPUT := examples
+example: $(CONTROLLER_GEN) ## Generate the examples' DeepCopy methods and their CRDs
+	for name in $(EXAMPLES); do mkdir -p $(EXAMPLE_OUTPUT)/$$name/manifests && \
+		$(CONTROLLER_GEN) object paths=./examples/$$name/api output:dir=$(EXAMPLE_OUTPUT)/$$name/api && \
+		$(CONTROLLER_GEN) crd paths=./examples/$$name/api output:stdout > $(EXAMPLE_OUTPUT)/$$name/manifests/crd.yaml || exit; done
 
 fork:
 	@go build -o $(FORK) ./hack/fork

@@ -3,6 +3,7 @@ module github.com/kubeshard/kubeshard/cmd/kubectl-shard
 go 1.26.0
 
 require (
+	github.com/dustin/go-humanize v1.0.1
 	github.com/go-logr/logr v1.4.3
 	github.com/mitchellh/go-wordwrap v1.0.1
 	github.com/spf13/cobra v1.10.2

@@ -1,15 +1,14 @@
 // Package objectcache is what a sharded manager holds of the cluster, and how a read is answered from that.
 //
-// It leaves controller-runtime's cache in place, and supplies that cache's informers. Each is a mirror of a feed: of
-// the replica's ranges for a sharded type, and of all ranges for any other.
+// It leaves controller-runtime's caches in place, and supplies their informers. Each is a mirror of a feed: of the
+// replica's ranges and its loans for a sharded type, and of all ranges for any other.
 //
-// Locks are taken in this order: Cache.mu, Store.mu, and then those of a feed. The program's code never runs under the
-// first two, so SetRanges cannot be held up by it.
+// Locks are taken in this order: Cache.mu, Store.mu, a Holding's, and then a feed's. The program's code never runs under
+// any of them, so SetRanges cannot be held up by it.
 package objectcache
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -19,16 +18,14 @@ import (
 
 	"github.com/go-logr/logr"
 	"github.com/prometheus/client_golang/prometheus"
-	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/client-go/discovery"
-	"k8s.io/client-go/rest"
-	toolscache "k8s.io/client-go/tools/cache"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+	"github.com/kubeshard/kubeshard/internal/stream/feed"
 	"github.com/kubeshard/kubeshard/internal/stream/source"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
@@ -47,6 +44,9 @@ type Options struct {
 	Metrics prometheus.Registerer
 }
 
+// byNamespace reports whether the replica owns namespaces, with every type in them.
+func (o *Options) byNamespace() bool { return len(o.For) == 0 }
+
 // Group is what a Cache needs of its replica's group. Its methods do not block.
 type Group interface {
 	Owns(point uint64) bool
@@ -55,22 +55,21 @@ type Group interface {
 	Knows(notice string) bool
 }
 
-// Cache keeps track of everything in one manager's cache.
+// Cache keeps track of everything in one manager's caches.
 type Cache struct {
 	options   Options
 	fallbacks *fallbacks
 	modes     source.Modes
 	// lifetime ends when the manager has stopped.
-	lifetime context.Context
-	group    Group
+	lifetime    context.Context
+	untilBroken feed.Patience
+	group       Group
+	rehearings  rehearings
 
-	// These are set by Wrap.
-	inner     cache.Cache
-	scheme    *runtime.Scheme
-	mapper    meta.RESTMapper
-	kinds     map[schema.GroupKind]*Kind
-	discovery rest.Interface
-	server    client.Reader
+	// These are set by the first Wrap. listed holds the types of For, Owns and Keys.
+	main   *instance
+	listed map[schema.GroupKind]*Kind
+	whole  sets.Set[schema.GroupKind]
 
 	// clock is the present epoch, and gains holds the one in which each range was gained.
 	clock atomic.Uint64
@@ -78,9 +77,15 @@ type Cache struct {
 	// started is set once a share has been synced.
 	started atomic.Bool
 
-	mu     sync.RWMutex // guards the fields below
-	ranges shard.Set
-	byForm map[form]*Store
+	mu        sync.RWMutex // guards the fields below
+	ranges    shard.Set
+	unwatched leases.Unwatched
+	stores    map[storeKey]*Store
+}
+
+type storeKey struct {
+	in *instance
+	form
 }
 
 // New returns a Cache that can be used once Wrap and Join have been called.
@@ -88,125 +93,62 @@ func New(lifetime context.Context, options Options) (*Cache, error) {
 	fallbacks, err := newFallbacks(options)
 	c := &Cache{
 		options: options, fallbacks: fallbacks, modes: source.NewModes(options.Metrics), lifetime: lifetime,
-		byForm: map[form]*Store{},
+		untilBroken: feed.UntilBroken(options.Outage), stores: map[storeKey]*Store{},
 	}
 	c.gains.Store(&gains{})
 	return c, err
 }
 
-// Wrap makes controller-runtime's cache, with our informers. Its requests must go through Transport.
-func (c *Cache) Wrap(
-	config *rest.Config, options cache.Options, newCache cache.NewCacheFunc,
-) (_ cache.Cache, err error) {
-	if options.NewInformer != nil {
-		return nil, errors.New("a sharded manager makes its own informers, and cannot use cache.Options.NewInformer; " +
-			"to change their ListerWatchers or indexers, wrap the NewInformer that manager.Options.NewCache is given")
-	}
-	c.scheme, c.mapper = options.Scheme, options.Mapper
-	if c.kinds, err = resolveKinds(c.scheme, c.mapper, c.options); err != nil {
-		return nil, err
-	}
-	unthrottled := rest.CopyConfig(config) // A watch must not wait for discovery behind reconciles.
-	unthrottled.RateLimiter, unthrottled.QPS = nil, -1
-	discoveryClient, err := discovery.NewDiscoveryClientForConfigAndClient(unthrottled, options.HTTPClient)
-	if err != nil {
-		return nil, err
-	}
-	c.discovery = discoveryClient.RESTClient()
-	c.server, err = client.New(config, client.Options{HTTPClient: options.HTTPClient, Scheme: c.scheme, Mapper: c.mapper})
-	if err != nil {
-		return nil, err
-	}
-	options.NewInformer = c.newInformer
-	c.inner, err = newCache(config, options)
-	return c.inner, err
-}
-
 // Join gives the cache its group and its logger.
 func (c *Cache) Join(group Group, logger logr.Logger) { c.group, c.fallbacks.logger = group, logger }
 
-// Kinds returns the sharded types.
-func (c *Cache) Kinds() []*Kind { return slices.Collect(maps.Values(c.kinds)) }
+// ByNamespace reports whether the options list no type, so that the replica owns namespaces.
+func (c *Cache) ByNamespace() bool { return c.options.byNamespace() }
 
-// Prepare makes the informers of the sharded types. A handoff syncs only those that exist.
+// Listed returns the types of For, Owns and Keys.
+func (c *Cache) Listed() []*Kind { return slices.Collect(maps.Values(c.listed)) }
+
+// Prepare makes the informers of the reconciled types, so that a replica takes no share of a type that it cannot list.
 func (c *Cache) Prepare(ctx context.Context) error {
-	for _, k := range c.kinds {
-		if _, err := c.inner.GetInformer(ctx, k.object, cache.BlockUntilSynced(false)); err != nil {
-			return fmt.Errorf("making the informer for %s: %w", k.Resource.GroupResource(), err)
+	for _, s := range c.Stores() {
+		example := s.reconciled.Load()
+		if example == nil {
+			continue
 		}
-		if len(c.Declared(k).partsIn("")) == 0 {
+		if _, err := s.in.inner.GetInformer(ctx, *example, cache.BlockUntilSynced(false)); err != nil {
+			return fmt.Errorf("making the informer for %s: %w", s.form, err)
+		}
+		if len(s.partsIn("")) == 0 {
 			return fmt.Errorf("the cache does not shard %s: "+
-				"make manager.Options.NewCache pass the NewInformer of its options on to cache.New", k.GVK.Kind)
+				"make manager.Options.NewCache pass the NewInformer of its options on to cache.New", s.gvk.Kind)
 		}
 	}
 	return nil
 }
 
-// Of returns the store of an object or a list. It starts no informer.
-func (c *Cache) Of(obj runtime.Object) (*Store, error) {
-	f, err := formOf(obj, c.scheme)
-	if err != nil {
-		return nil, err
-	}
-	return c.ofForm(f), nil
-}
+// Of returns the store of an object or a list in the manager's own cache. It starts no informer.
+func (c *Cache) Of(obj runtime.Object) (*Store, error) { return c.main.of(obj) }
 
-// Declared returns the store of a sharded type, in the form that the options name.
+// Declared returns the store of a listed type in the form that the options name, and marks it as reconciled.
 func (c *Cache) Declared(k *Kind) *Store {
 	s, _ := c.Of(k.object) // It has been resolved.
+	s.MarkReconciled(k.object)
 	return s
-}
-
-func (c *Cache) ofForm(f form) *Store {
-	c.mu.RLock()
-	s := c.byForm[f]
-	c.mu.RUnlock()
-	if s != nil {
-		return s
-	}
-	s = &Store{form: f, cache: c, Kind: c.kinds[f.gvk.GroupKind()]}
-	if s.Kind != nil && f.representation == asMetadata {
-		if _, err := s.Kind.Locator.Point(&metav1.PartialObjectMetadata{}); err != nil {
-			c.fallbacks.record(f, s.Kind, toWhole, keyNotInMetadata)
-			s.Kind = nil
-		}
-	}
-	s.whole = s.Kind == nil || s.Kind.whole
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.byForm[f] == nil {
-		s.ranges, c.byForm[f] = c.ranges, s
-	}
-	return c.byForm[f]
-}
-
-// newInformer is the NewInformer of controller-runtime's cache.
-func (c *Cache) newInformer(
-	lw toolscache.ListerWatcher, obj runtime.Object, resync time.Duration, indexers toolscache.Indexers,
-) toolscache.SharedIndexInformer {
-	s, err := c.Of(obj)
-	var mapping *meta.RESTMapping
-	if err == nil {
-		mapping, err = c.mapper.RESTMapping(s.gvk.GroupKind(), s.gvk.Version)
-	}
-	if err != nil {
-		return toolscache.NewSharedIndexInformer(lw, obj, resync, indexers) // A custom cache has a scheme of its own.
-	}
-	p := newPart(s, mapping.Resource, lw, obj, resync, indexers)
-	s.addPart(p)
-	return p
 }
 
 // Stores returns those that exist so far.
 func (c *Cache) Stores() []*Store {
 	c.mu.RLock()
 	defer c.mu.RUnlock()
-	return slices.Collect(maps.Values(c.byForm))
+	return slices.Collect(maps.Values(c.stores))
 }
 
+// parts leaves out those of a further cache that the program has not started.
 func (c *Cache) parts() (all []*part) {
 	for _, s := range c.Stores() {
-		all = append(all, s.partsIn("")...)
+		if s.in == c.main || s.in.started.Load() {
+			all = append(all, s.partsIn("")...)
+		}
 	}
 	return all
 }

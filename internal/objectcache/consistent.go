@@ -72,7 +72,10 @@ func (c consistentClient) trackApply(configuration runtime.ApplyConfiguration, o
 	if _, isUnstructured := configuration.(runtime.Unstructured); isUnstructured {
 		f.representation = asUnstructured
 	}
-	s := c.stores.ofForm(f)
+	s, err := c.stores.main.ofForm(f)
+	if err != nil {
+		return send()
+	}
 	defer s.beginWrite(obj)()
 	if err := send(); err != nil {
 		return err

@@ -41,27 +41,3 @@ func (g gains) at(point uint64) epoch {
 	}
 	return 0
 }
-
-// A region is the part of the hash space that holds every object a read could return: one point, or all of it.
-type region struct {
-	point   uint64
-	located bool
-}
-
-var anywhere = region{}
-
-func at(point uint64) region { return region{point: point, located: true} }
-
-func (r region) ranges() shard.Set {
-	if r.located {
-		return shard.NewSet(shard.Range{First: r.point, Last: r.point})
-	}
-	return shard.All()
-}
-
-func (r region) isIn(set shard.Set) bool {
-	if r.located {
-		return set.Contains(r.point)
-	}
-	return set.Equal(shard.All())
-}

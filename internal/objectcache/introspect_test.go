@@ -5,8 +5,10 @@ import (
 	"testing"
 
 	toolscache "k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
 )
 
@@ -27,24 +29,33 @@ type declared struct{ handler.Funcs }
 
 func (declared) StaysWithinShard() {}
 
+type guardedQueue struct {
+	workqueue.TypedRateLimitingInterface[reconcile.Request]
+}
+
+func (guardedQueue) IsGuarded() {}
+
 func TestHandlersOfSourcesAreRecognised(t *testing.T) {
-	ofSource := func(h handler.EventHandler) toolscache.ResourceEventHandler {
+	ofSource := func(
+		h handler.EventHandler, q workqueue.TypedRateLimitingInterface[reconcile.Request],
+	) toolscache.ResourceEventHandler {
 		informer := &recordingInformer{}
-		if err := (&source.Informer{Informer: informer, Handler: h}).Start(context.Background(), nil); err != nil {
+		if err := (&source.Informer{Informer: informer, Handler: h}).Start(context.Background(), q); err != nil {
 			t.Fatal(err)
 		}
 		return informer.handler
 	}
 	for name, tc := range map[string]struct {
-		handler               toolscache.ResourceEventHandler
-		isSource, withinShard bool
+		handler toolscache.ResourceEventHandler
+		want    handlerKind
 	}{
-		"the program's own": {toolscache.ResourceEventHandlerFuncs{}, false, false},
-		"a source":          {ofSource(&handler.EnqueueRequestForObject{}), true, false},
-		"a declared source": {ofSource(declared{}), true, true},
+		"the program's own": {toolscache.ResourceEventHandlerFuncs{}, handlerKind{}},
+		"a source":          {ofSource(&handler.EnqueueRequestForObject{}, nil), handlerKind{isSource: true}},
+		"a declared source": {ofSource(declared{}, nil), handlerKind{isSource: true, withinShard: true}},
+		"a guarded source":  {ofSource(handler.Funcs{}, guardedQueue{}), handlerKind{isSource: true, isGuarded: true}},
 	} {
-		if isSource, withinShard := describeHandler(tc.handler); isSource != tc.isSource || withinShard != tc.withinShard {
-			t.Errorf("%s: got %v and %v", name, isSource, withinShard)
+		if got := describeHandler(tc.handler); got != tc.want {
+			t.Errorf("%s: got %+v", name, got)
 		}
 	}
 }

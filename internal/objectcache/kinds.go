@@ -7,6 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 
@@ -23,7 +24,6 @@ type Kind struct {
 
 	object client.Object
 	owned  bool // it is in Options.Owns
-	whole  bool // it is in Options.Whole
 }
 
 // childKey returns the key under which a child has the same point as its controller, if that is of this kind.
@@ -55,20 +55,35 @@ type kindResolver struct {
 	kinds  map[schema.GroupKind]*Kind
 }
 
-func resolveKinds(scheme *runtime.Scheme, mapper meta.RESTMapper, options Options) (map[schema.GroupKind]*Kind, error) {
+// resolveKinds returns the types of For, Owns and Keys, and those of Whole.
+func resolveKinds(
+	scheme *runtime.Scheme, mapper meta.RESTMapper, options Options,
+) (listed map[schema.GroupKind]*Kind, whole sets.Set[schema.GroupKind], err error) {
 	r := kindResolver{scheme: scheme, mapper: mapper, hash: options.Hash, kinds: map[schema.GroupKind]*Kind{}}
+	whole = sets.New[schema.GroupKind]()
+	for _, obj := range options.Whole {
+		k, err := r.describe(obj)
+		if err != nil {
+			return nil, nil, err
+		}
+		whole.Insert(k.GVK.GroupKind())
+	}
+	return r.kinds, whole, r.addListed(options)
+}
+
+func (r kindResolver) addListed(options Options) error {
 	var parents []*Kind
 	for _, obj := range options.For {
 		k, err := r.describe(obj)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		key := options.Key
 		if key == shard.Namespace && !k.Namespaced {
 			key = shard.Name
 		}
 		if err := r.add(k, key); err != nil {
-			return nil, err
+			return err
 		}
 		k.Reconciled = true
 		parents = append(parents, k)
@@ -76,7 +91,7 @@ func resolveKinds(scheme *runtime.Scheme, mapper meta.RESTMapper, options Option
 	for _, obj := range options.Owns {
 		k, err := r.describe(obj)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		if listed := r.kinds[k.GVK.GroupKind()]; listed != nil && listed.Reconciled {
 			listed.owned = true
@@ -84,28 +99,19 @@ func resolveKinds(scheme *runtime.Scheme, mapper meta.RESTMapper, options Option
 		}
 		k.owned = true
 		if err := r.add(k, keyOfChild(k, parents)); err != nil {
-			return nil, err
+			return err
 		}
 	}
 	for obj, key := range options.Keys {
 		k, err := r.describe(obj)
 		if err != nil {
-			return nil, err
+			return err
 		}
 		if err := r.add(k, key); err != nil {
-			return nil, err
+			return err
 		}
 	}
-	for _, obj := range options.Whole {
-		k, err := r.describe(obj)
-		if err != nil {
-			return nil, err
-		}
-		if listed := r.kinds[k.GVK.GroupKind()]; listed != nil {
-			listed.whole = true
-		}
-	}
-	return r.kinds, nil
+	return nil
 }
 
 // keyOfChild returns the key of an Owns type. If there are several For types, it prefers one with the child's scope,
@@ -124,16 +130,35 @@ func (r kindResolver) describe(obj client.Object) (*Kind, error) {
 	if err != nil {
 		return nil, err
 	}
-	mapping, err := r.mapper.RESTMapping(gvk.GroupKind(), gvk.Version)
+	k, err := describe(r.mapper, gvk)
 	if err != nil {
 		return nil, fmt.Errorf("cannot shard %s; is its CRD installed? %w", gvk.Kind, err)
 	}
-	return &Kind{
-		object:     obj,
-		GVK:        gvk,
-		Resource:   mapping.Resource,
-		Namespaced: mapping.Scope.Name() == meta.RESTScopeNameNamespace,
-	}, nil
+	k.object = obj
+	return k, nil
+}
+
+func describe(mapper meta.RESTMapper, gvk schema.GroupVersionKind) (*Kind, error) {
+	mapping, err := mapper.RESTMapping(gvk.GroupKind(), gvk.Version)
+	if err != nil {
+		return nil, err
+	}
+	return &Kind{GVK: gvk, Resource: mapping.Resource, Namespaced: mapping.Scope.Name() == meta.RESTScopeNameNamespace}, nil
+}
+
+// kindByNamespace returns any type as it is sharded when the options list none. A Namespace object so has the same point
+// as the objects in it.
+func kindByNamespace(mapper meta.RESTMapper, gvk schema.GroupVersionKind, hash shard.Hash) (*Kind, error) {
+	k, err := describe(mapper, gvk)
+	if err != nil {
+		return nil, err
+	}
+	key := shard.Name
+	if k.Namespaced {
+		key = shard.Namespace
+	}
+	k.Locator, err = shard.NewLocator(key, hash)
+	return k, err
 }
 
 func (r kindResolver) add(k *Kind, key shard.Key) (err error) {

@@ -13,6 +13,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/randfill"
 
+	"github.com/kubeshard/kubeshard/internal/stream/holding"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -53,7 +54,7 @@ func (x *ownerIndexes) examine(
 	index := &ownerIndex{example: blankLike(example), extract: extract, names: map[*Kind]naming{}}
 	index.refutation = fmt.Sprintf("the index %q of %s has values that name no controller", field, s.form)
 	index.announce = s.cache.group.Announce
-	for _, parent := range s.cache.kinds {
+	for _, parent := range s.cache.listed {
 		if !parent.Reconciled {
 			continue
 		}
@@ -168,10 +169,10 @@ func (x *ownerIndex) namesController(obj client.Object, value string) bool {
 
 // regionOf returns the point of the reconciled object's children, if a List selects them by an owner index. Otherwise
 // it returns anywhere.
-func (x *ownerIndexes) regionOf(s *Store, scope *scope, options *client.ListOptions) region {
+func (x *ownerIndexes) regionOf(s *Store, scope *scope, options *client.ListOptions) holding.Region {
 	child := s.Kind
 	if options.FieldSelector == nil {
-		return anywhere
+		return holding.Anywhere
 	}
 	for _, requirement := range options.FieldSelector.Requirements() {
 		x.mu.Lock()
@@ -191,11 +192,11 @@ func (x *ownerIndexes) regionOf(s *Store, scope *scope, options *client.ListOpti
 			}
 			if slices.Contains(index.valuesOf(probe), requirement.Value) {
 				point, _ := child.Locator.Point(probe)
-				return at(point)
+				return holding.At(point)
 			}
 		}
 	}
-	return anywhere
+	return holding.Anywhere
 }
 
 // locates reports whether all objects with the same index value have the same point, given the namespace that is

@@ -23,8 +23,7 @@ type part struct {
 	*mirror.Informer
 	store *Store
 	// selection is nil until the informer has made a request.
-	selection   atomic.Pointer[selection]
-	hasHandlers atomic.Bool
+	selection atomic.Pointer[selection]
 	// caughtUp is the latest epoch before whose start all writes show in the synced ranges.
 	caughtUp atomic.Uint64
 	attempts singleflight.Group
@@ -40,10 +39,10 @@ func newPart(
 	c, p := s.cache, &part{store: s}
 	from := &source.Source{
 		ListWatch: p.amended(toolscache.ToListerWatcherWithContext(lw)), Resource: resource, Locator: s.locator(),
-		Discovery: c.discovery, Moves: true,
+		Discovery: s.in.discovery, Moves: true,
 	}
 	p.Informer = mirror.New(feed.New(from), obj, resync, indexers)
-	if s.Kind != nil {
+	if s.followsShare() {
 		from.RequireServer, p.OnStop = c.options.RequireServerFiltering, c.modes.Count(from)
 	}
 	p.caughtUp.Store(c.clock.Load()) // Its first list is a consistent read that is still to be made.
@@ -61,7 +60,7 @@ func (p *part) startCatchUp() <-chan singleflight.Result {
 			return nil, nil
 		}
 		err := p.Feed.CatchUp(c.lifetime, c.untilBroken)
-		if err != nil && unlessBroken(err) == nil {
+		if err != nil && feed.UnlessBroken(err) == nil {
 			c.fallbacks.logger.Error(err, "Going on with a cache that cannot be brought up to date", "type", p.store.form)
 		} else if err != nil {
 			return nil, err
@@ -89,39 +88,4 @@ func (p *part) catchUp(ctx context.Context, needed epoch, patience feed.Patience
 		}
 	}
 	return feed.ErrTrouble
-}
-
-// eventGrace is how long an event is waited for before the watch is made to show how far it is.
-const eventGrace = 100 * time.Millisecond
-
-// await returns once shown reports true, which an event is expected to bring about. That event may never come, as for
-// an object that the cache's selectors leave out. So it also returns once the watch has passed a revision or, if that
-// is zero, every earlier write.
-func (p *part) await(ctx context.Context, shown func() bool, revision uint64) error {
-	if shown() {
-		return nil
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	passed := make(chan error, 1)
-	defer time.AfterFunc(eventGrace, func() {
-		if patience := p.store.cache.untilBroken; revision == 0 {
-			passed <- p.Feed.CatchUp(ctx, patience)
-		} else {
-			passed <- p.Feed.Reach(ctx, revision, patience)
-		}
-	}).Stop()
-	for {
-		changed := p.Feed.Changed()
-		if shown() {
-			return nil
-		}
-		select {
-		case <-changed:
-		case err := <-passed:
-			return unlessBroken(err)
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -13,32 +14,32 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kubeshard/kubeshard/internal/stream/feed"
+	"github.com/kubeshard/kubeshard/internal/stream/holding"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// Reader is the cache behind the manager's client. It answers as a cache of every object would.
+// Reader is a cache as the program reads it. It answers as a cache of every object would.
 //
 // It reads the cache first, so that errors are controller-runtime's own. It returns that answer if, throughout the
 // read, the store was up to date wherever in the hash space a matching object could lie. Otherwise it waits for the
-// store, or falls back to a live read or a whole cache.
+// store, or falls back: to a live read, or to a loan of more than the shard.
 type Reader struct {
 	cache.Cache
-	stores *Cache
+	in *instance
 }
-
-// Reader may be called after Wrap.
-func (c *Cache) Reader() Reader { return Reader{c.inner, c} }
 
 // read is one Get or List.
 type read struct {
 	*Store
 	// scope is nil outside a reconcile.
-	scope  *scope
+	scope *scope
+	// event is nil outside the handlers of a builder's watches.
+	event  *Event
 	needed epoch
 }
 
 func (s *Store) newRead(ctx context.Context) *read {
-	r := &read{Store: s, scope: s.cache.scopeOf(ctx), needed: epoch(s.mustCatchUp.Load())}
+	r := &read{Store: s, scope: s.cache.scopeOf(ctx), event: eventOf(ctx), needed: epoch(s.mustCatchUp.Load())}
 	if r.scope != nil {
 		r.needed = max(r.needed, r.scope.gained)
 	} else {
@@ -46,6 +47,19 @@ func (s *Store) newRead(ctx context.Context) *read {
 		r.needed = epoch(s.cache.clock.Load())
 	}
 	return r
+}
+
+// A read that is not part of a reconcile may come from a transform or an index function, and so from the very call that
+// an informer is waiting for. After selfWait in one such call, it goes on without that informer. If it can then only
+// fail, it waits for stallWait.
+const selfWait, stallWait = time.Second, holding.StallLimit
+
+// unlessStalled returns the patience of a read.
+func (r *read) unlessStalled(limit time.Duration) feed.Patience {
+	if r.scope != nil {
+		return nil
+	}
+	return func(trouble feed.Trouble) bool { return trouble.InProgram < limit }
 }
 
 func (r *read) catchUp(ctx context.Context, parts []*part) error {
@@ -60,7 +74,7 @@ func (r *read) catchUp(ctx context.Context, parts []*part) error {
 
 // Get implements client.Reader.
 func (r Reader) Get(ctx context.Context, key client.ObjectKey, obj client.Object, options ...client.GetOption) error {
-	s, err := r.stores.Of(obj)
+	s, err := r.in.of(obj)
 	if err != nil {
 		return err
 	}
@@ -71,8 +85,11 @@ func (r Reader) Get(ctx context.Context, key client.ObjectKey, obj client.Object
 		}
 		return r.Cache.Get(ctx, key, obj, options...)
 	}
-	name := s.NameOf(key.Namespace, key.Name)
-	found, err := read.get(ctx, name, obj, options)
+	name, get := s.NameOf(key.Namespace, key.Name), read.get
+	if isShardOnly(ctx) && s.followsShare() {
+		get = read.getInShard
+	}
+	found, err := get(ctx, name, obj, options)
 	if err != nil {
 		return err
 	}
@@ -114,23 +131,24 @@ func (r *read) get(
 		switch {
 		case !steady || !r.isStill(before):
 			continue
-		case where.isIn(before.synced) && before.asOf >= r.needed:
+		case where.IsIn(before.synced) && before.asOf >= r.needed:
+			r.renew(where, before)
 			return found, nil
 		case ctx.Err() != nil:
 			return found, ctx.Err() // Do not fall back for a cancelled reconcile, whose range may just have been lost.
-		case where.isIn(before.synced):
+		case where.IsIn(before.synced):
 			err = r.catchUp(ctx, before.parts)
-		case before.whole || where.isIn(before.held) && r.cache.options.RefuseLive:
+		case before.Whole || where.IsIn(before.Held) && (r.cache.ByNamespace() || r.cache.options.RefuseLive):
 			if err = r.sync(ctx, before.parts, where, r.unlessStalled(selfWait)); !errors.Is(err, feed.ErrTrouble) {
 				break
 			}
 			fallthrough
 		default:
 			var answered bool
-			if found, answered, err = r.getLive(ctx, name, example); answered {
+			if found, answered, err = r.getLive(ctx, name, where, example); answered {
 				return found, nil
 			}
-			if err == nil && before.whole {
+			if err == nil && before.Whole {
 				err = feed.ErrTrouble // Neither the informer nor a request can answer.
 			}
 		}
@@ -146,7 +164,7 @@ func (s *Store) getCached(
 ) (found placed, steady bool, err error) {
 	found.object = blankLike(example)
 	before, _ := s.Point(name)
-	if err := s.cache.inner.Get(ctx, name.AsNamespacedName(), found.object, options...); err != nil {
+	if err := s.in.inner.Get(ctx, name.AsNamespacedName(), found.object, options...); err != nil {
 		return placed{}, true, client.IgnoreNotFound(err)
 	}
 	found.point, _ = s.Point(name)
@@ -154,17 +172,17 @@ func (s *Store) getCached(
 }
 
 // regionOfGet returns where the object lies or, if it was not found, where it would lie.
-func (r *read) regionOfGet(ctx context.Context, name toolscache.ObjectName, found placed) region {
+func (r *read) regionOfGet(ctx context.Context, name toolscache.ObjectName, found placed) holding.Region {
 	if point, known := r.Kind.Locator.PointOfName(name.Namespace, name.Name); known {
-		return at(point)
+		return holding.At(point)
 	}
 	switch {
 	case r.scope.isOf(r.Kind, name), found.object == nil && r.scope.declaresChildren(ctx, r.Kind):
-		return at(r.scope.point)
+		return holding.At(r.scope.point)
 	case found.object != nil:
-		return at(found.point)
+		return holding.At(found.point)
 	default:
-		return anywhere
+		return holding.Anywhere
 	}
 }
 
@@ -175,7 +193,7 @@ func notFound(s *Store, name string) error {
 
 // List implements client.Reader.
 func (r Reader) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
-	s, err := r.stores.Of(list)
+	s, err := r.in.of(list)
 	if err != nil {
 		return err
 	}
@@ -186,24 +204,34 @@ func (r Reader) List(ctx context.Context, list client.ObjectList, options ...cli
 		}
 		return r.Cache.List(ctx, list, options...)
 	}
+	if s.followsShare() {
+		if read.event.noteList(); read.event.isEcho() {
+			return r.Cache.List(ctx, list, options...)
+		}
+		if isShardOnly(ctx) {
+			return read.listInShard(ctx, list, options)
+		}
+	}
 	where, namespace := read.regionOfList(ctx, applied)
 	for {
 		before := s.look(namespace)
 		err := r.Cache.List(ctx, list, options...)
 		switch {
 		case err != nil, !s.isStill(before):
-		case where.isIn(before.synced) && before.asOf >= read.needed:
+		case where.IsIn(before.synced) && before.asOf >= read.needed:
+			read.renew(where, before)
+			read.noteCachedList(where, before)
 			return nil
 		case ctx.Err() != nil:
 			err = ctx.Err()
-		case where.isIn(before.synced):
+		case where.IsIn(before.synced):
 			err = read.catchUp(ctx, before.parts)
-		case where.isIn(before.held):
+		case where.IsIn(before.Held):
 			err = s.sync(ctx, before.parts, where, read.unlessStalled(stallWait))
-		case read.scope == nil:
-			err = s.widen(listOutsideReconcile)
+		case s.cache.ByNamespace():
+			return read.listLive(ctx, where, list, applied)
 		default:
-			err = s.widen(listInReconcile)
+			err = s.borrowAll(read.causeOfList())
 		}
 		if err != nil {
 			return err
@@ -212,7 +240,7 @@ func (r Reader) List(ctx context.Context, list client.ObjectList, options ...cli
 }
 
 // regionOfList returns where all matching objects lie, and their namespace if they have only one.
-func (r *read) regionOfList(ctx context.Context, options *client.ListOptions) (where region, namespace string) {
+func (r *read) regionOfList(ctx context.Context, options *client.ListOptions) (where holding.Region, namespace string) {
 	locator := r.Kind.Locator
 	// The namespace and label selector may determine the key value. If so, an example object that has only those has
 	// the same point as every match. A value that ends in a slash is a namespaced name that still lacks the name.
@@ -226,14 +254,14 @@ func (r *read) regionOfList(ctx context.Context, options *client.ListOptions) (w
 	switch value, _ := locator.Value(example); {
 	case value != "" && !strings.HasSuffix(value, "/"):
 		point, _ := locator.Point(example)
-		return at(point), options.Namespace
+		return holding.At(point), options.Namespace
 	case r.scope == nil:
 	case r.scope.declaresChildren(ctx, r.Kind):
-		where = at(r.scope.point)
+		where = holding.At(r.scope.point)
 	default:
 		where = r.indexes.regionOf(r.Store, r.scope, options)
 	}
-	if where.located && options.Namespace == "" {
+	if where != holding.Anywhere && options.Namespace == "" {
 		return where, r.scope.name.Namespace // An object's children are in its namespace.
 	}
 	return where, options.Namespace

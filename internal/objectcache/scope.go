@@ -16,6 +16,18 @@ func OwnChildren(ctx context.Context) context.Context {
 
 type ownChildrenKey struct{}
 
+// ShardOnly is sharded.ShardOnly.
+func ShardOnly(ctx context.Context) context.Context {
+	return context.WithValue(ctx, shardOnlyKey{}, true)
+}
+
+type shardOnlyKey struct{}
+
+// isShardOnly is false in the handler of an event that other replicas rely on this one to map.
+func isShardOnly(ctx context.Context) bool {
+	return ctx.Value(shardOnlyKey{}) != nil && eventOf(ctx) == nil
+}
+
 // scope describes the reconcile that a context belongs to: its object, and the epoch in which that was gained.
 type scope struct {
 	kind   *Kind

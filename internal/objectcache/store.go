@@ -13,38 +13,36 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	toolscache "k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kubeshard/kubeshard/internal/stream/feed"
+	"github.com/kubeshard/kubeshard/internal/stream/holding"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// Store is what the manager's cache holds of one form of one type.
-//
-// A sharded store that must answer for more than the shard is widened: its own informers are given
-// every range. Events and reads then still come from one watch, so a reconcile always
-// sees the change that caused it, and indexes and handlers need no second copy.
+// Store is what one of the manager's caches holds of one form of one type.
 type Store struct {
 	form
 	// Kind is nil if the type is not sharded.
-	Kind  *Kind
-	cache *Cache
+	Kind    *Kind
+	cache   *Cache
+	in      *instance
+	holding *holding.Holding
 
 	indexes ownerIndexes
 	writes  pendingWrites
+	// reconciled points to an object of this form if a sharded controller reconciles that.
+	reconciled atomic.Pointer[client.Object]
 	// mustCatchUp is an epoch that every read needs, because of a write that no event is known to stand for.
 	mustCatchUp atomic.Uint64
-	// hasOwnHandlers is set once the program has asked for an informer, other than through a builder's watch.
-	hasOwnHandlers atomic.Bool
+	// causesLetters is set once the store has a handler whose requests may be forwarded.
+	causesLetters atomic.Bool
 	// mayNotGet is set once the server has refused a live Get, for want of the permission.
 	mayNotGet atomic.Bool
 
-	mu    sync.Mutex // guards the fields below
-	parts []*part    // replaced, and never changed
-	// ranges are the replica's, even if the store is whole.
-	ranges shard.Set
-	whole  bool
-	// version rises before any object can leave the store without having been deleted.
-	version uint64
+	mu       sync.Mutex // guards the fields below
+	parts    []*part    // replaced, and never changed
+	coverage coverage
 }
 
 func (s *Store) locator() shard.Locator {
@@ -54,59 +52,48 @@ func (s *Store) locator() shard.Locator {
 	return s.Kind.Locator
 }
 
-// isDeclared reports whether this is the form that the options name. If another cannot be cached, such as one that a
-// reconcile reads as unstructured, only that read fails, as on a plain manager.
-func (s *Store) isDeclared() bool { return s.Kind != nil && s.cache.Declared(s.Kind) == s }
-
-// change applies a change of the parts or the ranges, and tells the parts.
-func (s *Store) change(apply func()) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	apply()
-	s.version++
-	for _, p := range s.parts {
-		if s.whole {
-			p.Feed.SetRanges(shard.All())
-		} else {
-			p.Feed.SetRanges(s.ranges)
-		}
-		if s.Kind != nil {
-			p.SetView(s.ranges)
-		}
-	}
+// followsShare reports whether the store is meant to hold a shard. A cluster-scoped type of a replica that owns
+// namespaces is only reconciled in shards.
+func (s *Store) followsShare() bool {
+	return s.Kind != nil && (s.Kind.Namespaced || !s.cache.ByNamespace())
 }
+
+// MarkReconciled takes an object of the store's form.
+func (s *Store) MarkReconciled(example client.Object) { s.reconciled.Store(&example) }
+
+// IsReconciled reports whether MarkReconciled has been called.
+func (s *Store) IsReconciled() bool { return s.reconciled.Load() != nil }
+
+// IsDivided reports whether a replica's share decides which of the store's objects it holds, or which it reconciles.
+func (s *Store) IsDivided() bool { return s.followsShare() || s.IsReconciled() }
 
 // addPart also drops the parts that a custom cache has stopped by itself.
 func (s *Store) addPart(p *part) {
-	s.change(func() { s.parts = append(slices.DeleteFunc(slices.Clone(s.parts), (*part).IsStopped), p) })
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.parts = append(slices.DeleteFunc(slices.Clone(s.parts), (*part).IsStopped), p)
+	s.holding.Add(p.Informer)
 }
 
 func (s *Store) removeParts(removed []*part) {
-	s.change(func() {
-		s.parts = slices.DeleteFunc(slices.Clone(s.parts), func(p *part) bool { return slices.Contains(removed, p) })
-	})
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.parts = slices.DeleteFunc(slices.Clone(s.parts), func(p *part) bool { return slices.Contains(removed, p) })
+	s.coverage.watches = nil
 	for _, p := range removed {
-		p.Feed.Close()
+		s.holding.Remove(p.Informer)
 	}
 }
 
-func (s *Store) setRanges(ranges shard.Set) { s.change(func() { s.ranges = ranges }) }
-
-func (s *Store) isWhole() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.whole
-}
-
-// widen makes the store hold every object from now on. It does not wait for them.
-func (s *Store) widen(why cause) error {
-	if s.isWhole() {
+// pin makes the store hold every object from now on. It does not wait for them.
+func (s *Store) pin(why cause) error {
+	if s.holding.State().Pinned {
 		return nil
 	}
 	if err := s.cache.fallbacks.note(s.form, s.Kind, toWhole, why); err != nil {
 		return err
 	}
-	s.change(func() { s.whole = true })
+	s.holding.Pin()
 	return nil
 }
 
@@ -189,21 +176,15 @@ func (s *Store) Scope() string {
 
 // A sight is the state of the parts that a read concerns. It is taken before the read.
 type sight struct {
+	holding.State
 	parts []*part
-	// The parts are all meant to hold held, and do hold synced as of an epoch.
-	held, synced shard.Set
-	asOf         epoch
-	whole        bool
-	version      uint64
+	// The parts do hold synced, as of an epoch.
+	synced shard.Set
+	asOf   epoch
 }
 
 func (s *Store) look(namespace string) sight {
-	s.mu.Lock()
-	v := sight{held: s.ranges, synced: shard.All(), asOf: math.MaxUint64, whole: s.whole, version: s.version}
-	s.mu.Unlock()
-	if v.parts = s.partsIn(namespace); v.whole {
-		v.held = shard.All()
-	}
+	v := sight{State: s.holding.State(), parts: s.partsIn(namespace), synced: shard.All(), asOf: math.MaxUint64}
 	for _, p := range v.parts {
 		v.asOf = min(v.asOf, epoch(p.caughtUp.Load()))
 		v.synced = v.synced.Intersect(p.Feed.State().Synced)
@@ -212,16 +193,12 @@ func (s *Store) look(namespace string) sight {
 }
 
 // isStill reports whether a sight holds after the read too.
-func (s *Store) isStill(v sight) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.version == v.version
-}
+func (s *Store) isStill(v sight) bool { return s.holding.State().Version == v.Version }
 
 // sync waits until the parts hold a region, or it is no longer meant to be held.
-func (s *Store) sync(ctx context.Context, parts []*part, where region, patience feed.Patience) error {
+func (s *Store) sync(ctx context.Context, parts []*part, where holding.Region, patience feed.Patience) error {
 	return each(ctx, parts, func(ctx context.Context, p *part) error {
-		err := p.Feed.WaitForSync(ctx, where.ranges(), func(trouble feed.Trouble) bool {
+		err := p.Feed.WaitForSync(ctx, where.Ranges(), func(trouble feed.Trouble) bool {
 			return s.cache.untilBroken(trouble) && (patience == nil || patience(trouble))
 		})
 		switch {

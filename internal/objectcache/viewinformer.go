@@ -6,15 +6,19 @@ import (
 
 	toolscache "k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
+
+	"github.com/kubeshard/kubeshard/internal/stream/feed"
+	"github.com/kubeshard/kubeshard/internal/stream/holding"
+	"github.com/kubeshard/kubeshard/internal/stream/mirror"
 )
 
-// viewInformer is an informer as GetCache gives it. If its type is sharded, a controller's source gets the
-// events of every object, unless its handler is WithinShard. Any other handler gets those of the shard.
+// viewInformer is an informer as GetCache gives it. It decides which events each handler needs, and holds the type whole
+// where the shard is not enough for that.
 type viewInformer struct {
 	cache.Informer
-	store    *Store
-	onLeader bool
-	watch    *Watch // may be nil
+	store     *Store
+	shardOnly bool
+	watch     *Watch // may be nil
 }
 
 // viewSharedInformer is a viewInformer that is still a SharedIndexInformer, for programs that make listers of it.
@@ -41,44 +45,54 @@ func (v viewInformer) AddEventHandlerWithResyncPeriod(
 func (v viewInformer) AddEventHandlerWithOptions(
 	h toolscache.ResourceEventHandler, options toolscache.HandlerOptions,
 ) (toolscache.ResourceEventHandlerRegistration, error) {
-	sub := subscription{ResourceEventHandler: h, watch: v.watch}
+	sub, s, kind := subscription{ResourceEventHandler: h, watch: v.watch}, v.store, describeHandler(h)
 	var err error
-	switch isSource, withinShard := describeHandler(h); {
-	case v.store.Kind == nil, v.watch != nil && v.watch.Vouched:
-	case withinShard && v.store.liesApartFromParents():
-		err = v.widen(childElsewhere)
-	case withinShard:
-	case isSource:
-		err = v.widen(mappedWatch)
-	case v.onLeader:
-		err = v.widen(leaderRead)
+	switch {
+	case s.Kind == nil:
+	case s.cache.ByNamespace() && (v.watch != nil || kind.isGuarded):
+		sub = s.subscribeByNamespace(sub, kind.withinShard)
+	case v.watch != nil && v.watch.Vouched:
+	case kind.withinShard && s.liesApartFromParents():
+		err = v.pin(childElsewhere)
+	case kind.withinShard && !s.cache.ByNamespace():
+	case kind.isSource && s.cache.ByNamespace():
+		err = v.pin(unshardedController)
+	case kind.isSource:
+		err = v.pin(mappedWatch)
+	case v.shardOnly && s.followsShare():
+		sub.lists, sub.changes = mirror.Own, mirror.Own
 	default:
-		sub.inView = true
+		err = v.pin(ownHandler)
 	}
 	if err != nil {
 		return nil, err
 	}
+	if v.watch == nil || v.watch.Late || sub.relayed {
+		s.causesLetters.Store(true)
+	}
 	return v.Informer.AddEventHandlerWithOptions(sub, options)
 }
 
-// widen waits for the other shards' objects if the informer is running, so that a new handler has had them when
-// its registration says that it has synced.
-func (v viewInformer) widen(why cause) error {
-	if err := v.store.widen(why); err != nil {
+// pin waits for the other shards' objects if the informer is running, so that a new handler has had them when its
+// registration says that it has synced.
+func (v viewInformer) pin(why cause) error {
+	if err := v.store.pin(why); err != nil {
 		return err
 	}
 	running := slices.DeleteFunc(slices.Clone(v.store.partsIn("")), func(p *part) bool { return !p.HasStarted() })
-	return unlessBroken(v.store.sync(v.store.cache.lifetime, running, anywhere, nil))
+	return feed.UnlessBroken(v.store.sync(v.store.cache.lifetime, running, holding.Anywhere, nil))
 }
 
-// GetIndexer implements cache.SharedIndexInformer. On the leader, a lister that is made from it shows every object.
+// GetIndexer implements cache.SharedIndexInformer.
 func (v viewSharedInformer) GetIndexer() toolscache.Indexer {
-	if v.onLeader {
-		if err := v.widen(leaderRead); err != nil {
-			v.store.cache.fallbacks.logger.Error(err, "A lister on the leader shows only the shard", "type", v.store.form)
-		}
+	switch s := v.viewInformer.store; {
+	case !s.followsShare():
+		return v.part.GetIndexer()
+	case v.shardOnly:
+		return s.holding.ShardOnly(v.part.Informer)
+	default:
+		return s.holding.Indexer(v.part.Informer, s.borrowForLister)
 	}
-	return v.part.GetIndexer()
 }
 
 // GetStore implements cache.SharedInformer.
@@ -86,7 +100,7 @@ func (v viewSharedInformer) GetStore() toolscache.Store { return v.GetIndexer() 
 
 // liesApartFromParents reports whether the type is in Options.Owns, and yet has a key that follows no For type.
 func (s *Store) liesApartFromParents() bool {
-	for _, parent := range s.cache.kinds {
+	for _, parent := range s.cache.listed {
 		if parent.Reconciled && s.Kind.follows(parent) {
 			return false
 		}

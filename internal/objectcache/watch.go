@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	toolscache "k8s.io/client-go/tools/cache"
@@ -12,26 +13,31 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// Watch stands for one source of a sharded controller that every replica has.
+// Watch stands for one source of a sharded controller.
 //
 // A plain manager that takes over gives each source an initial list. To the same effect, a Watch gives its handler the
 // cached objects again when ranges are gained, unless their own initial list has just done so.
 type Watch struct {
-	// Vouched is set if the store has been widened already where the watch needs that.
+	// Vouched is set for a builder's watch, whose store is already whole where the watch needs that.
 	Vouched bool
-	// OwnObjects is set if each event concerns only its own object.
-	OwnObjects bool
+	// OwnObjects is set if each event concerns only its own object, and WithinShard if the program has declared that it
+	// reaches the owner of each object that it concerns.
+	OwnObjects, WithinShard bool
+	// Late is set if other replicas may not have the source.
+	Late bool
+
+	relayed atomic.Bool
 
 	mu        sync.Mutex // guards the fields below; no other lock is taken under it
 	listeners []watchListener
-	// repeating holds the gained ranges for each object that is being given again at this moment.
-	repeating map[runtime.Object]*shard.Set
+	// hearing holds what is known of the event that each listener is giving its handler at this moment, by its object.
+	hearing map[runtime.Object]*Event
 }
 
 type watchListener struct {
 	*mirror.Listener
-	part    *part
-	handler toolscache.ResourceEventHandler
+	part *part
+	subscription
 }
 
 type watchKey struct{}
@@ -50,49 +56,59 @@ func (w *Watch) attached() []watchListener {
 	return w.listeners
 }
 
-// Repeat gives the handler an initial list for gained ranges: for inShard if its informer holds the shard, and for
-// inWhole if that holds every object. It does not wait for the handler.
+// IsRelayed reports whether the watch's handler is relied on to map the events of the replica's own objects for all.
+func (w *Watch) IsRelayed() bool { return w.relayed.Load() }
+
+// Repeat gives the handler an initial list for gained ranges: for inShard if it gets one whenever the shard grows, and for
+// inWhole if it has had its only one, of every object. It does not wait for the handler.
 func (w *Watch) Repeat(inShard, inWhole shard.Set) {
 	for _, l := range w.attached() {
 		gained, objects := inShard, inShard
-		if l.part.store.isWhole() {
-			if gained, objects = inWhole, inWhole; !w.OwnObjects && !gained.IsEmpty() {
+		if state := l.part.store.holding.State(); l.lists == mirror.Everything && state.WasWhole {
+			if gained = inWhole; !state.Pinned {
+				gained = gained.Union(inShard)
+			}
+			if objects = gained; !w.OwnObjects && !gained.IsEmpty() {
 				objects = shard.All()
 			}
 		}
 		for _, placed := range l.part.Feed.In(objects) {
 			l.Repeat(func() {
-				if obj, stillCached := l.part.Store().Object(placed.Name).(runtime.Object); stillCached {
-					defer w.noteRepeating(obj, &gained)()
-					l.handler.OnAdd(obj, true)
+				obj, stillCached := l.part.Store().Object(placed.Name).(runtime.Object)
+				if stillCached && l.relayed {
+					l.OnAdd(obj, true)
+				} else if stillCached {
+					w.hear(obj, &Event{Only: &gained}, func() { l.OnAdd(obj, true) })
 				}
 			})
 		}
 	}
 }
 
-func (w *Watch) noteRepeating(obj runtime.Object, gained *shard.Set) (end func()) {
+// hear makes a call of the handler, during which Hearing returns the event.
+func (w *Watch) hear(obj runtime.Object, e *Event, call func()) {
 	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.repeating == nil {
-		w.repeating = map[runtime.Object]*shard.Set{}
+	if w.hearing == nil {
+		w.hearing = map[runtime.Object]*Event{}
 	}
-	w.repeating[obj] = gained
-	return func() {
+	w.hearing[obj] = e
+	w.mu.Unlock()
+	defer func() {
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		delete(w.repeating, obj)
-	}
+		delete(w.hearing, obj)
+	}()
+	call()
 }
 
-// Repeating is for the handler. It returns the gained ranges if Repeat is giving it the object. Its requests in other
-// ranges are not needed then. Nil stands for the present object of a watch that has only one informer.
-func (w *Watch) Repeating(obj runtime.Object) (gained *shard.Set) {
+// Hearing is for the handler. It returns what is known of the event that brings it an object, or nil. A nil object stands
+// for the present one of a watch that has only one informer.
+func (w *Watch) Hearing(obj runtime.Object) *Event {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for repeated, ranges := range w.repeating {
-		if obj == nil && len(w.listeners) == 1 || obj == repeated {
-			return ranges
+	for heard, e := range w.hearing {
+		if obj == nil && len(w.listeners) == 1 || obj == heard {
+			return e
 		}
 	}
 	return nil
@@ -102,8 +118,10 @@ func (w *Watch) Repeating(obj runtime.Object) (gained *shard.Set) {
 // passes a handler on to that of every namespace.
 type subscription struct {
 	toolscache.ResourceEventHandler
-	inView bool
-	watch  *Watch // may be nil
+	lists, changes mirror.View
+	// relayed is set if the handler is to be wrapped in a relay, which needs a watch.
+	relayed bool
+	watch   *Watch // may be nil
 }
 
 // AddEventHandlerWithOptions implements cache.SharedInformer.
@@ -114,15 +132,21 @@ func (p *part) AddEventHandlerWithOptions(
 	if !isOurs {
 		sub.ResourceEventHandler = handler
 	}
-	l, err := p.Listen(sub.ResourceEventHandler, mirror.ListenerOptions{HandlerOptions: options, InView: sub.inView})
+	r := &relay{subscription: sub, store: p.store, registered: make(chan struct{})}
+	if sub.relayed {
+		sub.ResourceEventHandler = r
+	}
+	l, err := p.Listen(sub.ResourceEventHandler,
+		mirror.ListenerOptions{HandlerOptions: options, Lists: sub.lists, Changes: sub.changes})
 	if err != nil {
 		return nil, err
 	}
-	p.hasHandlers.Store(true)
+	r.listener = l
+	close(r.registered)
 	if w := sub.watch; w != nil {
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		w.listeners = append(slices.Clip(w.listeners), watchListener{l, p, sub.ResourceEventHandler})
+		w.listeners = append(slices.Clip(w.listeners), watchListener{l, p, sub})
 	}
 	return l, nil
 }
@@ -142,13 +166,13 @@ const (
 // Require caches a sharded type in full if an event of one shard could enqueue a reconciled object of another.
 func (s *Store) Require(need Need, reconciled *Kind) error {
 	switch k := s.Kind; {
-	case k == nil:
+	case k == nil, s.cache.ByNamespace():
 	case need == Anything:
-		return s.widen(mappedWatch)
+		return s.pin(mappedWatch)
 	case need == Declared && !k.owned:
 		// A declared watch of an Owns type may enqueue the controller, and is treated as Owns is. Any other is trusted.
 	case !k.follows(reconciled), need == AllOwners && k.Locator.Key() != shard.Namespace:
-		return s.widen(childElsewhere)
+		return s.pin(childElsewhere)
 	}
 	return nil
 }

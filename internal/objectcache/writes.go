@@ -169,7 +169,7 @@ func (s *Store) awaitWrites(ctx context.Context, key client.ObjectKey) error {
 			if w.deleted != "" {
 				revision = 0 // The server does not say at which revision it has deleted an object.
 			}
-			return p.await(ctx, func() bool { return p.shows(name, w) }, revision)
+			return p.Feed.AwaitEvent(ctx, func() bool { return p.shows(name, w) }, revision, s.cache.untilBroken)
 		})
 		if err != nil {
 			return fmt.Errorf("waiting for the cache of %s to show this process's writes: %w", s.form, err)

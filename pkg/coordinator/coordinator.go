@@ -16,6 +16,7 @@
 package coordinator
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -68,6 +69,9 @@ type Coordinator struct {
 	// balance is nil unless Options.Balancing is set.
 	balance atomic.Pointer[leases.Balance]
 	report  atomic.Pointer[leases.Report]
+	// misuse ends, with the cause, when the program has done something that has no error to return.
+	misuse     context.Context
+	noteMisuse context.CancelCauseFunc
 }
 
 // New validates the options. Give the client a rate limit of its own: a renewal
@@ -87,6 +91,7 @@ func New(client coordinationclient.LeasesGetter, options Options) (*Coordinator,
 	c.report.Store(&leases.Report{Version: options.Version})
 	c.admitter.Store(ownership.NewAdmitter(ownership.SystemClock{}, c.loop.Wake))
 	c.coveredAt.Store(&time.Time{})
+	c.misuse, c.noteMisuse = context.WithCancelCause(context.Background())
 	c.mail = newMailHost(c)
 	c.guards = guard.NewSet(c.admitter.Load, options.Cache, c.mail.box)
 	return c, nil
@@ -100,6 +105,9 @@ func New(client coordinationclient.LeasesGetter, options Options) (*Coordinator,
 func (c *Coordinator) Run(ctx context.Context) error {
 	if c.started.Swap(true) {
 		return errors.New("a Coordinator runs only once")
+	}
+	if err := context.Cause(c.misuse); err != nil {
+		return err
 	}
 	unregister, err := c.metrics.register(c.options.Metrics)
 	if err != nil {
@@ -119,7 +127,21 @@ func (c *Coordinator) Run(ctx context.Context) error {
 		logger.Error(nil, "FNV1a gives namespaces with similar names to one replica",
 			"fix", "set Balancing in the options, or use the hash XXH64")
 	}
-	return c.takePart(logger, events, ctx.Done())
+	ctx, leave := context.WithCancel(ctx)
+	defer leave()
+	defer context.AfterFunc(c.misuse, leave)()
+	err = c.takePart(logger, events, ctx.Done())
+	return cmp.Or(err, context.Cause(c.misuse))
+}
+
+// requireKey ends Run unless a queue's informer is sharded as the Coordinator is. Its objects would otherwise be cached by
+// one replica and owned by another, and so have no worker.
+func (c *Coordinator) requireKey(queue string, l shard.Locator) {
+	if l.Key() != c.locator.Key() || l.Hash() != c.locator.Hash() {
+		c.noteMisuse(fmt.Errorf("the informer of the queue %q is sharded by %s with %s, and the coordinator by %s with %s; "+
+			"set the same Key and Hash in informer.Config and coordinator.Options",
+			queue, l.Key(), l.Hash(), c.locator.Key(), c.locator.Hash()))
+	}
 }
 
 // Begin starts work on the object at a point, if this replica owns it. The range is not handed

@@ -16,6 +16,11 @@ type host struct {
 	*recorder
 	// lastHook is closed when the program's hooks have returned from all that they have been told so far.
 	lastHook chan struct{}
+	// told is what tellAdapter was last given.
+	told replica.Status
+	// counting is set once the census has been started.
+	counting bool
+	census   leases.Load
 }
 
 func (h *host) Duties() []string           { return h.guards.Duties() }

@@ -78,16 +78,18 @@ func (c *Coordinator) takePart(logger klog.Logger, events *recorder, stop <-chan
 	ctx, cancel := context.WithCancel(klog.NewContext(context.Background(), logger))
 	defer c.loop.running.Wait()
 	defer cancel()
-	o := c.options
+	o, h := c.options, &host{link: link{Coordinator: c, loop: c.loop, ctx: ctx}, recorder: events}
 	r := replica.New(replica.Config{
 		Group: o.Group, Identity: o.Identity, Key: o.Key, Hash: o.Hash, Resources: o.Resources,
 		Timings: replica.Timings(o.Timings),
-	}, &host{link: link{Coordinator: c, loop: c.loop, ctx: ctx}, recorder: events}, logger)
+	}, h, logger)
 	go c.measure(ctx) // It is not waited for, since it calls the program's Measure.
 	defer context.AfterFunc(wait.ContextForChannel(stop), func() { c.loop.post(ctx, r.Stop) })()
 	c.loop.run(ctx, func() (next time.Time, done bool) {
 		next = r.Step()
-		c.publish(r.Status())
+		status := r.Status()
+		c.publish(status)
+		h.tellAdapter(status)
 		done, err = r.Done()
 		return next, done
 	})

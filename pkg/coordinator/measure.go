@@ -1,8 +1,11 @@
 package coordinator
 
 import (
+	"cmp"
 	"context"
+	"maps"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/kubeshard/kubeshard/internal/group/leases"
@@ -51,7 +54,7 @@ func (c *Coordinator) measure(ctx context.Context) {
 				report.Load += work
 			}
 		}
-		report.Load = math.Round(report.Load)
+		report.Load, report.Whole = math.Round(report.Load), c.measureWholeCaches()
 		c.report.Store(&report)
 		c.metrics.objects.Set(float64(sample.Objects))
 		c.metrics.waiting.Set(float64(report.Waiting))
@@ -64,6 +67,27 @@ func (c *Coordinator) measure(ctx context.Context) {
 	}
 }
 
+// maxWholeCaches is how many of them a replica's Lease names.
+const maxWholeCaches = 5
+
+// measureWholeCaches sets the metrics of the types that are cached for all shards, and returns the largest.
+func (c *Coordinator) measureWholeCaches() []leases.WholeCache {
+	if c.guards.Host() == nil {
+		return nil
+	}
+	byResource := map[string]leases.WholeCache{} // A resource may be cached in several forms.
+	for _, w := range c.guards.Host().WholeCaches() {
+		sum := byResource[w.Resource]
+		w.Objects, w.Bytes = w.Objects+sum.Objects, w.Bytes+sum.Bytes
+		byResource[w.Resource] = w
+	}
+	all := slices.SortedFunc(maps.Values(byResource), func(a, b leases.WholeCache) int {
+		return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(a.Resource, b.Resource))
+	})
+	c.metrics.whole.Store(&all)
+	return all[:min(len(all), maxWholeCaches)]
+}
+
 func (c *Coordinator) filtering(owned shard.Set) leases.Filtering {
 	cache, tells := c.options.Cache.(interface{ FiltersLocally() bool })
 	switch {
@@ -71,7 +95,7 @@ func (c *Coordinator) filtering(owned shard.Set) leases.Filtering {
 		return ""
 	case owned.Equal(shard.All()):
 		return leases.OwnsAll
-	case c.guards.CachesWhole():
+	case c.guards.Host() != nil && c.guards.Host().CachesWhole():
 		return leases.CachedWhole
 	case cache.FiltersLocally():
 		return leases.FilteredInClient

@@ -6,12 +6,18 @@ import (
 	"sync/atomic"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/kubeshard/kubeshard/internal/group/leases"
 )
 
 type metrics struct {
 	owned, objects, waiting, ready   prometheus.Gauge
 	unowned, unownedFor, unforwarded prometheus.Gauge
 	handoff                          prometheus.Histogram
+
+	wholeObjects, wholeBytes *prometheus.Desc
+	whole                    atomic.Pointer[[]leases.WholeCache]
 }
 
 func newMetrics(group string) *metrics {
@@ -35,19 +41,33 @@ func newMetrics(group string) *metrics {
 			Name: "kubeshard_handoff_seconds", ConstLabels: labels, Buckets: prometheus.ExponentialBuckets(0.01, 2, 14),
 			Help: "The time from this replica being ready for a range to its starting work there.",
 		}),
+		wholeObjects: prometheus.NewDesc("kubeshard_whole_cache_objects",
+			"The objects of a type that this replica caches for all shards.", []string{"group", "resource"}, labels),
+		wholeBytes: prometheus.NewDesc("kubeshard_whole_cache_bytes",
+			"An estimate of the size of those objects as JSON.", []string{"group", "resource"}, labels),
 	}
 	m.unowned.Set(1)
+	m.whole.Store(new([]leases.WholeCache))
 	return m
 }
 
 // Describe and Collect let them all register as one.
-func (m *metrics) Describe(out chan<- *prometheus.Desc) { prometheus.DescribeByCollect(m, out) }
+func (m *metrics) Describe(out chan<- *prometheus.Desc) {
+	prometheus.DescribeByCollect(m, out)
+	out <- m.wholeObjects
+	out <- m.wholeBytes
+}
 
 func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	for _, metric := range []prometheus.Metric{
 		m.owned, m.objects, m.waiting, m.ready, m.unowned, m.unownedFor, m.unforwarded, m.handoff,
 	} {
 		out <- metric
+	}
+	for _, w := range *m.whole.Load() {
+		r := schema.ParseGroupResource(w.Resource)
+		out <- prometheus.MustNewConstMetric(m.wholeObjects, prometheus.GaugeValue, float64(w.Objects), r.Group, r.Resource)
+		out <- prometheus.MustNewConstMetric(m.wholeBytes, prometheus.GaugeValue, float64(w.Bytes), r.Group, r.Resource)
 	}
 }
 

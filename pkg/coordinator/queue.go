@@ -29,7 +29,7 @@ type Queue[T comparable] struct {
 }
 
 // GuardQueue wraps a controller's queue. Use only the result from then on. The items name objects of the informer,
-// which must be sharded by the Coordinator's key and hash, or not at all.
+// which must be sharded by the Coordinator's key and hash, or not at all. Otherwise Run fails.
 //
 // The name identifies the queue across replicas. A replica that lacks a queue which another has gets no share. Nor does
 // a replica get a share before a worker has called Get.
@@ -74,6 +74,7 @@ func GuardQueueWith[T comparable](
 	sharded, isSharded := objects.GetStore().(*mirror.Store)
 	if isSharded {
 		stored = sharded
+		c.requireKey(name, sharded.Locator())
 	}
 	wanted := func(obj metav1.Object) bool { return options.Wanted == nil || options.Wanted(obj) }
 	itemsIn := func(ranges shard.Set) (items []T) {

@@ -19,6 +19,8 @@ import (
 // When a range is lost its objects leave the store, but handlers' OnDelete is not called: see EvictionHandler. An
 // object that leaves the shard because its key value changed is reported as deleted, like one that stops matching a
 // label selector. HasSynced covers the first ranges only; for later ones use Shard.WaitForSync.
+//
+// A lister holds the shard alone. Its Get fails with ErrNotOwned, and not NotFound, for a name that lies in another.
 type Informer struct {
 	cache.SharedIndexInformer
 	shard  *Shard
@@ -36,7 +38,7 @@ func New(s *Shard, config Config, resync time.Duration, indexers cache.Indexers)
 		return nil, err
 	}
 	m := mirror.New(f, config.Source.Object, resync, indexers)
-	m.OnStop = s.add(f, m)
+	m.Store().Strict, m.OnStop = true, s.add(f, m)
 	return &Informer{SharedIndexInformer: m, shard: s, mirror: m}, nil
 }
 
@@ -56,17 +58,17 @@ func (i *Informer) Get(namespace, name string) (runtime.Object, error) {
 	// The range must be synced both before and after the lookup. Otherwise the object may be missing only because its
 	// range was being gained or lost.
 	before := f.State()
-	item, found, err := i.GetStore().GetByKey(objectName.String())
+	item, found := i.mirror.Store().Object(objectName).(runtime.Object)
 	if !found && f.State().Changes != before.Changes {
 		return i.Get(namespace, name)
 	}
 	desired, synced := before.Ranges, before.Synced
+	var err error
 	switch {
-	case err != nil:
 	case located && !desired.Contains(point):
 		err = ErrNotOwned
 	case found:
-		return item.(runtime.Object), nil
+		return item, nil
 	case located && synced.Contains(point), synced.Equal(shard.All()):
 		return nil, apierrors.NewNotFound(f.Source.Resource.GroupResource(), name)
 	case located, !synced.Equal(desired):

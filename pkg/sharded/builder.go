@@ -57,7 +57,7 @@ func NewControllerManagedBy(mgr manager.Manager) *Builder {
 	return &Builder{manager: mgr, inner: builder.ControllerManagedBy(watchingManager{mgr, watches}), byObject: watches}
 }
 
-// For names the reconciled type, which must be in Options.For.
+// For names the reconciled type. If Options.For lists types, it must be one of them.
 func (b *Builder) For(object client.Object, options ...builder.ForOption) *Builder {
 	if b.manager != nil {
 		object = project(b, object, options)
@@ -68,7 +68,8 @@ func (b *Builder) For(object client.Object, options ...builder.ForOption) *Build
 	return b
 }
 
-// Owns reconciles an object's controller when the object changes. The type is sharded only if it is in Options.Owns.
+// Owns reconciles an object's controller when the object changes. If Options.For lists types, this one is sharded only
+// if it is in Options.Owns.
 func (b *Builder) Owns(object client.Object, options ...builder.OwnsOption) *Builder {
 	if b.manager == nil {
 		b.inner.Owns(object, options...)
@@ -90,7 +91,7 @@ func (b *Builder) Owns(object client.Object, options ...builder.OwnsOption) *Bui
 	return b
 }
 
-// Watches adds a watch. If the type is sharded, it is cached whole, unless the handler is WithinShard.
+// Watches adds a watch. If the options list its type, that is cached whole, unless the handler is WithinShard.
 func (b *Builder) Watches(
 	object client.Object, eventHandler handler.EventHandler, options ...builder.WatchesOption,
 ) *Builder {
@@ -212,7 +213,10 @@ func (b *Builder) addWatch(g *guarded[reconcile.Request], w watched) error {
 		}
 		w.handler = handler.EnqueueRequestForOwner(b.manager.GetScheme(), b.manager.GetRESTMapper(), b.reconciled, which...)
 	}
-	watch := g.addWatch(&objectcache.Watch{Vouched: true})
+	if w.need == objectcache.Anything || w.need != objectcache.Declared && !g.store.Kind.Namespaced {
+		g.hasMappedWatch.Store(true)
+	}
+	watch := g.addWatch(&objectcache.Watch{Vouched: true, WithinShard: w.need == objectcache.Declared})
 	b.byObject[w.object] = watch
 	b.inner.Watches(w.object, sharedHandler[client.Object, reconcile.Request]{w.handler, watch},
 		slices.DeleteFunc(slices.Clone(w.options), isOnlyMetadata)...)

@@ -16,7 +16,8 @@ import (
 
 // GuardOptions describes a controller to Guard.
 type GuardOptions[request comparable] struct {
-	// For is the reconciled type, in the form that the controller watches. It must be in Options.For.
+	// For is the reconciled type, in the form that the controller watches. If Options.For lists types, it
+	// must be one of them.
 	For client.Object
 	// Predicates are those of the controller's watch of For. An object of a gained
 	// range is reconciled if they accept it as one of an initial list.
@@ -52,6 +53,7 @@ func Guard[request comparable](
 	if err != nil {
 		return nil, err
 	}
+	g.hasMappedWatch.Store(true) // For all that is known.
 	return g, nil
 }
 
@@ -68,9 +70,9 @@ func newGuarded[request comparable](
 	}
 	s, err := m.cache.Of(options.For)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("cannot shard %T; is it in the scheme, and is its CRD installed? %w", options.For, err)
 	}
-	if s.Kind == nil || !s.Kind.Reconciled {
+	if !m.cache.ByNamespace() && (s.Kind == nil || !s.Kind.Reconciled) {
 		return nil, fmt.Errorf("%T is not in sharded.Options.For; add it there, "+
 			"or build this controller with ctrl.NewControllerManagedBy to run it on the leader", options.For)
 	}
@@ -83,7 +85,8 @@ func newGuarded[request comparable](
 	) workqueue.TypedRateLimitingInterface[request] {
 		return g.newQueue(defaults, name, limiter)
 	}
-	m.guardedKinds.Store(s.Kind, true)
+	s.MarkReconciled(options.For)
+	m.addController(g)
 	m.startup.noteController(cmp.Or(defaults.CacheSyncTimeout, defaultCacheSyncTimeout))
 	return g, nil
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	toolscache "k8s.io/client-go/tools/cache"
@@ -35,12 +36,20 @@ type guarded[request comparable] struct {
 	inner   reconcile.TypedReconciler[request]
 	// built is set for a Builder's controller. Of its sources, only that of For uses the controller's own queue.
 	built bool
+	// hasMappedWatch is set if an event may concern objects outside its own namespace.
+	hasMappedWatch atomic.Bool
 
 	ready chan struct{} // closed once the controller has made its queue
 	guard *guard.Guard[request]
 
 	mu      sync.Mutex // guards watches; no other lock is taken under it
 	watches []*objectcache.Watch
+}
+
+func (g *guarded[request]) reconciles() *objectcache.Store { return g.store }
+
+func (g *guarded[request]) reachesAcross() bool {
+	return g.manager.cache.ByNamespace() && g.hasMappedWatch.Load()
 }
 
 func (g *guarded[request]) addWatch(w *objectcache.Watch) *objectcache.Watch {
@@ -84,8 +93,9 @@ func (g *guarded[request]) originOfOwn(how guard.Request) guard.Origin {
 	if g.built {
 		return guard.Origin{Shared: how.Delay == 0 && !how.Backoff, Initial: isOfInitialList(how)}
 	}
-	// Workers start once the first sources have had their initial lists. Every replica has those sources.
-	return guard.Origin{Shared: isOfInitialList(how) && !g.guard.HasWorker()}
+	// Workers start once the first sources have had their initial lists. Every replica has those sources, and
+	// unless it owns namespaces, also the objects in those lists that concern it.
+	return guard.Origin{Shared: isOfInitialList(how) && !g.guard.HasWorker() && !g.manager.cache.ByNamespace()}
 }
 
 // watchInitialLists enqueues the objects of each gained range, for a controller whose own sources are not known here.

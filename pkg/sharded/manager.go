@@ -2,10 +2,10 @@
 //
 // Replace ctrl.NewManager with NewManager, and ctrl.NewControllerManagedBy with
 // NewControllerManagedBy. Reconcile is then called for each object by one replica,
-// whose cache holds that object and the objects that it controls.
+// which caches that object's namespace, or for listed types the object and those that it controls.
 //
-// Reads through the manager's client give the same results as with a plain manager, and controllers get the same
-// events. Where the shard is not enough for that, the replica reads from the API server or caches a type whole, and
+// Reads through the manager's client and its cache give the same results as with a plain manager, and controllers get the same
+// events. Where the shard is not enough for that, the replica reads from the API server or caches more, and
 // logs why. In-memory state that spans objects, such as an allocator or a mutex, is not shared between replicas.
 package sharded
 
@@ -26,6 +26,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
 
+	"github.com/kubeshard/kubeshard/internal/group/leases"
 	"github.com/kubeshard/kubeshard/internal/objectcache"
 	"github.com/kubeshard/kubeshard/internal/queue/guard"
 	"github.com/kubeshard/kubeshard/pkg/coordinator"
@@ -53,15 +54,16 @@ type shardedManager struct {
 	servesWebhooks atomic.Bool
 	started        atomic.Bool
 	startup        startup
-	// guardedKinds has the *objectcache.Kind of each sharded controller as a key.
-	guardedKinds sync.Map
+
+	mu          sync.Mutex // guards controllers; no other lock is taken under it
+	controllers []guardedController
 }
 
-// NewManager returns a manager whose cache holds this replica's shard of the types in options, and
-// all of any other type. Those types must be installed. It adds a readiness check named "shard".
+// NewManager returns a manager whose cache holds this replica's namespaces. If the options list types, it holds this
+// replica's shard of those, which must be installed, and all of any other type. It adds a readiness check named "shard".
 //
-// Its client can read every object, while its GetCache shows only the shard. Leader election, if on, still governs
-// every runnable but the sharded controllers.
+// Its client and its cache can read every object. Leader election, if on, still governs every runnable but the sharded
+// controllers and the caches.
 func NewManager(config *rest.Config, managerOptions manager.Options, options Options) (manager.Manager, error) {
 	if err := options.complete(managerOptions); err != nil {
 		return nil, err
@@ -117,34 +119,17 @@ func (m *shardedManager) newCoordinator(config *rest.Config) (*coordinator.Coord
 		Resources: map[string]shard.Key{}, Cache: coordinated{m.cache, m}, Check: m.startup.check, OnLoss: m.released,
 		Balancing: o.Balancing, Timings: o.Timings, Metrics: metrics.Registry, Events: clients.CoreV1(),
 	}
-	for _, k := range m.cache.Kinds() {
+	if m.cache.ByNamespace() {
+		options.Resources[leases.AllResources] = o.Key
+	}
+	for _, k := range m.cache.Listed() {
 		options.Resources[k.Resource.GroupResource().String()] = k.Locator.Key()
 	}
 	return coordinator.New(clients.CoordinationV1(), options)
 }
 
-// released calls Options.OnRelease for each reconciled object in the ranges, in the form that Options.For names.
-func (m *shardedManager) released(ranges shard.Set) {
-	for _, k := range m.cache.Kinds() {
-		if k.Reconciled {
-			release(m.cache.Declared(k), ranges, m.options.OnRelease)
-		}
-	}
-}
-
 // fail stops the manager, for an error that has no caller to return to.
 func (m *shardedManager) fail(err error) { m.end(err) }
-
-func (m *shardedManager) warnOfUnguardedKinds() {
-	for _, k := range m.cache.Kinds() {
-		if _, guarded := m.guardedKinds.Load(k); k.Reconciled && !guarded {
-			m.logger.Error(nil,
-				"No sharded controller reconciles this type in sharded.Options.For, unless one is added later",
-				"type", k.GVK.GroupKind().String(),
-				"fix", "build its controller with sharded.NewControllerManagedBy or sharded.Guard, or take it out of For")
-		}
-	}
-}
 
 // failureGrace is how long Start waits for a handoff after the manager has failed. A process that has lost its
 // leadership must end before the next leader starts, which by default is five seconds later.
@@ -157,10 +142,9 @@ func (m *shardedManager) Start(ctx context.Context) error {
 		return errors.New("the manager has been started already")
 	}
 	defer m.end(nil)
-	if err := m.cache.Prepare(ctx); err != nil {
+	if err := m.prepare(ctx); err != nil {
 		return err
 	}
-	m.warnOfUnguardedKinds()
 	managerCtx, stopManager := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopManager()
 	ctx, leave := context.WithCancel(klog.NewContext(ctx, m.GetLogger().WithName("coordinator")))

@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
-	"strings"
 	"time"
 
 	"k8s.io/utils/ptr"
@@ -15,11 +13,15 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/metrics"
 
 	"github.com/kubeshard/kubeshard/internal/objectcache"
+	"github.com/kubeshard/kubeshard/internal/pod"
 	"github.com/kubeshard/kubeshard/pkg/coordinator"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// Options says what is sharded. Group and For are required.
+// Options says what is sharded. Only Group is required.
+//
+// With no type listed in For, a replica owns namespaces, and caches every namespaced type for those alone. List types to
+// divide the objects within a namespace.
 type Options struct {
 	// Group names the replicas that share the work. It must be a DNS label.
 	Group string
@@ -36,22 +38,23 @@ type Options struct {
 	Owns []client.Object
 	// Keys shards further types, each by the key given.
 	Keys map[client.Object]shard.Key
-	// Whole lists types in For, Owns or Keys that are cached whole from the start. A For type is still
-	// reconciled in shards.
+	// Whole lists sharded types that are cached whole from the start. They are still reconciled in shards.
 	Whole []client.Object
 	// Fallback says whether to read from the API server, or cache a type whole, when the shard is not enough.
 	Fallback Fallback
 
 	// Key is the shard key of the For types: shard.NamespacedName (the default), shard.Namespace or shard.UID. Under
-	// shard.Namespace, a cluster-scoped type is sharded by its name.
+	// shard.Namespace, a cluster-scoped type is sharded by its name. Without For, it is shard.Namespace.
 	Key shard.Key
-	// Hash applies to all types. The default is that of Key.
+	// Hash applies to all types. The default is that of Key. Without For it is shard.FNV1a, the one that
+	// stock API servers filter by.
 	Hash shard.Hash
 
-	// Balancing, if set, divides the objects by load and not by hash, and allows weights and pools.
+	// Balancing, if set, divides the objects by load and not by hash, and allows weights and pools. Without For, the
+	// division is always by load.
 	Balancing *coordinator.Balancing
 
-	// OnRelease is called for each For object that the replica gives up, after its last reconcile here.
+	// OnRelease is called for each reconciled object that the replica gives up, after its last reconcile here.
 	// The object still exists: drop local state, and touch nothing external. It must not change the object, and
 	// the next owner waits for it.
 	OnRelease func(client.Object)
@@ -68,9 +71,10 @@ type Fallback int
 const (
 	// FallbackAny allows live reads and whole caches. It is the default.
 	FallbackAny Fallback = iota
-	// FallbackLiveOnly allows live reads, which cost requests, and refuses whole caches, which cost memory.
+	// FallbackLiveOnly allows live reads, which cost requests, and loans of single namespaces. It refuses whole caches,
+	// which cost memory.
 	FallbackLiveOnly
-	// FallbackNone refuses both.
+	// FallbackNone refuses all of them.
 	FallbackNone
 )
 
@@ -83,11 +87,14 @@ const (
 	defaultGracePeriod, defaultShutdownTimeout                     = 30 * time.Second, 20 * time.Second
 )
 
-const podNamespaceFile = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
-
 func (o *Options) complete(managerOptions manager.Options) error {
 	if len(o.For) == 0 {
-		return errors.New("sharded.Options.For must list the type that is reconciled")
+		if len(o.Owns)+len(o.Keys) > 0 || o.Key != "" && o.Key != shard.Namespace {
+			return errors.New("sharded.Options.For must list the type that is reconciled, if Owns, Keys or Key is set; " +
+				"with none of them, the replicas divide the namespaces")
+		}
+		o.Key, o.Hash = shard.Namespace, cmp.Or(o.Hash, shard.FNV1a)
+		o.Balancing = cmp.Or(o.Balancing, &coordinator.Balancing{})
 	}
 	if o.Fallback < FallbackAny || o.Fallback > FallbackNone {
 		return fmt.Errorf("sharded.Options.Fallback is %d, and must be FallbackAny, FallbackLiveOnly or FallbackNone",
@@ -106,11 +113,9 @@ func (o *Options) complete(managerOptions manager.Options) error {
 	o.followTimings(managerOptions)
 	o.Namespace = cmp.Or(o.Namespace, managerOptions.LeaderElectionNamespace)
 	if o.Namespace == "" {
-		data, err := os.ReadFile(podNamespaceFile)
-		if err != nil {
+		if o.Namespace, err = pod.Namespace(); err != nil {
 			return fmt.Errorf("outside a pod, set sharded.Options.Namespace for the group's Leases: %w", err)
 		}
-		o.Namespace = strings.TrimSpace(string(data))
 	}
 	return nil
 }

@@ -11,6 +11,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/controller"
 	"sigs.k8s.io/controller-runtime/pkg/controller/priorityqueue"
 
+	"github.com/kubeshard/kubeshard/internal/objectcache"
 	"github.com/kubeshard/kubeshard/internal/queue/guard"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
@@ -23,7 +24,12 @@ type queue[request comparable] struct {
 	origin  func(guard.Request) guard.Origin
 	// settled is set if a handler's declaration cannot change the origin.
 	settled bool
+	// event is nil unless the queue is for one event of a builder's watch.
+	event *objectcache.Event
 }
+
+// IsGuarded implements objectcache.GuardedQueue.
+func (queue[request]) IsGuarded() {}
 
 // newInnerQueue makes the queue that the controller would have had, and describes it to the guard.
 func newInnerQueue[request comparable](
@@ -57,8 +63,11 @@ func (q queue[request]) from(origin func(guard.Request) guard.Origin) queue[requ
 }
 
 func (q queue[request]) add(item request, how guard.Request) {
+	if !q.event.IsNew(q.guarded.nameOf(item)) {
+		return
+	}
 	origin := q.origin(how)
-	origin.Listed = isOfInitialList(how)
+	origin.Listed, origin.SharedAt = isOfInitialList(how), q.event.SharedAt()
 	q.Guard.Add(item, how, origin)
 }
 

@@ -1,7 +1,6 @@
 package sharded
 
 import (
-	"context"
 	"errors"
 	"net/http"
 	"strings"
@@ -10,48 +9,30 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
-
-	"github.com/kubeshard/kubeshard/internal/objectcache"
 )
 
-// Add implements manager.Manager. A runnable that needs leader election runs in only one replica, so it is given a
-// context with which GetCache shows every object, and not just the shard.
+// Add implements manager.Manager. A cache runs in every replica, since the sharded controllers that read it do.
 func (m *shardedManager) Add(r manager.Runnable) error {
+	onLeader, says := r.(manager.LeaderElectionRunnable)
 	switch r := r.(type) {
 	case webhook.Server:
 		m.servesWebhooks.Store(true)
-		return m.Manager.Add(r)
-	case *manager.Server, interface{ GetCache() cache.Cache }:
-		return m.Manager.Add(r) // The manager recognises these by type, so they must not be wrapped.
-	case manager.LeaderElectionRunnable:
-		if !r.NeedLeaderElection() {
-			return m.Manager.Add(r.(manager.Runnable))
+	case interface{ GetCache() cache.Cache }: // The manager runs a cluster, or another manager, in every replica.
+	case cache.Cache:
+		return m.Manager.Add(inEveryReplica{r})
+	case interface{ GetLogger() logr.Logger }:
+		if !m.electsLeader && (!says || onLeader.NeedLeaderElection()) {
+			r.GetLogger().Error(nil,
+				"This controller is not sharded and leader election is off, so every replica will reconcile every object",
+				"fix", "build it with sharded.NewControllerManagedBy, or turn leader election on")
 		}
-	}
-	if m.electsLeader {
-		return m.Manager.Add(onLeader{r})
-	}
-	if c, isController := r.(interface{ GetLogger() logr.Logger }); isController {
-		c.GetLogger().Error(nil,
-			"This controller is not sharded and leader election is off, so every replica will reconcile every object",
-			"fix", "build it with sharded.NewControllerManagedBy, or turn leader election on")
 	}
 	return m.Manager.Add(r)
 }
 
-type onLeader struct{ manager.Runnable }
+type inEveryReplica struct{ manager.Runnable }
 
-func (r onLeader) Start(ctx context.Context) error {
-	return r.Runnable.Start(objectcache.OnLeader(ctx))
-}
-
-// Warmup lets a controller start its sources before it is the leader, if it has been told to.
-func (r onLeader) Warmup(ctx context.Context) error {
-	if warm, ok := r.Runnable.(interface{ Warmup(context.Context) error }); ok {
-		return warm.Warmup(objectcache.OnLeader(ctx))
-	}
-	return nil
-}
+func (inEveryReplica) NeedLeaderElection() bool { return false }
 
 // GetWebhookServer implements manager.Manager.
 func (m *shardedManager) GetWebhookServer() webhook.Server {

@@ -32,38 +32,44 @@ type sharedHandler[object any, request comparable] struct {
 func (h sharedHandler[object, request]) Create(
 	ctx context.Context, e event.TypedCreateEvent[object], q workqueue.TypedRateLimitingInterface[request],
 ) {
-	var origin guard.Origin
-	if obj, ok := any(e.Object).(runtime.Object); ok && e.IsInInitialList && h.watch != nil {
-		origin.Initial, origin.Only = true, h.watch.Repeating(obj)
-	}
-	h.inner.Create(ctx, e, h.share(q, origin, e.Object))
+	ctx, q = h.share(ctx, q, e.IsInInitialList, e.Object)
+	h.inner.Create(ctx, e, q)
 }
 
 func (h sharedHandler[object, request]) Update(
 	ctx context.Context, e event.TypedUpdateEvent[object], q workqueue.TypedRateLimitingInterface[request],
 ) {
-	h.inner.Update(ctx, e, h.share(q, guard.Origin{}, e.ObjectNew, e.ObjectOld))
+	ctx, q = h.share(ctx, q, false, e.ObjectNew, e.ObjectOld)
+	h.inner.Update(ctx, e, q)
 }
 
 func (h sharedHandler[object, request]) Delete(
 	ctx context.Context, e event.TypedDeleteEvent[object], q workqueue.TypedRateLimitingInterface[request],
 ) {
-	h.inner.Delete(ctx, e, h.share(q, guard.Origin{}, e.Object))
+	ctx, q = h.share(ctx, q, false, e.Object)
+	h.inner.Delete(ctx, e, q)
 }
 
 func (h sharedHandler[object, request]) Generic(
 	ctx context.Context, e event.TypedGenericEvent[object], q workqueue.TypedRateLimitingInterface[request],
 ) {
-	h.inner.Generic(ctx, e, h.share(q, guard.Origin{}, e.Object))
+	ctx, q = h.share(ctx, q, false, e.Object)
+	h.inner.Generic(ctx, e, q)
 }
 
-// share returns the queue for one event.
+// share returns the context and the queue for one event. Its own object is the first.
 func (h sharedHandler[object, request]) share(
-	q workqueue.TypedRateLimitingInterface[request], origin guard.Origin, objects ...object,
-) workqueue.TypedRateLimitingInterface[request] {
+	ctx context.Context, q workqueue.TypedRateLimitingInterface[request], initial bool, objects ...object,
+) (context.Context, workqueue.TypedRateLimitingInterface[request]) {
 	own, isOurs := q.(queue[request])
 	if !isOurs || own.settled {
-		return q
+		return ctx, q
+	}
+	var origin guard.Origin
+	if obj, ok := any(objects[0]).(runtime.Object); ok && h.watch != nil {
+		if own.event, origin.Initial = h.watch.Hearing(obj), initial; own.event != nil {
+			origin.Only = own.event.Only
+		}
 	}
 	var children []metav1.Object
 	for _, obj := range objects {
@@ -73,7 +79,7 @@ func (h sharedHandler[object, request]) share(
 	}
 	origin.Shared, origin.Place = true, own.placeOfOwners(children)
 	own.settled = h.watch != nil
-	return own.from(func(guard.Request) guard.Origin { return origin })
+	return own.event.Context(ctx), own.from(func(guard.Request) guard.Origin { return origin })
 }
 
 // rawSource hands a source the queue for its kind.
@@ -97,20 +103,36 @@ func sourceKind(src source.Source) string {
 func (s rawSource) Start(ctx context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
 	own, origin := q.(queue[reconcile.Request]), func(guard.Request) guard.Origin { return guard.Origin{} }
 	own.settled = s.late
-	switch kind := sourceKind(s.Source); {
+	kind := sourceKind(s.Source)
+	switch {
 	case kind == "channel":
 		origin = func(guard.Request) guard.Origin { return guard.Origin{Local: true} }
-	case kind == "Kind" && !s.late:
+	case kind == "Kind" && s.late:
+		ctx = objectcache.WithWatch(ctx, &objectcache.Watch{Late: true})
+	case kind == "Kind":
 		watch := s.guarded.addWatch(&objectcache.Watch{})
 		ctx = objectcache.WithWatch(ctx, watch)
-		origin = func(how guard.Request) guard.Origin {
-			if !isOfInitialList(how) || !watch.IsAttached() {
-				return guard.Origin{Shared: true}
-			}
-			return guard.Origin{Shared: true, Initial: true, Only: watch.Repeating(nil)}
-		}
+		origin = func(how guard.Request) guard.Origin { return originOfKind(watch, how) }
+	}
+	if kind != "channel" {
+		s.guarded.hasMappedWatch.Store(true)
 	}
 	return s.Source.Start(ctx, own.from(origin))
+}
+
+// originOfKind describes a request of a source.Kind that every replica has.
+func originOfKind(watch *objectcache.Watch, how guard.Request) guard.Origin {
+	switch {
+	case watch.IsRelayed():
+		return guard.Origin{}
+	case !isOfInitialList(how) || !watch.IsAttached():
+		return guard.Origin{Shared: true}
+	}
+	origin := guard.Origin{Shared: true, Initial: true}
+	if e := watch.Hearing(nil); e != nil {
+		origin.Only = e.Only
+	}
+	return origin
 }
 
 // WaitForSync implements source.SyncingSource.

@@ -54,6 +54,16 @@ func scrape(ctx context.Context, addresses []string, name string) (values []floa
 	return values, nil
 }
 
+// liveHeaps collects each replica's garbage, and returns the bytes that are left.
+func liveHeaps(ctx context.Context, metrics, profiles []string) ([]float64, error) {
+	for _, address := range slices.Repeat(profiles, 2) {
+		if _, err := workloads.Fetch(ctx, "http://"+address+"/debug/pprof/heap?gc=1"); err != nil {
+			return nil, err
+		}
+	}
+	return scrape(ctx, metrics, "go_gc_heap_live_bytes")
+}
+
 // counts returns the server's GETs and LISTs of the example's types, and the replicas' reconciles.
 func (l *exampleLab) counts(ctx context.Context, addresses []string) (reads, reconciles float64, err error) {
 	metrics, err := l.Metrics(ctx)
@@ -102,11 +112,7 @@ func (l *exampleLab) cost(ctx context.Context, n, parents int) (cost exampleCost
 	readsBefore, reconcilesBefore, errBefore := l.counts(ctx, metrics)
 	time.Sleep(exampleRequeue + 2*time.Second)
 	reads, reconciles, err := l.counts(ctx, metrics)
-	for _, address := range slices.Repeat(profiles, 2) {
-		_, collectErr := workloads.Fetch(ctx, "http://"+address+"/debug/pprof/heap?gc=1")
-		err = errors.Join(err, collectErr)
-	}
-	heaps, heapErr := scrape(ctx, metrics, "go_gc_heap_live_bytes")
+	heaps, heapErr := liveHeaps(ctx, metrics, profiles)
 	if err := errors.Join(errBefore, err, heapErr); err != nil {
 		return cost, err
 	}

@@ -42,6 +42,7 @@ var suites = []suite{
 	{"controller", controllerSuite},
 	{"heap", heapSuite},
 	{"example", exampleSuite},
+	{"namespaces", namespacesSuite},
 	{"catchup", catchUpSuite},
 	{"stock-handoff", stockHandoffSuite},
 	{"group", groupSuite},

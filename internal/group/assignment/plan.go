@@ -32,6 +32,8 @@ type Input struct {
 	Elapsed time.Duration
 	// ReturnedAt is when the planner joined again after losing its Lease, or zero.
 	ReturnedAt time.Time
+	// Census is the load of all ranges as it was counted, or zero. It is used until some member has measured its own.
+	Census leases.Load
 }
 
 // A seat is one member's entry in the plan that is being computed. A holder is a seat with a non-empty share.

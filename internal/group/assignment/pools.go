@@ -120,6 +120,9 @@ func (p *planning) summaries() (summaries []leases.Load) {
 			}
 		}
 	}
+	if !slices.ContainsFunc(summaries, func(summary leases.Load) bool { return !summary.IsZero() }) {
+		return []leases.Load{p.Census}
+	}
 	return summaries
 }
 

@@ -46,8 +46,22 @@ type Bulletin struct {
 	// them.
 	Mail   bool   `json:"mail,omitempty"`
 	Memory Memory `json:"memory,omitzero"`
+	// Lapsed is set while the events of some range may be reaching no replica, as after a crash. Recovered takes a new
+	// value each time that has ended.
+	Lapsed    bool   `json:"lapsed,omitempty"`
+	Recovered uint64 `json:"recovered,omitempty"`
+	// Unwatched holds, for an entry of some member's Watches, the shares of the members that lack it.
+	Unwatched Unwatched `json:"unwatched,omitempty"`
 
 	OrdersChecksum uint32 `json:"ordersChecksum"`
+}
+
+// Unwatched is by the digest of a watch.
+type Unwatched map[string]Ranges
+
+// Equal reports whether both say the same.
+func (u Unwatched) Equal(other Unwatched) bool {
+	return maps.EqualFunc(u, other, func(a, b Ranges) bool { return a.Equal(b.Set) })
 }
 
 // Memory is the state that a planner passes on to its successor. Their clocks may not agree, so each deadline is stored

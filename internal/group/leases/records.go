@@ -29,6 +29,9 @@ const (
 	Stopping Standing = "stopping"
 )
 
+// AllResources is in the Resources of a group that shards every type: by namespace, or if it has none by name.
+const AllResources = "*"
+
 // Member is the record in one replica's own Lease.
 type Member struct {
 	Identity string     `json:"identity"`
@@ -41,7 +44,7 @@ type Member struct {
 	State  State  `json:"state,omitempty"`
 	// Replaces names this process's previous Lease, under which it has stopped all work.
 	Replaces string `json:"replaces,omitempty"`
-	// Resources gives the key of each sharded resource, for people and tools.
+	// Resources gives the key of each sharded resource, for people and tools. It may have AllResources.
 	Resources map[string]shard.Key `json:"resources,omitempty"`
 
 	// Standing is empty in a Lease that release 0.1.0 wrote, which has none of the fields below.
@@ -54,6 +57,8 @@ type Member struct {
 	Duties []string `json:"duties,omitempty"`
 	// Scopes holds, by duty, a digest of the namespaces and selectors that limit the objects which the member works on.
 	Scopes map[string]string `json:"scopes,omitempty"`
+	// Watches holds a digest for each watch of the member's that others may lack, sorted.
+	Watches []string `json:"watches,omitempty"`
 	// Target and Standby acknowledge the member's latest order, so that the planner can stop repeating it.
 	Target  Ranges `json:"target,omitzero"`
 	Standby bool   `json:"standby,omitempty"`

@@ -36,6 +36,16 @@ type Report struct {
 	// Load is in the same unit as the type Load, in which one cached object counts as 1.
 	Load      float64   `json:"load"`
 	Filtering Filtering `json:"filtering,omitempty"`
+	// Whole holds the largest of the types that the member caches for all shards, largest first.
+	Whole []WholeCache `json:"whole,omitempty"`
+}
+
+// WholeCache is the size of a type that is cached for all shards.
+type WholeCache struct {
+	Resource string `json:"resource"`
+	Objects  int    `json:"objects"`
+	// Bytes is an estimate, of the objects as JSON.
+	Bytes int `json:"bytes"`
 }
 
 // WriteReport puts a report into a member's Lease.

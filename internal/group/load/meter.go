@@ -25,7 +25,7 @@ const (
 	// smoothing is the weight of the latest sample in the moving average of a point's load.
 	smoothing = 0.4
 	// resolution bounds a summary's size: it has at most 2 × resolution pieces, and one more for each range.
-	resolution = 32
+	resolution, censusResolution = 32, 4096
 	// backlogHorizon turns queued work into a rate: it counts as the workers needed to finish it in this time.
 	backlogHorizon = time.Minute
 )
@@ -111,6 +111,17 @@ func (m *Meter) jitter() float64 {
 // Summarize cuts ranges into pieces of about equal load, with the cuts between the loaded points. A heavy point gets a
 // piece to itself. It also returns the point with the most load.
 func Summarize(loads map[uint64]float64, of shard.Set) (pieces leases.Pieces, heaviest uint64) {
+	return summarize(loads, of, resolution)
+}
+
+// Census returns the load of the whole hash space, given the number of objects at each point. No Lease has to hold it, so
+// it is fine enough to divide among many members.
+func Census(objects map[uint64]float64) leases.Load {
+	pieces, _ := summarize(objects, shard.All(), censusResolution)
+	return leases.Load{Of: leases.Ranges{Set: shard.All()}, Pieces: pieces}
+}
+
+func summarize(loads map[uint64]float64, of shard.Set, resolution float64) (pieces leases.Pieces, heaviest uint64) {
 	points := slices.DeleteFunc(slices.Sorted(maps.Keys(loads)), func(point uint64) bool { return !of.Contains(point) })
 	total := 0.0
 	for _, point := range points {

@@ -69,7 +69,7 @@ func (r *Replica) newBulletin() leases.Bulletin {
 	return leases.Bulletin{
 		Planner: r.session.lease.name(), Key: r.Key, Hash: r.Hash, Period: r.RenewPeriod,
 		LongestLease: max(r.view.LongestLease, r.LeaseDuration), Unowned: r.unowned, Mail: r.host.HasMail(),
-		Memory: r.session.planner.memory,
+		Memory: r.session.planner.memory, Unwatched: r.unwatched,
 	}
 }
 
@@ -78,6 +78,7 @@ func (r *Replica) publish(c *membership.Snapshot) {
 	p, n := &r.session.planner, &r.session.news
 	bulletin, orders := r.newBulletin(), c.Orders()
 	bulletin.Members, bulletin.Deputies = len(c.Members), chooseDeputies(c, n.bulletin.Deputies)
+	r.noteLapse(c, &bulletin)
 	p.hasSuccessor = len(bulletin.Deputies) > 0
 	delete(orders, c.Name)
 
@@ -86,11 +87,28 @@ func (r *Replica) publish(c *membership.Snapshot) {
 	intact := r.isPlanner() && n.stored != nil && !n.unreadable
 	unchanged := slices.Equal(bulletin.Deputies, last.bulletin.Deputies) && bulletin.Mail == last.bulletin.Mail &&
 		(bulletin.Members > smallGroup) == (last.bulletin.Members > smallGroup) &&
-		(bulletin.Unowned == 0) == (last.bulletin.Unowned == 0) && !hasNewOrder(orders, last.orders)
+		(bulletin.Unowned == 0) == (last.bulletin.Unowned == 0) && !hasNewOrder(orders, last.orders) &&
+		bulletin.Unwatched.Equal(last.bulletin.Unwatched) && bulletin.Recovered == last.bulletin.Recovered
 	if intact && unchanged && r.now.Before(heartbeat) {
 		r.lookAgainAt(heartbeat)
 	} else if r.mayWrite(&p.bulletin) {
 		r.writeBulletin(bulletin, orders)
+	}
+}
+
+// noteLapse says in a bulletin whether there is a lapse, and gives Recovered a new value once one has ended. That is the
+// last revision at which this planner knew of the lapse.
+func (r *Replica) noteLapse(c *membership.Snapshot, bulletin *leases.Bulletin) {
+	p, last := &r.session.planner, r.session.news.bulletin
+	bulletin.Lapsed, bulletin.Recovered = c.HasLapse(), last.Recovered
+	if bulletin.Lapsed || last.Lapsed && p.lapsedAt == 0 {
+		p.lapsedAt = c.Revision
+	}
+	if p.lapsedAt == last.Recovered {
+		p.lapsedAt = 0
+	}
+	if !bulletin.Lapsed && p.lapsedAt != 0 {
+		bulletin.Recovered = p.lapsedAt
 	}
 }
 

@@ -34,6 +34,7 @@ type health struct {
 	checkPause time.Duration
 	duties     []string
 	scopes     map[string]string
+	watches    []string
 	// watchStalled is set once the replica gives up a Lease for its stalled watches, until they deliver again.
 	watchStalled bool
 	// watchStalls counts the Leases in a row that were given up for that reason.
@@ -62,6 +63,7 @@ func (r *Replica) checkProgram() {
 		h.checkErr, h.checkPause = err, min(max(firstCheckPause, h.checkPause*5/4), r.RenewPeriod)
 		if err == nil {
 			h.duties, h.scopes, h.checkPause = r.host.Duties(), r.host.Scopes(), r.RenewPeriod
+			h.watches = r.host.Watches()
 		}
 		h.check = cacheCall{retryAt: r.host.Now().Add(h.checkPause)}
 	})

@@ -69,9 +69,15 @@ type Host interface {
 	Duties() []string
 	// Scopes returns, for some of the duties, a digest of which objects the program would work on.
 	Scopes() map[string]string
+	// Watches returns a digest for each of the program's watches that other replicas may lack, sorted.
+	Watches() []string
 	// Balance returns the replica's latest input for balancing by load, or nil if that is off. The value that it points
 	// to is never modified.
 	Balance() *leases.Balance
+	// StartCensus starts to count the objects of all shards, if the program can and has not done so yet. Census returns the
+	// result, which is zero until then.
+	StartCensus()
+	Census() leases.Load
 	// Report returns what the replica's Lease should tell people.
 	Report() leases.Report
 	// Record must not block.

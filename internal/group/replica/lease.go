@@ -108,7 +108,7 @@ func (r *Replica) record() leases.Member {
 		return record
 	}
 	record.Replaces, record.Duties, record.Standby = s.replaces, r.health.duties, s.standby != ""
-	record.Scopes, record.Balance = r.health.scopes, r.host.Balance()
+	record.Scopes, record.Watches, record.Balance = r.health.scopes, r.health.watches, r.host.Balance()
 	record.Claims.Set, record.Target.Set = s.holdings.ToClaim(), s.holdings.Target()
 	record.Idle.Set = record.Claims.Difference(s.holdings.Active())
 	if r.now.Before(r.hadTill) {

@@ -97,13 +97,13 @@ func (b bulletinSink) Put(lease *coordinationv1.Lease, _ time.Time) {
 	if bulletin.Planner != s.lease.name() {
 		s.planner.active = false
 	}
-	n.bulletin = bulletin
+	n.bulletin, b.recovered = bulletin, bulletin.Recovered
 	b.view.LongestLease = max(b.view.LongestLease, bulletin.LongestLease)
 	if order != nil {
 		n.order = order
 	}
 	if !n.groupWatch.listed {
-		b.unowned = bulletin.Unowned
+		b.unowned, b.unwatched = bulletin.Unowned, bulletin.Unwatched
 	}
 }
 
@@ -238,7 +238,7 @@ func (r *Replica) takeSnapshot() *membership.Snapshot {
 
 func (r *Replica) useSnapshot(c *membership.Snapshot) {
 	s := r.session
-	r.unowned = c.Unowned(r.now.Add(-r.RenewDeadline))
+	r.unowned, r.unwatched = c.Unowned(r.now.Add(-r.RenewDeadline)), c.Unwatched()
 	// Check again until a plan lists us, because a replica with another key or hash may yet turn out to have come
 	// first.
 	if !s.admitted || s.plan == 0 {

@@ -33,6 +33,8 @@ type planner struct {
 	rememberedAt time.Time
 	hasSuccessor bool
 	hadMail      bool
+	// lapsedAt is zero unless this planner has seen a lapse whose end no bulletin has told yet.
+	lapsedAt uint64
 	// dueAt is when the Snapshot must be computed again even if no Lease has changed, or zero.
 	dueAt time.Time
 
@@ -112,10 +114,15 @@ func (r *Replica) leadOrFollow(c *membership.Snapshot) {
 
 func (r *Replica) plan(c *membership.Snapshot) {
 	s, p := r.session, &r.session.planner
+	if !c.HasPlan() && len(c.Members) > 1 {
+		r.host.StartCensus() // The wait before a first plan is time enough.
+	}
 	if !c.HasPlan() && !r.mayStartPlan(c) {
 		return
 	}
-	input := assignment.Input{Snapshot: c, Now: r.now, Memory: p.memory, Elapsed: r.now.Sub(p.rememberedAt)}
+	input := assignment.Input{
+		Snapshot: c, Now: r.now, Memory: p.memory, Elapsed: r.now.Sub(p.rememberedAt), Census: r.host.Census(),
+	}
 	if s.replaces != "" {
 		input.ReturnedAt = s.lease.createdAt
 	}

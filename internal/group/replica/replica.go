@@ -30,6 +30,9 @@ type Replica struct {
 	unowned float64
 	// unownedSince is zero while every range has a worker.
 	unownedSince time.Time
+	// These are as in the bulletin.
+	unwatched leases.Unwatched
+	recovered uint64
 	// drained is set while our Lease has the drain annotation, so that it can be copied to our next Lease.
 	drained bool
 	leaveBy time.Time // zero until the replica is told to stop
@@ -246,9 +249,13 @@ type Status struct {
 	UnownedFor time.Duration
 	// WantsMail is set if the replica should watch for work-queue requests that other replicas forward.
 	WantsMail bool
+	// These are as in the bulletin.
+	Unwatched leases.Unwatched
+	Recovered uint64
 }
 
-var errNotJoined = errors.New("the replica has not joined its group and synced its share")
+// ErrNotJoined is the Status.NotReady of a replica that is able to work.
+var ErrNotJoined = errors.New("the replica has not joined its group and synced its share")
 
 // Status may be called after the first Step.
 func (r *Replica) Status() Status {
@@ -257,6 +264,8 @@ func (r *Replica) Status() Status {
 		Owned:     s.holdings.Active(),
 		Unowned:   r.unowned,
 		WantsMail: s.news.groupWatch.running() || s.news.bulletin.Mail,
+		Unwatched: r.unwatched,
+		Recovered: r.recovered,
 	}
 	if !r.unownedSince.IsZero() {
 		status.UnownedFor = r.now.Sub(r.unownedSince)
@@ -264,7 +273,7 @@ func (r *Replica) Status() Status {
 	if trouble := r.trouble(); trouble != nil {
 		status.NotReady = fmt.Errorf("the replica is unable to work: %w", trouble)
 	} else if !s.synced || s.lost != nil || r.exit.begun {
-		status.NotReady = errNotJoined
+		status.NotReady = ErrNotJoined
 	}
 	return status
 }

@@ -216,6 +216,9 @@ func (p *process) Random() uint64   { return p.rng.Uint64() }
 func (p *process) Duties() []string { return p.duties }
 func (p *process) HasMail() bool    { return p.mail.box.HasMail() }
 
+func (p *process) StartCensus()              {}
+func (p *process) Census() leases.Load       { return leases.Load{} }
+func (p *process) Watches() []string         { return nil }
 func (p *process) Scopes() map[string]string { return p.scopes }
 
 func (p *process) Resumed(shard.Set) {}

@@ -178,6 +178,7 @@ func (g *Group) readReports() {
 		}
 		if r.hasCurrentReport() {
 			r.Objects, r.Waiting, r.Filtering = r.report.Objects, &r.report.Waiting, r.report.Filtering
+			r.Whole = r.report.Whole
 			if !partial {
 				r.Load = new(r.report.Load / max(total, 1))
 			}

@@ -28,11 +28,15 @@ type Group struct {
 
 // KeyOf returns the key of a resource such as deployments.apps, or "" if the group does not shard it.
 // A group that does not say what it shards is taken to shard anything by its own key.
-func (g Group) KeyOf(resource string) shard.Key {
-	if len(g.Resources) == 0 {
+func (g Group) KeyOf(resource string, namespaced bool) shard.Key {
+	switch _, all := g.Resources[leases.AllResources]; {
+	case all && !namespaced:
+		return shard.Name
+	case all, len(g.Resources) == 0:
 		return g.Key
+	default:
+		return g.Resources[resource]
 	}
-	return g.Resources[resource]
 }
 
 // Part is some of the hash space.
@@ -75,6 +79,8 @@ type Replica struct {
 	Waiting   *int             `json:"waiting,omitempty"`
 	Load      *float64         `json:"load,omitempty"`
 	Filtering leases.Filtering `json:"filtering,omitempty"`
+	// Whole holds the largest of the types that it caches for all shards.
+	Whole []leases.WholeCache `json:"whole,omitempty"`
 
 	// The rest is set only for a replica that asks for balancing by load.
 	Weight float64 `json:"weight,omitempty"`

@@ -44,6 +44,8 @@ type Config[T comparable] struct {
 	Locator shard.Locator
 	// Objects holds those that the items name.
 	Objects Objects
+	// PointOf, if set, takes the place of both, in a Set that has a Host.
+	PointOf func(cache.ObjectName) uint64
 	NameOf  func(T) cache.ObjectName
 	ItemOf  func(cache.ObjectName) T
 

@@ -28,9 +28,6 @@ func (s *Set) Cached() (all []Cached) {
 	return all
 }
 
-// CachesWhole reports whether a sharded type is known to be cached in full.
-func (s *Set) CachesWhole() bool { return s.host != nil && s.host.CachesWhole() }
-
 // Waiting counts the requests that wait for a worker. Those with a delay are left out.
 type Waiting struct {
 	Total int

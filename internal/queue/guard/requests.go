@@ -22,6 +22,8 @@ type Request struct {
 type Origin struct {
 	// Shared says that the object's owner makes the same request by itself, from the same event.
 	Shared bool
+	// SharedAt, if set, limits Shared and Initial to the requests at that point.
+	SharedAt *uint64
 	// Listed says that the request stands for an object of an initial list, and Initial that the next owner also has such
 	// a list of its own.
 	Listed, Initial bool
@@ -82,6 +84,9 @@ func (g *Guard[T]) Add(item T, how Request, origin Origin) {
 	if origin.Only != nil && !origin.Only.Contains(r.point) {
 		return
 	}
+	if origin.SharedAt != nil && *origin.SharedAt != r.point {
+		r.shared, r.initial = false, false
+	}
 	g.route(item, name, r)
 }
 
@@ -91,6 +96,9 @@ var byName, _ = shard.NewLocator(shard.NamespacedName, "")
 // locate finds an item's point: from its name, from the cache, from what the request's origin knows, or from the work
 // in flight or an earlier request.
 func (g *Guard[T]) locate(item T, name cache.ObjectName, hint func(cache.ObjectName) (uint64, bool)) place {
+	if g.config.PointOf != nil {
+		return place{g.config.PointOf(name), true}
+	}
 	point, known := g.config.Locator.PointOfName(name.Namespace, name.Name)
 	if !known {
 		point, known = g.config.Objects.Point(name)

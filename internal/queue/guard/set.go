@@ -9,6 +9,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/kubeshard/kubeshard/internal/group/leases"
 	"github.com/kubeshard/kubeshard/internal/group/ownership"
 	"github.com/kubeshard/kubeshard/internal/queue/mailbox"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -20,19 +21,30 @@ type Cache interface {
 	CatchUp(context.Context, shard.Set) error
 }
 
-// Host is a coordinator's Cache that creates guards of its own. Through it, the controller-runtime adapter gets the
-// coordinator's Set without the Set being part of the public API.
+// Host is a coordinator's Cache that creates guards of its own. Through it, the adapters get the coordinator's Set
+// without the Set being part of the public API.
 type Host interface {
 	AttachGuards(*Set)
 	// CatchUpForHandover returns once every cache shows all earlier writes.
 	CatchUpForHandover(context.Context) error
-	// Cached returns the caches of all sharded types.
-	Cached() []Cached
-	// CachesWhole reports whether any of those holds every object.
-	CachesWhole() bool
 	// Causes is for the sender of letters, and Reach for their receiver.
 	Causes() map[string]uint64
 	Reach(context.Context, map[string]uint64) error
+
+	// Cached returns the caches whose objects count as the replica's load.
+	Cached() []Cached
+	// CountObjects asks the API server how many reconciled objects of all shards lie at each point.
+	CountObjects(context.Context) (map[uint64]float64, error)
+	// CachesWhole reports whether a type that could be cached in shards is held whole. WholeCaches returns every type that
+	// is held whole, for whatever reason.
+	CachesWhole() bool
+	WholeCaches() []leases.WholeCache
+
+	// Watches is that of replica.Host. SetUnwatched is given what the group makes of those, and must not block.
+	Watches() []string
+	SetUnwatched(leases.Unwatched)
+	// Recover is called when events of other shards may have reached no replica, and so no object of the owned ranges.
+	Recover(ctx context.Context, owned shard.Set)
 }
 
 // Mail is the part of a mailbox that a Set uses. Its methods do not block.
@@ -127,6 +139,9 @@ func (s *Set) members() []member {
 	defer s.mu.Unlock()
 	return s.guards
 }
+
+// Host returns the coordinator's Cache if that is one, and otherwise nil.
+func (s *Set) Host() Host { return s.host }
 
 // Admitter returns that of the replica's current Lease.
 func (s *Set) Admitter() *ownership.Admitter { return s.admitter() }

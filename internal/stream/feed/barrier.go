@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/kubeshard/kubeshard/internal/stream/source"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -55,6 +56,49 @@ func (f *Feed) Reach(ctx context.Context, revision uint64, patience Patience) er
 	b := &barrier{revision: revision}
 	f.add(b)
 	return f.awaitBarrier(ctx, b, patience)
+}
+
+// eventGrace is how long an event is waited for before the watch is made to show how far it is.
+const eventGrace = 100 * time.Millisecond
+
+// AwaitEvent returns once shown reports true, which an event is expected to bring about. That event may never come, as for
+// an object that the cache's selectors leave out. So it also returns once the watch has passed a revision or, if that
+// is zero, every earlier write, and once its patience has run out.
+func (f *Feed) AwaitEvent(ctx context.Context, shown func() bool, revision uint64, patience Patience) error {
+	if shown() {
+		return nil
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	passed := make(chan error, 1)
+	defer time.AfterFunc(eventGrace, func() {
+		if revision == 0 {
+			passed <- f.CatchUp(ctx, patience)
+		} else {
+			passed <- f.Reach(ctx, revision, patience)
+		}
+	}).Stop()
+	for {
+		changed := f.Changed()
+		if shown() {
+			return nil
+		}
+		select {
+		case <-changed:
+		case err := <-passed:
+			return UnlessBroken(err)
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// ReachEvent is Reach for the revision of an event that another replica has had. This feed may get that event too.
+func (f *Feed) ReachEvent(ctx context.Context, revision uint64, patience Patience) error {
+	return f.AwaitEvent(ctx, func() bool {
+		state := f.State()
+		return state.Ranges.IsEmpty() || source.ParseRevision(state.ResourceVersion) >= revision
+	}, revision, patience)
 }
 
 func (f *Feed) add(b *barrier) {

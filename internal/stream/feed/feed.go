@@ -98,7 +98,7 @@ type State struct {
 	ResourceVersion string
 	// Changes rises whenever Ranges changes.
 	Changes uint64
-	// LastEvent is the revision of the latest event or list that reached the Sink.
+	// LastEvent is the revision of the latest change that has reached the Sink, by an event or in a list.
 	LastEvent uint64
 }
 
@@ -147,9 +147,6 @@ func (f *Feed) State() State {
 
 // Changed returns a channel that is closed at the next change of the State.
 func (f *Feed) Changed() <-chan struct{} { return f.changed.Next() }
-
-// Patience says whether to go on waiting for a feed that is in trouble. Nil waits for as long as the context allows.
-type Patience func(Trouble) bool
 
 // await returns once done, which runs under mu, reports true or fails. It returns nil if the feed is closed.
 func (f *Feed) await(ctx context.Context, patience Patience, done func() (bool, error)) error {

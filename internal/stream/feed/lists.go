@@ -117,7 +117,8 @@ func (l *loop) backfill(ctx context.Context, result *list, ranges shard.Set, wat
 
 // replace makes the Sink equal to a list, giving it only what differs, and lets the watch start from that list.
 func (l *loop) replace(ctx context.Context, result *list) error {
-	l.noteEvent(source.ParseRevision(result.resourceVersion))
+	// A server that was restored from a backup has gone back.
+	l.update(func() { l.state.LastEvent = min(l.state.LastEvent, source.ParseRevision(result.resourceVersion)) })
 	missing := map[cache.ObjectName]uint64{}
 	for _, placed := range l.In(shard.All()) {
 		missing[placed.Name] = placed.Point
@@ -132,6 +133,7 @@ func (l *loop) replace(ctx context.Context, result *list) error {
 		}
 	}
 	for name, point := range missing {
+		l.noteEvent(source.ParseRevision(result.resourceVersion)) // It was deleted at some earlier revision.
 		if err := l.remove(ctx, Event{Kind: Vanished, Name: name, From: point, To: point}); err != nil {
 			return err
 		}

@@ -175,6 +175,7 @@ func (l *loop) advance(resourceVersion string) {
 
 // put gives the Sink an item whose object has been transformed.
 func (l *loop) put(ctx context.Context, item source.Item, previous source.Item) error {
+	l.noteEvent(item.Revision)
 	old, known := l.points.get(item.Name)
 	event := Event{
 		Kind: Put, Name: item.Name, Object: item.Object, From: item.Point, To: item.Point,
@@ -210,5 +211,5 @@ func (l *loop) apply(ctx context.Context, event Event) error {
 func (l *loop) noteEvent(revision uint64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.state.LastEvent = revision
+	l.state.LastEvent = max(l.state.LastEvent, revision)
 }

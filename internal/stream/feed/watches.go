@@ -67,13 +67,14 @@ func (l *loop) connect(ctx context.Context) {
 	} else if l.brief {
 		length = source.Briefest
 	}
-	again := l.brief && slices.ContainsFunc(l.waiting, func(b *barrier) bool { return b.attempts > 1 })
+	again := l.brief && (l.missed > 0 || slices.ContainsFunc(l.waiting, func(b *barrier) bool { return b.attempts > 1 }))
 	l.dial = startTask(ctx, func(ctx context.Context) dialled {
 		if !pause(ctx, failures) {
 			return dialled{err: ctx.Err()}
 		}
 		if again {
-			// The last bookmark came from a server whose cache is behind. A consistent read makes a cache catch up.
+			// The server's cache is behind, so its bookmark was too early, or was left out for having nothing new to say.
+			// A consistent read makes a cache catch up.
 			_, _ = from.Present(ctx)
 		}
 		stream, err := from.Watch(ctx, ranges, resourceVersion, length)

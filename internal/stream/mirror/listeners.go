@@ -20,8 +20,9 @@ const minResync = time.Second
 // ListenerOptions are those of a handler.
 type ListenerOptions struct {
 	cache.HandlerOptions
-	// InView limits the handler to the ranges of SetView, as if the informer held no others.
-	InView bool
+	// Lists is the view whose objects the handler gets in initial lists, resyncs and evictions. Changes is the view in
+	// which it hears of changes, and must include Lists.
+	Lists, Changes View
 }
 
 // AddEventHandler implements cache.SharedInformer.
@@ -58,9 +59,10 @@ func (i *Informer) Listen(handler cache.ResourceEventHandler, options ListenerOp
 	if i.stopped.Load() {
 		return nil, fmt.Errorf("no handler can be added to the informer of %s, which has stopped", i.synced.name)
 	}
-	i.applyViewLocked()
+	i.applyViewsLocked()
 	i.listeners = append(i.listeners, l)
-	i.pushEachLocked(l, i.rangesOfLocked(l), notification{kind: added, initial: true})
+	i.hasHandlers.Store(true)
+	i.pushEachLocked(l, i.views.of(l.options.Lists), notification{kind: added, initial: true})
 	if i.HasSynced() {
 		l.push(notification{kind: mark, reached: l.synced.finish})
 	}
@@ -68,13 +70,6 @@ func (i *Informer) Listen(handler cache.ResourceEventHandler, options ListenerOp
 		i.startLocked(l)
 	}
 	return l, nil
-}
-
-func (i *Informer) rangesOfLocked(l *Listener) shard.Set {
-	if l.options.InView {
-		return i.view
-	}
-	return shard.All()
 }
 
 // pushEachLocked sends a notification for each object in ranges. An update is from the object to itself.
@@ -102,7 +97,7 @@ func (i *Informer) resyncListener(l *Listener) {
 	isBehind := l.live.ring != nil && l.live.ring.Len() > i.size
 	l.mu.Unlock()
 	if !isBehind && slices.Contains(i.listeners, l) {
-		i.pushEachLocked(l, i.rangesOfLocked(l), notification{kind: updated})
+		i.pushEachLocked(l, i.views.of(l.options.Lists), notification{kind: updated})
 	}
 }
 
@@ -148,6 +143,7 @@ func (i *Informer) RemoveEventHandler(registration cache.ResourceEventHandlerReg
 func (i *Informer) WaitForHandlers(ctx context.Context) error {
 	var behind []cache.DoneChecker
 	i.mu.Lock()
+	i.applyViewsLocked()
 	for _, l := range i.listeners {
 		if i.listening {
 			reached := newChecker(l.synced.name)
@@ -160,29 +156,4 @@ func (i *Informer) WaitForHandlers(ctx context.Context) error {
 		return fmt.Errorf("waiting for the event handlers of %s: %w", i.Feed.Source.Resource.GroupResource(), ctx.Err())
 	}
 	return nil
-}
-
-// SetView sets the ranges of the handlers that are InView. They are given the stored objects of gained ranges as an
-// initial list, and the eviction of those in lost ones. It does not block.
-func (i *Informer) SetView(ranges shard.Set) {
-	i.wantedView.Store(&ranges)
-	go func() {
-		i.mu.Lock()
-		defer i.mu.Unlock()
-		i.applyViewLocked()
-	}()
-}
-
-func (i *Informer) applyViewLocked() {
-	wanted := i.wantedView.Swap(nil)
-	if wanted == nil {
-		return
-	}
-	for _, l := range i.listeners {
-		if l.options.InView {
-			i.pushEachLocked(l, i.view.Difference(*wanted), notification{kind: evicted})
-			i.pushEachLocked(l, wanted.Difference(i.view), notification{kind: added, initial: true})
-		}
-	}
-	i.view = *wanted
 }

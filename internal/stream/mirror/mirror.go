@@ -5,6 +5,7 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -20,7 +21,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/kubeshard/kubeshard/internal/stream/feed"
-	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
 // Informer is safe for concurrent use.
@@ -38,15 +38,16 @@ type Informer struct {
 	mutations        cache.MutationDetector
 	synced           *checker
 	started, stopped atomic.Bool
-	// wantedView is what view is about to become.
-	wantedView atomic.Pointer[shard.Set]
+	hasHandlers      atomic.Bool
+	// viewChange is nil unless views is about to change.
+	viewChange atomic.Pointer[viewChange]
 
 	// mu makes a change of the store and the notifications of it one step, and guards the fields below. The program's
 	// index functions run under it, so nothing that must not block may take it. The locks of the store, of the feed and
 	// of a listener may be taken under it.
 	mu        sync.Mutex
 	listeners []*Listener
-	view      shard.Set
+	views     Views
 	// peak is the most objects that the indexer has held since it was last built, and size how many it holds.
 	peak, size int
 	// running counts the listeners' goroutines, which start once the informer has.
@@ -56,7 +57,7 @@ type Informer struct {
 
 // New returns an informer that the caller runs. The example is an object of the type before any transform.
 func New(f *feed.Feed, example runtime.Object, resync time.Duration, indexers cache.Indexers) *Informer {
-	name := "sharded " + f.Source.Resource.GroupResource().String()
+	name := "sharded " + cmp.Or(f.Source.Resource.GroupResource().String(), fmt.Sprintf("%T", example))
 	if indexers == nil {
 		indexers = cache.Indexers{}
 	}
@@ -160,6 +161,9 @@ func (i *Informer) LastSyncResourceVersion() string { return i.Feed.State().Reso
 
 // HasStarted reports whether Run has been called.
 func (i *Informer) HasStarted() bool { return i.started.Load() }
+
+// HasHandlers reports whether a handler has ever been added.
+func (i *Informer) HasHandlers() bool { return i.hasHandlers.Load() }
 
 // IsStopped implements cache.SharedInformer.
 func (i *Informer) IsStopped() bool { return i.stopped.Load() }

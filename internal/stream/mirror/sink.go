@@ -17,6 +17,7 @@ type sink struct{ *Informer }
 func (s sink) Apply(ctx context.Context, event feed.Event) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.applyViewsLocked()
 	old, _ := s.store.Object(event.Name).(runtime.Object)
 	var err error
 	switch {
@@ -41,7 +42,11 @@ func (s sink) put(event feed.Event, old runtime.Object) error {
 		s.peak, old = max(s.peak, s.size), event.Previous
 	}
 	for _, l := range s.listeners {
-		was, is := old != nil && s.shows(l, event.From), s.shows(l, event.To)
+		view := l.options.Changes
+		if event.Initial && old == nil {
+			view = l.options.Lists
+		}
+		was, is := old != nil && s.views.contains(view, event.From), s.views.contains(view, event.To)
 		switch {
 		case old == nil && is:
 			l.push(notification{kind: added, object: event.Object, initial: event.Initial})
@@ -60,8 +65,12 @@ func (s sink) remove(event feed.Event, old runtime.Object) error {
 	err := s.store.Delete(old)
 	s.size--
 	for _, l := range s.listeners {
+		view := l.options.Changes
+		if event.Kind == feed.Evicted {
+			view = l.options.Lists
+		}
 		switch {
-		case !s.shows(l, event.From):
+		case !s.views.contains(view, event.From):
 		case event.Kind == feed.Deleted:
 			l.push(notification{kind: deleted, object: event.Object})
 		case event.Kind == feed.Vanished:
@@ -79,10 +88,6 @@ func (s sink) remove(event feed.Event, old runtime.Object) error {
 		}
 	}
 	return err
-}
-
-func (s sink) shows(l *Listener, point uint64) bool {
-	return !l.options.InView || s.view.Contains(point)
 }
 
 func (s sink) Flush(ctx context.Context, resourceVersion string) error {

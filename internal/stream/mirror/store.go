@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"fmt"
 	"iter"
 	"sync"
 
@@ -16,6 +17,8 @@ import (
 type Store struct {
 	cache.Indexer
 	feed *feed.Feed
+	// Strict makes a lookup fail with feed.ErrNotOwned if the name lies outside the ranges. It is set before any use.
+	Strict bool
 
 	mu sync.Mutex // guards departed; no other lock is taken under it
 	// departed holds the objects that have left the indexer, until every handler has been told. A handler's request for
@@ -30,6 +33,21 @@ type departure struct {
 
 // LastStoreSyncResourceVersion implements cache.Store. The objects of a gained range do not turn it back.
 func (s *Store) LastStoreSyncResourceVersion() string { return s.feed.State().ResourceVersion }
+
+// GetByKey implements cache.Store.
+func (s *Store) GetByKey(key string) (item any, exists bool, err error) {
+	if item, exists, err = s.Indexer.GetByKey(key); exists || !s.Strict {
+		return item, exists, err
+	}
+	name, _ := cache.ParseObjectName(key)
+	if point, known := s.Locator().PointOfName(name.Namespace, name.Name); known && !s.feed.State().Ranges.Contains(point) {
+		err = fmt.Errorf("%s %s: %w", s.feed.Source.Resource.GroupResource(), key, feed.ErrNotOwned)
+	}
+	return nil, false, err
+}
+
+// Locator returns that of the informer's key and hash.
+func (s *Store) Locator() shard.Locator { return s.feed.Source.Locator }
 
 // Selectors describes the label and field selectors that the informer was configured with.
 func (s *Store) Selectors() string { return s.feed.Source.Selectors }
@@ -47,7 +65,7 @@ func (s *Store) Point(name cache.ObjectName) (point uint64, found bool) {
 
 // Object returns a stored object, or nil.
 func (s *Store) Object(name cache.ObjectName) metav1.Object {
-	stored, _, _ := s.GetByKey(name.String()) // The indexer never fails.
+	stored, _, _ := s.Indexer.GetByKey(name.String()) // The indexer never fails.
 	obj, _ := stored.(metav1.Object)
 	return obj
 }

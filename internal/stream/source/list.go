@@ -38,7 +38,22 @@ func (s *Source) List(ctx context.Context, ranges shard.Set, limit int64, each f
 	if err != nil {
 		return err
 	}
-	options := metav1.ListOptions{Limit: limit}
+	return s.list(ctx, r, ranges, metav1.ListOptions{Limit: limit}, each)
+}
+
+// ListUnsharded is List for the objects of all shards. With a namespace, it leaves out the others if the ListWatch
+// honours a list's FieldSelector.
+func (s *Source) ListUnsharded(ctx context.Context, namespace string, each func(Page) error) error {
+	options := metav1.ListOptions{Limit: PageSize}
+	if namespace != "" { // It is not paged; see firstPage.
+		options = metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector("metadata.namespace", namespace).String()}
+	}
+	return s.list(ctx, request{covers: shard.All(), aside: true}, shard.All(), options, each)
+}
+
+func (s *Source) list(
+	ctx context.Context, r request, ranges shard.Set, options metav1.ListOptions, each func(Page) error,
+) error {
 	var first firstPage
 	for number := 1; ; number++ {
 		response, err := s.fetch(ctx, &r, options)
@@ -163,8 +178,8 @@ func (s *Source) fetch(ctx context.Context, r *request, options metav1.ListOptio
 		}
 		result.items = append(result.items, item)
 		return err
-	}); err != nil {
-		return response{}, err
+	}); err != nil || r.aside {
+		return result, err
 	}
 	return result, s.note(ctx, mode)
 }

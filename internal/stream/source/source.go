@@ -113,6 +113,7 @@ type request struct {
 	selector string    // empty if none is sent
 	covers   shard.Set // what the selector asks for, which may be more than is wanted
 	local    bool      // set if a selector is needed and cannot be sent
+	aside    bool      // set if it is not for the shard, and so says nothing about who filters that
 }
 
 var unfiltered = request{covers: shard.All(), local: true}

@@ -6,6 +6,8 @@ import (
 	"net"
 	"net/http"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -145,21 +147,23 @@ func TestOneRefusalAfterAnOutageIsNoReasonToReadAStaleCache(t *testing.T) {
 		s.scale(2)
 		heir, began := s.nodes[1], time.Now()
 		Check(s, heir.GetClient().List(s.Context(), &corev1.ServiceAccountList{}))
-		refused, noteRefused := context.WithCancel(s.Context())
-		defer noteRefused()
+		var isOver atomic.Bool
+		refused := make(chan struct{})
+		noteRefused := sync.OnceFunc(func() { close(refused) })
 		heir.net.setIntercept(func(r *http.Request) (*http.Response, error) {
-			switch isOver := refused.Err() != nil; {
-			case !strings.HasSuffix(r.URL.Path, "/serviceaccounts") || isOver:
+			switch {
+			case !strings.HasSuffix(r.URL.Path, "/serviceaccounts") || isOver.Load():
 				return nil, nil
 			case time.Since(began) < 30*time.Second:
 				return nil, &net.OpError{Op: "dial", Err: syscall.ECONNREFUSED}
 			default:
+				isOver.Store(true)
 				noteRefused()
 				return failure(http.StatusForbidden, metav1.StatusReasonForbidden), nil
 			}
 		})
 		heir.net.disconnectFrom("/serviceaccounts")
-		<-refused.Done()
+		<-refused
 		s.create(&corev1.ServiceAccount{ObjectMeta: s.meta("written-before-the-handoff")})
 		s.scale(1)
 		Check(s, heir.GetClient().Get(s.Context(), s.key("written-before-the-handoff"), &corev1.ServiceAccount{}))

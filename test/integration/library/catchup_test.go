@@ -2,6 +2,7 @@ package library
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/kubeshard/kubeshard/pkg/informer"
 	"github.com/kubeshard/kubeshard/pkg/shard"
+	"github.com/kubeshard/kubeshard/pkg/sharded"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
@@ -95,4 +97,21 @@ func TestObjectThatCameAndWentHasPassedWhenTheWaitEnds(t *testing.T) {
 			})
 		})
 	}
+}
+
+// The sender's list is at a later revision than the server's cache of a quiet type, which then sends no bookmark.
+func TestForwardedRequestCausesNoListOfAQuietType(t *testing.T) {
+	onShardedTenancy(t, func(t *tenancy) {
+		events := channels{}
+		t.useCA(cached, watchSecrets, func(n *node, b *sharded.Builder) { events.source(n, mapping("", adding{}))(b) })
+		t.settle(2)
+		for i, sender := range t.nodes {
+			receiver := t.nodes[1-i]
+			before, sent := receiver.reads("secrets"), time.Now()
+			events.send(sender, &corev1.ConfigMap{ObjectMeta: t.in(t.tenantOf(receiver), "absent", "")})
+			t.awaitUsers(tenants+i+1, "1")
+			Check(t, errors.Join(expect("lists", receiver.reads("secrets"), before),
+				expect("in time", time.Since(sent) < mailTime, true)))
+		}
+	})
 }

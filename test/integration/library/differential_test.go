@@ -23,11 +23,13 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
 
+	"github.com/kubeshard/kubeshard/pkg/shard"
+	"github.com/kubeshard/kubeshard/pkg/sharded"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
 var (
-	wiringCount = flag.Int("wirings", 8, "the number of random controllers that run beside a plain manager")
+	wiringCount = flag.Int("wirings", 6, "the number of random controllers that run beside a plain manager")
 	lookFor     = flag.String("look-for", "", "pass over the differences of any other kind")
 )
 
@@ -43,17 +45,22 @@ const (
 // A plain manager and a changing group of replicas run the same controller on the same objects, on fake time.
 func TestReplicasReconcileAsAPlainManagerDoes(t *testing.T) {
 	for i := range uint64(*wiringCount) {
-		t.Run(fmt.Sprint("seed ", *Seed+i), func(t *testing.T) {
-			rng := rand.New(rand.NewPCG(*Seed+i, 0))
-			w := randomWiring(rng)
-			inModel(t, w.Server, *Seed+i, func(t *testing.T) {
-				r := newRun(t, rng, w)
-				r.play()
-				if err := r.judge(); err != nil {
-					t.Errorf("%+v\n%v", w, err)
+		for _, byNamespace := range []bool{false, true} {
+			t.Run(fmt.Sprint("seed ", *Seed+i, " namespaces=", byNamespace), func(t *testing.T) {
+				rng := rand.New(rand.NewPCG(*Seed+i, 0))
+				w := randomWiring(rng)
+				if w.ByNamespace = byNamespace; byNamespace {
+					w.Key, w.Hash = shard.Namespace, shard.FNV1a
 				}
+				inModel(t, w.Server, *Seed+i, func(t *testing.T) {
+					r := newRun(t, rng, w)
+					r.play()
+					if err := r.judge(); err != nil {
+						t.Errorf("%+v\n%v", w, err)
+					}
+				})
 			})
-		})
+		}
 	}
 }
 
@@ -93,6 +100,9 @@ func newRun(t *testing.T, rng *rand.Rand, w wiring) *run {
 	}
 	for _, s := range []*scene{r.control, r.subject} {
 		w.configure(s)
+		if w.ByNamespace {
+			s.options.OnRelease = func(client.Object) { r.noteMove() }
+		}
 		s.connect = func(n *node, _ *rest.Config) {
 			if !s.plain {
 				n.net.setLag(pick(rng, 0, w.Lag), "configmaps", "secrets", "serviceaccounts")
@@ -102,6 +112,15 @@ func newRun(t *testing.T, rng *rand.Rand, w wiring) *run {
 		s.wire = func(n *node) error { return r.wire(s, n) }
 	}
 	return r
+}
+
+// noteMove counts a handoff as an upset. A group that divides by load also makes those by itself.
+func (r *run) noteMove() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(r.moves) == 0 || time.Since(r.moves[len(r.moves)-1].at) > time.Second {
+		r.moves = append(r.moves, upset{kind: "move", at: time.Now()})
+	}
 }
 
 // refuseBroken takes the rights to Events from the replicas that started before a certain time, from then on.
@@ -184,7 +203,7 @@ func (r *run) sign(s *scene, n *node, v *visit) {
 func (r *run) read(ctx context.Context, c client.Reader, parent reconcile.Request) (map[string]string, error) {
 	reads := map[string]string{}
 	get := func(of reconcile.Request, prefix string, obj client.Object) error {
-		err := c.Get(ctx, client.ObjectKey{Namespace: of.Namespace, Name: nameOf(of, prefix)}, obj)
+		err := c.Get(ctx, client.ObjectKey{Namespace: r.namespaceOf(of, prefix), Name: nameOf(of, prefix)}, obj)
 		reads[nameOf(of, prefix)] = valueOf(obj)
 		return client.IgnoreNotFound(err)
 	}
@@ -219,14 +238,22 @@ func (r *run) read(ctx context.Context, c client.Reader, parent reconcile.Reques
 
 func nameOf(parent reconcile.Request, prefix string) string { return prefix + parent.Name }
 
+// namespaceOf returns that of a family's object.
+func (r *run) namespaceOf(parent reconcile.Request, prefix string) string {
+	if r.ByNamespace && slices.Contains([]string{"secret-", "account-", "late-"}, prefix) {
+		return r.parents[slices.Index(r.parents, parent)%7].Namespace
+	}
+	return parent.Namespace
+}
+
 // put creates or changes an object of a family.
 func (r *run) put(parent reconcile.Request, obj client.Object, prefix string) {
 	s := r.subject
 	r.values++
 	value := strconv.Itoa(r.values)
-	obj.SetNamespace(parent.Namespace)
+	obj.SetNamespace(r.namespaceOf(parent, prefix))
 	obj.SetName(nameOf(parent, prefix))
-	obj.SetAnnotations(map[string]string{"value": value})
+	obj.SetAnnotations(map[string]string{"value": value, "for": parent.Namespace})
 	if prefix == "child-" && len(obj.GetOwnerReferences()) == 0 {
 		value = absent // No list of children shows it.
 	}
@@ -296,6 +323,9 @@ func (r *run) act() {
 		a.kind = "parent"
 		r.put(parent, &corev1.ConfigMap{}, "")
 	}
+	if r.ByNamespace && (a.kind == "account" || a.kind == "secret") {
+		a.forwarded = true
+	}
 	r.actions[parent] = append(r.actions[parent], a)
 }
 
@@ -332,7 +362,7 @@ func (n *node) is(other *node) bool { return n == other }
 func (r *run) shareOf(nodes ...*node) (parents []reconcile.Request) {
 	for _, n := range nodes {
 		var list corev1.ConfigMapList
-		Check(r.subject, n.GetCache().List(r.subject.Context(), &list))
+		Check(r.subject, n.GetCache().List(sharded.ShardOnly(r.subject.Context()), &list))
 		for _, parent := range list.Items {
 			parents = append(parents, requestFor(parent.Namespace, parent.Name)...)
 		}

@@ -62,7 +62,7 @@ func TestRequestOfAHandWrittenHandlerReachesTheOwner(t *testing.T) {
 		var seen tally
 		s.wire = func(n *node) error {
 			byHand := source.Func(func(ctx context.Context, q workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
-				secrets, err := n.GetCache().GetInformer(ctx, &corev1.Secret{})
+				secrets, err := n.GetCache().GetInformer(sharded.ShardOnly(ctx), &corev1.Secret{})
 				if err != nil {
 					return err
 				}
@@ -178,7 +178,7 @@ func (s *scene) deleteParents() {
 func (s *scene) awaitNoParents(n *node) {
 	Eventually(s, func() error {
 		var list corev1.ConfigMapList
-		err := n.GetCache().List(s.Context(), &list)
+		err := n.GetCache().List(sharded.ShardOnly(s.Context()), &list)
 		return errors.Join(err, expect("cached objects", len(list.Items), 0))
 	})
 }
@@ -230,7 +230,7 @@ func TestDeletionInAnAbandonedHandoffIsReconciled(t *testing.T) {
 	next := s.start()
 	Eventually(t, func() error {
 		var list corev1.ConfigMapList
-		if err := old.GetCache().List(t.Context(), &list); err != nil || len(list.Items) == parents {
+		if err := old.GetCache().List(sharded.ShardOnly(t.Context()), &list); err != nil || len(list.Items) == parents {
 			return fmt.Errorf("the old owner still caches everything: %w", err)
 		}
 		return nil

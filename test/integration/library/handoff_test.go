@@ -296,7 +296,7 @@ func TestHandlerHearsOfEvictionsThatAWideningOvertakes(t *testing.T) {
 		}
 		s.scale(1)
 		old := s.nodes[0]
-		accounts := Must(old.GetCache().GetInformer(s.Context(), &corev1.ServiceAccount{}))(s)
+		accounts := Must(old.GetCache().GetInformer(sharded.ShardOnly(s.Context()), &corev1.ServiceAccount{}))(s)
 		var events informer.HandlerFuncs
 		events.EvictFunc = func(obj runtime.Object) { shown.change(-1, obj.(client.Object).GetName()) }
 		events.AddFunc = func(obj any) { shown.add(obj.(client.Object).GetName()) }
@@ -318,7 +318,7 @@ func TestHandlerHearsOfEvictionsThatAWideningOvertakes(t *testing.T) {
 		}
 		goOn()
 		var inShard corev1.ServiceAccountList
-		Check(s, old.GetCache().List(s.Context(), &inShard))
+		Check(s, old.GetCache().List(sharded.ShardOnly(s.Context()), &inShard))
 		shown.await(s, len(inShard.Items))
 	})
 }

@@ -38,9 +38,9 @@ const (
 
 // journal is what happened in a run.
 type journal struct {
-	began   time.Time
-	actions map[reconcile.Request][]action
-	upsets  []upset
+	began         time.Time
+	actions       map[reconcile.Request][]action
+	upsets, moves []upset
 	// truth holds the values of each object, by its name.
 	truth map[string][]state
 	// visits is by whether the manager is the plain one.
@@ -101,6 +101,7 @@ func (r *run) judge() error {
 	if len(r.visits[true]) < 2*families {
 		return fmt.Errorf("the plain manager reconciled only %d times", len(r.visits[true]))
 	}
+	r.upsets = append(r.upsets, r.moves...)
 	for _, parent := range r.parents {
 		of := func(plain bool) []*visit {
 			visits := slices.DeleteFunc(slices.Clone(r.visits[plain]), func(v *visit) bool { return v.parent != parent })

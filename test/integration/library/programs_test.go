@@ -106,7 +106,7 @@ var questions = []question{
 // program is a controller that keeps the answers to some questions in an annotation of each ConfigMap.
 type program struct {
 	questions  []question
-	mapInShard bool // Its map functions list through GetCache.
+	mapInShard bool // Its map functions list the shard alone.
 }
 
 func (p program) answer(ctx context.Context, c client.Reader, parent *corev1.ConfigMap) (string, error) {
@@ -144,7 +144,7 @@ func (p program) wire(ctx context.Context, n *node) error {
 			return c.Update(ctx, &parent)
 		}, func(b *sharded.Builder) {
 			for _, q := range p.questions {
-				q.watch(b, map[bool]client.Reader{true: n.GetCache(), false: c}[p.mapInShard])
+				q.watch(b, map[bool]client.Reader{true: shardOnly{c}, false: c}[p.mapInShard])
 			}
 		}))
 }
@@ -258,4 +258,10 @@ func TestRandomControllersEndAsOnAPlainManager(t *testing.T) {
 			}
 		})
 	}
+}
+
+type shardOnly struct{ client.Reader }
+
+func (r shardOnly) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
+	return r.Reader.List(sharded.ShardOnly(ctx), list, options...)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"math"
 	"net/http"
 	"slices"
 	"strings"
@@ -160,13 +161,17 @@ func (s *scene) newNode() (*node, error) {
 func (s *scene) start() *node {
 	s.Helper()
 	n := Must(s.newNode())(s)
+	s.run(n)
+	s.nodes = append(s.nodes, n)
+	return n
+}
+
+func (s *scene) run(n *node) {
 	n.stop = background(s.T, func(ctx context.Context) {
 		if err := n.Start(ctx); err != nil && !n.dead.Load() {
 			s.Errorf("replica %d: %v", n.id, err)
 		}
 	})
-	s.nodes = append(s.nodes, n)
-	return n
 }
 
 // cutOff makes every request of a replica fail from now on.
@@ -204,12 +209,12 @@ func (s *scene) scale(replicas int) {
 			if s.plain && n.GetCache().WaitForCacheSync(s.Context()) {
 				return nil
 			}
-			if share < 0.85/float64(replicas) {
+			if byLoad := len(s.options.For) == 0; share == 0 || !byLoad && share < 0.85/float64(replicas) {
 				return fmt.Errorf("replica %d of %d owns %.2f; it has logged:\n%s", n.id, replicas, share, &n.logs)
 			}
 			total += share
 		}
-		return expect("the sum of the shares", total, 1)
+		return expect("the sum of the shares", math.Round(total*1e9)/1e9, 1)
 	})
 }
 

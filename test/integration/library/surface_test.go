@@ -130,7 +130,7 @@ func TestEveryMethodOfTheClient(t *testing.T) {
 // The replicas' caches together must show each object once, even after a List has made their stores whole.
 func TestEveryMethodOfTheCache(t *testing.T) {
 	onBoth(t, func(s *scene) {
-		all, ctx, methods := s.createParents("p"), s.Context(), surfaceOf[cache.Cache](s.T)
+		all, ctx, methods := s.createParents("p"), sharded.ShardOnly(s.Context()), surfaceOf[cache.Cache](s.T)
 		var shown tally
 		s.wire = func(n *node) error {
 			note := func(by int, how string) func(any) {
@@ -166,7 +166,7 @@ func TestEveryMethodOfTheCache(t *testing.T) {
 			s.scale(replicas)
 			Eventually(s, together)
 			for _, n := range s.nodes {
-				Check(s, n.GetClient().List(ctx, &corev1.ConfigMapList{}))
+				Check(s, n.GetClient().List(s.Context(), &corev1.ConfigMapList{}))
 			}
 			methods.tried("Get List IndexField GetInformer GetInformerForKind", together())
 		}
@@ -175,7 +175,7 @@ func TestEveryMethodOfTheCache(t *testing.T) {
 			expect("synced", n.GetCache().WaitForCacheSync(ctx), true))
 		s.create(&corev1.Secret{ObjectMeta: s.meta("secret")})
 		for range 2 {
-			Eventually(s, func() error { return n.GetClient().Get(ctx, s.key("secret"), &corev1.Secret{}) })
+			Eventually(s, func() error { return n.GetClient().Get(s.Context(), s.key("secret"), &corev1.Secret{}) })
 			methods.tried("RemoveInformer", n.GetCache().RemoveInformer(ctx, &corev1.Secret{}))
 		}
 		s.scale(2) // A removed informer holds no handoff up.

@@ -1,6 +1,7 @@
 package library
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -52,6 +53,8 @@ type wiring struct {
 	BreaksInformer, LongWork bool
 	// ReadsAll makes Reconcile list across shards.
 	ReadsAll bool
+	// ByNamespace lists no type, in place of Key and Hash. The objects that map to a parent then lie in another namespace.
+	ByNamespace bool
 }
 
 // adding is the delay and the priority of a source's requests.
@@ -87,6 +90,9 @@ func (w wiring) configure(s *scene) {
 	s.options.Key, s.options.Hash = w.Key, w.Hash
 	s.options.Owns = append(s.options.Owns, &corev1.Event{})
 	s.options.Whole = map[string][]client.Object{"configmaps": s.options.For, "secrets": s.options.Owns[:1]}[w.Whole]
+	if w.ByNamespace {
+		s.options.For, s.options.Owns, s.options.Key, s.options.Hash = nil, nil, "", ""
+	}
 	s.managerOptions.Cache.DefaultNamespaces = nil
 	s.managerOptions.Controller.MaxConcurrentReconciles = families
 	if w.Transform {
@@ -98,11 +104,12 @@ func (w wiring) configure(s *scene) {
 	}
 }
 
-// mapping enqueues the parent NAME for an object named PREFIXNAME. It leaves an initial list to the watch of For.
+// mapping enqueues the parent NAME for an object named PREFIXNAME. That is in the object's namespace, unless
+// an annotation names another. It leaves an initial list to the watch of For.
 func mapping(prefix string, how adding) handler.EventHandler {
 	enqueue := func(obj client.Object, q requestQueue) {
 		if name, concerns := strings.CutPrefix(obj.GetName(), prefix); concerns {
-			how.add(q, requestFor(obj.GetNamespace(), name)[0])
+			how.add(q, requestFor(cmp.Or(obj.GetAnnotations()["for"], obj.GetNamespace()), name)[0])
 		}
 	}
 	return handler.Funcs{
@@ -204,9 +211,13 @@ func (w wiring) guard(
 	}
 	toOwner := handler.EnqueueRequestForOwner(n.GetScheme(), n.GetRESTMapper(), &corev1.ConfigMap{},
 		handler.OnlyControllerOwner())
+	toAccountsParent := mapping("account-", w.Account)
+	if !w.ByNamespace {
+		toAccountsParent = sharded.WithinShard(toAccountsParent)
+	}
 	for _, src := range append(sources, kind(&corev1.ConfigMap{}, &handler.EnqueueRequestForObject{}, parents),
 		kind(&corev1.Secret{}, toOwner, children), kind(&corev1.Event{}, toOwner),
-		kind(&corev1.ServiceAccount{}, mapping("account-", w.Account))) {
+		source.Kind[client.Object](n.GetCache(), &corev1.ServiceAccount{}, toAccountsParent)) {
 		err = errors.Join(err, c.Watch(src))
 	}
 	return c, err

@@ -17,6 +17,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kubeshard/kubeshard/pkg/shard"
+	"github.com/kubeshard/kubeshard/pkg/sharded"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
@@ -117,7 +118,7 @@ func (s *scene) otherShardsNames() (n *node, names []string) {
 	n = s.nodes[0]
 	Eventually(s, func() error { return expect("cached", cachedIn(s, n)+cachedIn(s, s.nodes[1]), parents) })
 	for _, obj := range all {
-		if n.GetCache().Get(s.Context(), s.key(obj.Name), &corev1.ConfigMap{}) != nil {
+		if n.GetCache().Get(sharded.ShardOnly(s.Context()), s.key(obj.Name), &corev1.ConfigMap{}) != nil {
 			names = append(names, obj.Name)
 		}
 	}
@@ -197,7 +198,7 @@ func (s *scene) consistentNode() (*node, context.Context) {
 func (s *scene) awaitCached(n *node, obj client.Object) {
 	Eventually(s, func() error {
 		cached := obj.DeepCopyObject().(client.Object)
-		err := n.GetCache().Get(s.Context(), client.ObjectKeyFromObject(obj), cached)
+		err := n.GetCache().Get(sharded.ShardOnly(s.Context()), client.ObjectKeyFromObject(obj), cached)
 		return errors.Join(err, expect("the cached UID", cached.GetUID(), obj.GetUID()))
 	})
 }

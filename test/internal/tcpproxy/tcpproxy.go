@@ -13,9 +13,9 @@ import (
 
 // Proxy passes each connection to one of its backends.
 type Proxy struct {
-	listener net.Listener
-	cut      atomic.Bool
-	bytes    atomic.Int64
+	listener        net.Listener
+	cut             atomic.Bool
+	bytes, received atomic.Int64
 }
 
 // Start listens until ctx ends.
@@ -40,6 +40,9 @@ func (p *Proxy) Address() string { return p.listener.Addr().String() }
 // Bytes returns how many have passed, in both directions.
 func (p *Proxy) Bytes() int64 { return p.bytes.Load() }
 
+// Received returns how many of those went to the clients.
+func (p *Proxy) Received() int64 { return p.received.Load() }
+
 // Cut holds back all bytes in both directions, as a partition does, or lets them flow again.
 func (p *Proxy) Cut(cut bool) { p.cut.Store(cut) }
 
@@ -53,7 +56,7 @@ func (p *Proxy) serve(ctx context.Context, client net.Conn, backends []string) {
 		var directions sync.WaitGroup
 		for from, to := range map[net.Conn]net.Conn{client: server, server: client} {
 			directions.Go(func() {
-				_, _ = io.Copy(valve{ctx, p, to}, from) // Either end may go away.
+				_, _ = io.Copy(valve{ctx, p, to, to == client}, from) // Either end may go away.
 				_ = to.Close()
 			})
 		}
@@ -63,9 +66,10 @@ func (p *Proxy) serve(ctx context.Context, client net.Conn, backends []string) {
 }
 
 type valve struct {
-	ctx   context.Context
-	proxy *Proxy
-	to    io.Writer
+	ctx      context.Context
+	proxy    *Proxy
+	to       io.Writer
+	toClient bool
 }
 
 func (v valve) Write(data []byte) (int, error) {
@@ -73,5 +77,8 @@ func (v valve) Write(data []byte) (int, error) {
 		time.Sleep(10 * time.Millisecond)
 	}
 	v.proxy.bytes.Add(int64(len(data)))
+	if v.toClient {
+		v.proxy.received.Add(int64(len(data)))
+	}
 	return v.to.Write(data)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	kubectlget "k8s.io/kubectl/pkg/cmd/get"
 
+	"github.com/kubeshard/kubeshard/internal/group/leases"
 	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
@@ -131,7 +132,7 @@ func (a *app) slicesOfReplica(ctx context.Context, args []string, o getOptions) 
 		a.err.line(yellow, plain("Warning: "+replica.Identity+" is stale; these are the objects that it last claimed."))
 	}
 	if len(args) == 0 {
-		if len(group.Resources) == 0 {
+		if _, all := group.Resources[leases.AllResources]; all || len(group.Resources) == 0 {
 			return nil, fmt.Errorf("group %s does not say what it shards; name a resource", group.Name)
 		}
 		args = []string{strings.Join(slices.Sorted(maps.Keys(group.Resources)), ",")}
@@ -141,7 +142,7 @@ func (a *app) slicesOfReplica(ctx context.Context, args []string, o getOptions) 
 		return nil, err
 	}
 	for _, c := range collections {
-		key := group.KeyOf(c.resourceName())
+		key := group.KeyOf(c.resourceName(), c.namespaced())
 		if key == "" {
 			return nil, fmt.Errorf("group %s does not shard %s", group.Name, c.resourceName())
 		}

@@ -38,6 +38,8 @@ type planResult struct {
 	Better  *alternative `json:"better,omitempty"`
 	// ByLoad is what replicas that balance would come to, if each object is the same load.
 	ByLoad *balancedPlan `json:"byLoad,omitempty"`
+	// Recipe is given only for the objects of all namespaces.
+	Recipe *recipe `json:"recipe,omitempty"`
 }
 
 type plannedShard struct {
@@ -137,8 +139,8 @@ func (a *app) plan(ctx context.Context, resource string, o planOptions) (result 
 			describe(locator)))
 	}
 	parts, tallies := shard.All().Split(o.shards), candidates(locator, o.shards)
-	points := &histogram{counts: map[uint64]float64{}}
-	if err := a.count(ctx, c, o, parts, tallies, points); err != nil {
+	points, byNamespace := &histogram{counts: map[uint64]float64{}}, map[string]int{}
+	if err := a.count(ctx, c, o, parts, tallies, points, byNamespace); err != nil {
 		return result, err
 	}
 	chosen := tallies[0]
@@ -161,6 +163,9 @@ func (a *app) plan(ctx context.Context, resource string, o planOptions) (result 
 		result.Better = &alternative{tallies[i].locator.Key(), tallies[i].locator.Hash(), tallies[i].largest()}
 	}
 	result.ByLoad = points.balance(o.shards)
+	if c.namespaced() && o.allNamespaces {
+		result.Recipe = recommend(byNamespace, o.shards)
+	}
 	return result, nil
 }
 
@@ -181,6 +186,7 @@ func (a *app) serverFilters(ctx context.Context, entry *capability.Sharding, loc
 
 func (a *app) count(
 	ctx context.Context, c collection, o planOptions, parts []shard.Set, tallies []tally, points *histogram,
+	byNamespace map[string]int,
 ) error {
 	lister, err := c.listWatch(needsWholeObjects(tallies[0].locator))
 	if err != nil {
@@ -196,6 +202,7 @@ func (a *app) count(
 	defer a.err.control("\r\x1b[K")
 	return pages.EachListItem(ctx, metav1.ListOptions{LabelSelector: o.labels}, func(obj runtime.Object) error {
 		read++
+		byNamespace[obj.(metav1.Object).GetNamespace()]++
 		if read%o.chunkSize == 0 {
 			a.err.control(fmt.Sprintf("\rRead %d objects", read))
 		}
@@ -243,5 +250,7 @@ func (a *app) printPlan(result planResult) {
 	}
 	if b := result.Better; b != nil {
 		fmt.Fprintf(a.out, "With --key %s --hash %s it would have %.2f times the mean.\n", shortKey(b.Key), b.Hash, b.Largest)
+		fmt.Fprintf(a.out, "It keeps %s.\n", keepsTogether(b.Key))
 	}
+	a.printRecipe(result.Recipe)
 }

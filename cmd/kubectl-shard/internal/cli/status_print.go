@@ -3,12 +3,16 @@ package cli
 import (
 	"cmp"
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
+	"github.com/dustin/go-humanize"
 	"k8s.io/apimachinery/pkg/util/duration"
 
+	"github.com/kubeshard/kubeshard/internal/group/leases"
 	"github.com/kubeshard/kubeshard/internal/group/slots"
 	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 )
@@ -56,6 +60,7 @@ func (a *app) printGroup(g groupstatus.Group, wide bool) {
 	for _, r := range g.Replicas {
 		a.printNotes(r)
 	}
+	a.printWholeCaches(g.Replicas)
 	for i, h := range g.Handoffs {
 		if i == maxHandoffs && !wide {
 			a.out.line(yellow, fmt.Sprintf("And %d more handoffs", len(g.Handoffs)-i))
@@ -119,6 +124,28 @@ func (a *app) printNotes(r groupstatus.Replica) {
 	}
 	if r.Pool != "" {
 		a.out.line(normal, plain(r.Identity+" is in the pool "+r.Pool))
+	}
+}
+
+// printWholeCaches gives a line to each type that some replica caches for all shards, with its largest copy.
+func (a *app) printWholeCaches(replicas []groupstatus.Replica) {
+	largest, holders := map[string]leases.WholeCache{}, map[string]int{}
+	for _, r := range replicas {
+		for _, w := range r.Whole {
+			if holders[w.Resource]++; w.Bytes > largest[w.Resource].Bytes {
+				largest[w.Resource] = w
+			}
+		}
+	}
+	for _, w := range slices.SortedFunc(maps.Values(largest), func(a, b leases.WholeCache) int {
+		return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(a.Resource, b.Resource))
+	}) {
+		where := "1 replica"
+		if count := holders[w.Resource]; count > 1 {
+			where = fmt.Sprint(count, " replicas")
+		}
+		a.out.line(normal, plain(fmt.Sprintf("Whole in %s: %d %s, %s", where, w.Objects, w.Resource,
+			humanize.Bytes(uint64(w.Bytes)))))
 	}
 }
 

@@ -98,7 +98,7 @@ func (a *app) which(ctx context.Context, args []string, o whichOptions) (owners 
 	}
 	var unplaced []error
 	for _, g := range groups {
-		key := g.KeyOf(c.resourceName())
+		key := g.KeyOf(c.resourceName(), c.namespaced())
 		if key == "" || len(g.Resources) == 0 && o.group == "" {
 			continue
 		}

@@ -1,0 +1,56 @@
+package objectcache
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+)
+
+// CountObjects is a method of guard.Host.
+func (c *Cache) CountObjects(ctx context.Context) (map[uint64]float64, error) {
+	counts := map[uint64]float64{}
+	for _, p := range c.parts() {
+		from, selected := p.Feed.Source, p.selection.Load()
+		if !p.store.IsReconciled() || selected == nil {
+			continue
+		}
+		if err := from.Count(ctx, p.store.in.metadata.Resource(from.Resource).Namespace(selected.namespace),
+			metav1.ListOptions{LabelSelector: selected.labels, FieldSelector: selected.fields}, counts); err != nil {
+			return nil, err
+		}
+	}
+	return counts, nil
+}
+
+// FiltersLocally is an optional method of coordinator.Cache.
+func (c *Cache) FiltersLocally() bool {
+	return slices.ContainsFunc(c.shardedParts(), func(p *part) bool { return p.Feed.Source.FiltersLocally() })
+}
+
+// CachesWhole reports whether a sharded type is cached in full.
+func (c *Cache) CachesWhole() bool {
+	return slices.ContainsFunc(c.Stores(), func(s *Store) bool { return s.followsShare() && s.holding.State().Whole })
+}
+
+// WholeCaches is a method of guard.Host.
+func (c *Cache) WholeCaches() (all []leases.WholeCache) {
+	for _, s := range c.Stores() {
+		if parts := s.partsIn(""); len(parts) > 0 && s.holding.State().Whole {
+			objects, bytes := s.holding.Size()
+			all = append(all, leases.WholeCache{Resource: parts[0].resource(), Objects: objects, Bytes: bytes})
+		}
+	}
+	return all
+}
+
+// Failures returns the errors of the informers whose requests are failing.
+func (c *Cache) Failures() (err error) {
+	for _, p := range c.parts() {
+		err = errors.Join(err, p.Feed.Trouble().Err)
+	}
+	return err
+}

@@ -1,0 +1,236 @@
+package library
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"path"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+	"sigs.k8s.io/controller-runtime/pkg/source"
+
+	"github.com/kubeshard/kubeshard/pkg/sharded"
+	. "github.com/kubeshard/kubeshard/test/internal/testenv"
+)
+
+// onWatchesOfTheCA runs a test for each way to read the shared Secret, and to watch it.
+func onWatchesOfTheCA(t *testing.T, test func(*tenancy)) {
+	raw := func(n *node, b *sharded.Builder) {
+		b.WatchesRawSource(source.Kind[client.Object](n.GetCache(), &corev1.Secret{}, toUsers(n)))
+	}
+	for readName, reader := range map[string]func(*node) client.Reader{"cached": cached, "live": live} {
+		for watchName, watch := range map[string]func(*node, *sharded.Builder){"builder": watchSecrets, "raw": raw} {
+			t.Run(readName+"/"+watchName, func(t *testing.T) {
+				onTenancies(t, func(t *tenancy) {
+					t.useCA(reader, watch)
+					t.settle(3)
+					t.awaitUsers(tenants, "1")
+					test(t)
+				})
+			})
+		}
+	}
+}
+
+func TestMappedEventReachesEveryNamespace(t *testing.T) {
+	onWatchesOfTheCA(t, func(t *tenancy) {
+		t.throughScaling(func(round int) {
+			_, other := t.ownerOf(t.shared)
+			other.net.setLag(2*time.Second, "secrets")
+			t.annotate(t.ca(), fmt.Sprint("round ", round))
+			t.awaitUsers(tenants, fmt.Sprint("round ", round))
+		})
+	})
+}
+
+func TestMappedDeletionOutlastsItsNamespacesOwner(t *testing.T) {
+	for _, how := range []string{"leaves", "crashes"} {
+		t.Run(how, func(t *testing.T) {
+			onWatchesOfTheCA(t, func(t *tenancy) {
+				owner, _ := t.ownerOf(t.shared)
+				if how == "crashes" {
+					t.crash(owner)
+				} else {
+					owner.net.setLag(2*time.Second, "secrets")
+					time.AfterFunc(time.Millisecond, owner.stop)
+				}
+				Check(t, t.admin.Delete(t.Context(), t.ca()))
+				if t.plain {
+					time.Sleep(time.Second)
+					t.start()
+				}
+				t.awaitUsers(tenants, absent)
+			})
+		})
+	}
+}
+
+// The user's replica has an old copy of the Secret, and the Secret's owner has looked for its users already.
+func TestUserThatIsCreatedJustAfterAChangeSeesIt(t *testing.T) {
+	onWatchesOfTheCA(t, func(t *tenancy) {
+		_, other := t.ownerOf(t.shared)
+		other.net.setLag(20*time.Second, "secrets")
+		t.annotate(t.ca(), "2")
+		time.Sleep(2 * settleTime)
+		t.create(&corev1.ConfigMap{ObjectMeta: t.in(t.tenantOf(other), "new", "ca")})
+		t.awaitUsers(tenants+1, "2")
+	})
+}
+
+// The Secret's owner looks for its users in an old copy of them.
+func TestUserThatIsCreatedJustBeforeAChangeSeesIt(t *testing.T) {
+	onWatchesOfTheCA(t, func(t *tenancy) {
+		owner, other := t.ownerOf(t.shared)
+		for range 5 {
+			Check(t, owner.GetClient().List(t.Context(), &corev1.ConfigMapList{}))
+		}
+		owner.net.setLag(2*time.Second, "configmaps")
+		t.create(&corev1.ConfigMap{ObjectMeta: t.in(t.tenantOf(other), "new", "ca")})
+		t.awaitUsers(tenants+1, "1")
+		t.annotate(t.ca(), "2")
+		t.awaitUsers(tenants+1, "2")
+	})
+}
+
+func TestOneReplicaListsForAnEventOfAClusterScopedType(t *testing.T) {
+	onTenancies(t, func(t *tenancy) {
+		t.useCA(live, func(n *node, b *sharded.Builder) { b.Watches(&corev1.Namespace{}, toUsers(n)) })
+		t.settle(4)
+		t.annotate(t.ca(), "2")
+		t.addNamespace("ca")
+		t.awaitUsers(tenants, "2")
+		lists := 0.0
+		for _, n := range t.nodes {
+			lists += n.fallbacks(t.T, "resource=configmaps")
+		}
+		Check(t, expect("at most one List across namespaces", lists <= 1, true))
+	})
+}
+
+func TestEventsWithinANamespaceAreNotForwarded(t *testing.T) {
+	onShardedTenancy(t, func(t *tenancy) {
+		var seen tally
+		t.wire = func(n *node) error {
+			inNamespace := handler.EnqueueRequestsFromMapFunc(func(ctx context.Context, o client.Object) []reconcile.Request {
+				var users corev1.ConfigMapList
+				namespace := cmp.Or(o.GetNamespace(), o.GetName())
+				if n.GetClient().List(ctx, &users, client.InNamespace(namespace)) != nil || len(users.Items) == 0 {
+					return nil
+				}
+				return requestFor(namespace, users.Items[0].Name)
+			})
+			return n.control(func(_ context.Context, r reconcile.Request) error {
+				seen.add(r.Namespace)
+				return nil
+			}, func(b *sharded.Builder) {
+				b.Watches(&corev1.Secret{}, inNamespace).Watches(&corev1.Namespace{}, inNamespace)
+			})
+		}
+		t.settle(3)
+		created := func() (count int) {
+			for _, n := range t.nodes {
+				for _, c := range n.net.calls() {
+					if c.method == http.MethodPost && path.Base(c.path) == "leases" {
+						count++
+					}
+				}
+			}
+			return count
+		}
+		before := created()
+		for _, changed := range []func(string) client.Object{
+			func(namespace string) client.Object { return &corev1.Secret{ObjectMeta: t.in(namespace, "own", "")} },
+			func(namespace string) client.Object { return &corev1.Namespace{ObjectMeta: t.in("", namespace, "")} },
+		} {
+			seen.reset()
+			for _, namespace := range t.namespaces {
+				t.annotate(changed(namespace), "changed")
+			}
+			seen.await(t, tenants)
+		}
+		time.Sleep(settleTime)
+		for _, n := range t.nodes {
+			Check(t, errors.Join(expect("fallbacks", n.fallbacks(t.T), 0), expect("new Leases", created(), before)))
+		}
+	})
+}
+
+func TestClusterScopedParentHearsOfChildrenInEveryNamespace(t *testing.T) {
+	onTenancies(t, func(t *tenancy) {
+		var seen tally
+		t.wire = func(n *node) error {
+			return sharded.NewControllerManagedBy(n).For(&corev1.Namespace{}).Owns(&corev1.ServiceAccount{}).
+				Complete(reconcilerOf(func(ctx context.Context, r reconcile.Request) error {
+					if r.Name != t.shared {
+						seen.add("by", r.Name, fmt.Sprint("replica ", n.id))
+						return nil
+					}
+					var children corev1.ServiceAccountList
+					err := n.GetClient().List(ctx, &children)
+					seen.add(fmt.Sprint("children=", len(children.Items)))
+					return err
+				}))
+		}
+		t.settle(3)
+		var parent corev1.Namespace
+		Check(t, t.admin.Get(t.Context(), client.ObjectKey{Name: t.shared}, &parent))
+		for _, namespace := range t.namespaces {
+			t.create(controlledBy(&parent, &corev1.ServiceAccount{ObjectMeta: t.in(namespace, "child", "")}))
+		}
+		seen.await(t, 1, fmt.Sprint("children=", tenants))
+		for _, n := range t.nodes {
+			if reconciled, _ := seen.with(fmt.Sprint("replica ", n.id)); reconciled == 0 {
+				t.Errorf("replica %d has reconciled no cluster-scoped object", n.id)
+			}
+		}
+	})
+}
+
+func TestWatchThatIsAddedAtRunTime(t *testing.T) {
+	for name, adders := range map[string]int{"in every replica": 3, "in one": 1} {
+		t.Run(name, func(t *testing.T) {
+			onTenancies(t, func(t *tenancy) {
+				var seen tally
+				controllers := map[*node]controller.Controller{}
+				t.wire = func(n *node) (err error) {
+					controllers[n], err = builderOf(n).Build(reconcilerOf(func(_ context.Context, r reconcile.Request) error {
+						seen.add(r.String())
+						return nil
+					}))
+					return err
+				}
+				t.settle(3)
+				for _, n := range t.nodes[:min(adders, len(t.nodes))] {
+					Check(t, controllers[n].Watch(source.Kind[client.Object](n.GetCache(), &corev1.Secret{}, mapping("", adding{}))))
+				}
+				time.Sleep(4 * settleTime)
+				before := t.nodes[0].reads("secrets")
+				for _, namespace := range t.namespaces {
+					t.annotate(&corev1.Secret{ObjectMeta: t.in(namespace, "own", "")}, "changed")
+				}
+				seen.await(t, tenants, "/own")
+				if adders > 1 { // One probe for a first list, and no list of another's share.
+					Check(t, expect("at most two lists", before <= 2, true))
+					return
+				}
+				seen.reset()
+				if !t.plain {
+					t.start()
+				}
+				for _, namespace := range t.namespaces {
+					Check(t, t.admin.Delete(t.Context(), &corev1.Secret{ObjectMeta: t.in(namespace, "own", "")}))
+					time.Sleep(time.Second)
+				}
+				seen.await(t, tenants, "/own")
+			})
+		})
+	}
+}
