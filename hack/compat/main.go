@@ -35,7 +35,7 @@ func run(ctx context.Context, release, tags, up string) error {
 		return err
 	}
 	test := []string{"test", "-mod=mod", "-modfile", modfile, "-vet=off"}
-	if err := goCommand(ctx, test, "./pkg/shard", "./pkg/informer", "./pkg/coordinator"); err != nil {
+	if err := goCommand(ctx, test, "./pkg/shard", "./pkg/informer", "./pkg/coordinator", "./pkg/clientgo"); err != nil {
 		return err
 	}
 	return goCommand(ctx, test, "-count=1", "-v", "-tags="+tags, "./hack/compat", "-kubeshard-up", up)

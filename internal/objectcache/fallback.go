@@ -82,8 +82,8 @@ type loggedFallback struct {
 func newFallbacks(options Options) (*fallbacks, error) {
 	count := prometheus.NewCounterVec(prometheus.CounterOpts{
 		Name: "kubeshard_fallbacks_total", ConstLabels: prometheus.Labels{"shard_group": options.Group},
-		Help: "Reads that went to the API server (live), and caches that were widened to every object (whole), " +
-			"because the shard was not enough.",
+		Help: "Reads that went to the API server (live), and caches that took on another replica's namespace (namespace) " +
+			"or every object (whole), because the shard was not enough.",
 	}, []string{"group", "resource", "to", "cause"})
 	var registered prometheus.AlreadyRegisteredError
 	if err := options.Metrics.Register(count); errors.As(err, &registered) {

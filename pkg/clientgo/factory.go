@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -53,10 +54,13 @@ func (r *Replica) noteSelection(s Selection) {
 // factory may be client-go's, or one generated for custom resources. It starts only the informers that are used.
 //
 // The factory's resync periods and its transform apply. It does not expose its namespace and its TweakListOptions, so give
-// them again as the selection. A function that the program passes to InformerFor later is not called: to keep such an
-// informer, ask for it before this call, and it is cached whole.
+// them again as the selection.
+//
+// A function that the program passes to the factory's InformerFor later is not called. If that has selectors of its own,
+// first call Shard with those as the selection, and with an object of that type as only.
 func Shard[Clientset any, NewFunc ~func(Clientset, time.Duration) cache.SharedIndexInformer](
 	r *Replica, factory shardinformer.TypedFactory[NewFunc], scheme *runtime.Scheme, selection Selection,
+	only ...runtime.Object,
 ) error {
 	if err := checkSelection(factory, selection); err != nil {
 		return err
@@ -65,7 +69,9 @@ func Shard[Clientset any, NewFunc ~func(Clientset, time.Duration) cache.SharedIn
 	codecs := serializer.NewCodecFactory(scheme).WithoutConversion()
 	for gvk := range scheme.AllKnownTypes() {
 		example, _ := scheme.New(gvk) // It is known.
-		if _, isObject := example.(metav1.Object); isObject && scheme.Recognizes(gvk.GroupVersion().WithKind(gvk.Kind+"List")) {
+		_, isObject := example.(metav1.Object)
+		isNamed := slices.ContainsFunc(only, func(obj runtime.Object) bool { return reflect.TypeOf(obj) == reflect.TypeOf(example) })
+		if isObject && scheme.Recognizes(gvk.GroupVersion().WithKind(gvk.Kind+"List")) && (isNamed || len(only) == 0) {
 			factory.InformerFor(example, func(_ Clientset, resync time.Duration) cache.SharedIndexInformer {
 				return r.newInformer(example, resync, selection, r.typedConnector(gvk, example, codecs, selection))
 			})

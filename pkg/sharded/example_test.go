@@ -17,14 +17,10 @@ import (
 )
 
 // This program logs how many pods each ReplicaSet has. Run as many copies as you like, with
-// a kubeconfig: they divide the ReplicaSets, and each caches its own and their pods.
+// a kubeconfig: they divide the namespaces, and each caches the ReplicaSets and the pods of its own.
 func Example() {
-	mgr, err := sharded.NewManager(ctrl.GetConfigOrDie(), ctrl.Options{}, sharded.Options{
-		Group:     "pod-counter",
-		Namespace: "default",
-		For:       []client.Object{&appsv1.ReplicaSet{}},
-		Owns:      []client.Object{&corev1.Pod{}},
-	})
+	mgr, err := sharded.NewManager(ctrl.GetConfigOrDie(), ctrl.Options{},
+		sharded.Options{Group: "pod-counter", Namespace: "default"})
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -41,9 +37,8 @@ func Example() {
 type podCounter struct{ client.Client }
 
 func (c podCounter) Reconcile(ctx context.Context, set *appsv1.ReplicaSet) (ctrl.Result, error) {
-	// A label does not show whose a pod is. Without OwnChildren the answer is the same, but every pod is cached.
 	var pods corev1.PodList
-	if err := c.List(sharded.OwnChildren(ctx), &pods, client.InNamespace(set.Namespace),
+	if err := c.List(ctx, &pods, client.InNamespace(set.Namespace),
 		client.MatchingLabels(set.Spec.Template.Labels)); err != nil {
 		return ctrl.Result{}, err
 	}
@@ -53,9 +48,8 @@ func (c podCounter) Reconcile(ctx context.Context, set *appsv1.ReplicaSet) (ctrl
 
 // Guard shards a controller that is made without the builder.
 func ExampleGuard() {
-	mgr, err := sharded.NewManager(ctrl.GetConfigOrDie(), ctrl.Options{}, sharded.Options{
-		Group: "pod-logger", Namespace: "default", For: []client.Object{&corev1.Pod{}},
-	})
+	mgr, err := sharded.NewManager(ctrl.GetConfigOrDie(), ctrl.Options{},
+		sharded.Options{Group: "pod-logger", Namespace: "default"})
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -207,6 +207,25 @@ func TestClientGoGenericFactoriesHoldTheShard(t *testing.T) {
 	})
 }
 
+func TestClientGoTypeMayHaveASelectionOfItsOwn(t *testing.T) {
+	onShardedTenancy(t, func(t *tenancy) {
+		r := Must(clientgo.NewReplica(server(t.T, *usual).Config(), clientgo.Options{Group: "g", Namespace: t.namespace}))(t)
+		factory := informers.NewSharedInformerFactory(admin(t.T), 0)
+		none := clientgo.Selection{TweakListOptions: func(o *metav1.ListOptions) { o.LabelSelector = "none" }}
+		Check(t, errors.Join(clientgo.Shard(r, factory, scheme.Scheme, none, &corev1.Secret{}),
+			clientgo.Shard(r, factory, scheme.Scheme, t.selection())))
+		secrets, users := factory.Core().V1().Secrets().Lister(), factory.Core().V1().ConfigMaps().Lister()
+		ctx, stop := context.WithCancel(t.Context())
+		Check(t, r.Run(ctx, func(ctx context.Context) error {
+			defer stop()
+			factory.Start(ctx.Done())
+			factory.WaitForCacheSync(ctx.Done())
+			return errors.Join(expect("Secrets", len(Must(secrets.List(labels.Everything()))(t)), 0),
+				expect("ConfigMaps", len(Must(users.List(labels.Everything()))(t)), tenants))
+		}))
+	})
+}
+
 func TestClientGoSelectionMustBeTheFactorys(t *testing.T) {
 	onShardedTenancy(t, func(t *tenancy) {
 		config := server(t.T, *usual).Config()
