@@ -15,32 +15,35 @@ const (
 	// coverDelay is how long another replica may lack a watch before this one covers its share. A watch that reconciles
 	// add is soon everywhere.
 	coverDelay = 10 * time.Second
-	// maxWatchDigests bounds the digests of one store.
+	// maxWatchDigests bounds the digests of one controller and one store. A program may add a watch in every reconcile.
 	maxWatchDigests = 32
 )
 
 // coverage is for a store's watches that other replicas may lack, such as one that was added at run time. A replica that
 // has such a watch holds the shares of those that lack it, and hears their events in their place.
 type coverage struct {
-	// watches has a digest for each: of the form, and of how many came before.
+	// watches has a digest for each: of the form, of the controller, and of how many of those came before.
 	watches []string
-	count   int
+	counts  map[string]int
 	// own is the replica's ranges, and unwatched the shares of those that lack a watch. overdue is the part of that which
 	// has been so for coverDelay, and waiting the part that is on its way there.
 	own, unwatched, overdue, waiting shard.Set
 }
 
 // noteWatch counts one more watch that other replicas may lack.
-func (s *Store) noteWatch() {
+func (s *Store) noteWatch(controller string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	c := &s.coverage
 	if len(c.watches) == 0 {
-		c.count = 0
+		c.counts = map[string]int{}
 	}
-	c.count++
-	digest := fmt.Sprintf("%08x", crc32.ChecksumIEEE(fmt.Append(nil, s.form.String(), c.count)))
-	c.watches = append(c.watches[:min(len(c.watches), maxWatchDigests-1)], digest)
+	c.counts[controller]++
+	digest := fmt.Sprintf("%08x", crc32.ChecksumIEEE(fmt.Append(nil, s.form.String(), controller, c.counts[controller])))
+	if c.counts[controller] > maxWatchDigests {
+		c.watches = c.watches[:len(c.watches)-1]
+	}
+	c.watches = append(c.watches, digest)
 }
 
 func (s *Store) setRanges(own shard.Set, unwatched leases.Unwatched) {

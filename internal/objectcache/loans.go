@@ -9,7 +9,7 @@ import (
 // The terms on which a replica holds more than its shard.
 var (
 	// A reconcile or a handler that reads in another namespace will do so again, perhaps only at its next requeue.
-	namespaceForWork = holding.Terms{Reads: 1, Idle: time.Hour}
+	namespaceForWork = holding.Terms{Reads: 1, Idle: time.Hour, Watched: true}
 	// Any other reader, such as a webhook, may never come back to that namespace.
 	namespaceForOthers = holding.Terms{Reads: 3, Idle: 10 * time.Minute}
 	allNamespaces      = holding.Terms{Reads: 3, Idle: holding.Window}
@@ -51,6 +51,9 @@ func (s *Store) borrowAll(why cause) error {
 
 // borrowForLister makes the store hold a region. A lister has no other way to answer.
 func (s *Store) borrowForLister(where holding.Region) error {
+	if s.cache.ByNamespace() && where == holding.Anywhere {
+		s.cache.rehearings.noteList(s, nil)
+	}
 	if !s.cache.ByNamespace() || where == holding.Anywhere {
 		return s.borrowAll(listerRead)
 	}
@@ -68,14 +71,18 @@ func (s *Store) borrowForLister(where holding.Region) error {
 
 // renew keeps the loan that has answered a read. A namespace gets a loan of its own even while the store is whole, so
 // that reads of one namespace do not keep the store whole.
-func (r *read) renew(where holding.Region, v sight) {
+//
+// It reports whether the answer stands. The loan may have ended just before.
+func (r *read) renew(where holding.Region, v sight) (stands bool) {
 	switch {
 	case where.IsIn(v.Own), !r.followsShare():
+		return true
 	case r.cache.ByNamespace():
 		r.borrow(where)
 	case v.Whole && !v.Pinned:
 		r.holding.Read(holding.Anywhere, allAtOnce)
 	}
+	return r.isStill(v)
 }
 
 func (r *read) causeOfList() cause {

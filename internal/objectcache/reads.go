@@ -132,8 +132,9 @@ func (r *read) get(
 		case !steady || !r.isStill(before):
 			continue
 		case where.IsIn(before.synced) && before.asOf >= r.needed:
-			r.renew(where, before)
-			return found, nil
+			if r.renew(where, before) {
+				return found, nil
+			}
 		case ctx.Err() != nil:
 			return found, ctx.Err() // Do not fall back for a cancelled reconcile, whose range may just have been lost.
 		case where.IsIn(before.synced):
@@ -219,9 +220,10 @@ func (r Reader) List(ctx context.Context, list client.ObjectList, options ...cli
 		switch {
 		case err != nil, !s.isStill(before):
 		case where.IsIn(before.synced) && before.asOf >= read.needed:
-			read.renew(where, before)
-			read.noteCachedList(where, before)
-			return nil
+			if read.renew(where, before) {
+				read.noteCachedList(where, before)
+				return nil
+			}
 		case ctx.Err() != nil:
 			err = ctx.Err()
 		case where.IsIn(before.synced):

@@ -35,20 +35,23 @@ type rehearing struct {
 
 // noteCachedList is called for each List that the cache has answered.
 func (r *read) noteCachedList(where holding.Region, v sight) {
-	if r.scope != nil || !r.cache.ByNamespace() || !r.followsShare() || where.IsIn(v.Own) {
-		return
+	if r.scope == nil && r.cache.ByNamespace() && r.followsShare() && !where.IsIn(v.Own) {
+		r.cache.rehearings.noteList(r.Store, r.event)
 	}
-	again := &r.cache.rehearings
-	again.mu.Lock()
-	if again.listed == nil {
-		again.listed = sets.New[*Store]()
+}
+
+// noteList takes the event in whose handler a loan has answered a List, or nil if that is not known.
+func (h *rehearings) noteList(s *Store, e *Event) {
+	h.mu.Lock()
+	if h.listed == nil {
+		h.listed = sets.New[*Store]()
 	}
-	again.listed.Insert(r.Store)
-	again.mu.Unlock()
-	if r.event != nil {
-		r.event.borrowed.Store(true)
+	h.listed.Insert(s)
+	h.mu.Unlock()
+	if e != nil {
+		e.borrowed.Store(true)
 	} else {
-		again.unexplained.Add(1)
+		h.unexplained.Add(1)
 	}
 }
 

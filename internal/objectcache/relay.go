@@ -34,13 +34,11 @@ func (s *Store) subscribeByNamespace(sub subscription, withinShard bool) subscri
 		sub.lists, sub.changes = mirror.Own, mirror.Own
 	case withinShard, !w.Vouched && !s.followsShare():
 		// Every replica maps every event. Only a builder's handler can be told that it hears an echo.
-	case w.Vouched:
-		sub.relayed, sub.lists = true, mirror.Own
 	case w.Late:
-		sub.relayed, sub.lists, sub.changes = true, mirror.Covered, mirror.Followed
-		s.cache.changeRanges(s.noteWatch)
+		sub.relayed, sub.lists = true, mirror.Covered
+		s.cache.changeRanges(func() { s.noteWatch(w.Controller) })
 	default:
-		sub.relayed, sub.lists, sub.changes = true, mirror.Own, mirror.Followed
+		sub.relayed, sub.lists = true, mirror.Own
 	}
 	w.relayed.Store(sub.relayed)
 	return sub
@@ -60,6 +58,8 @@ type Event struct {
 	listed, borrowed atomic.Bool
 
 	mu sync.Mutex // guards the fields below; no other lock is taken under it
+	// inHandler is false for a request that the handler adds later, through a queue that it has kept.
+	inHandler bool
 	// requested holds the requests of the first hearing. During the second, earlier holds them.
 	requested []toolscache.ObjectName
 	earlier   sets.Set[toolscache.ObjectName]
@@ -104,16 +104,28 @@ func (e *Event) IsNew(request toolscache.ObjectName) bool {
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	if !e.inHandler {
+		return true
+	}
 	if e.earlier == nil {
 		e.requested = append(e.requested, request)
 	}
 	return !e.earlier.Has(request)
 }
 
-func (e *Event) beginSecondHearing() {
+// hear makes a call of the handler.
+func (e *Event) hear(isSecond bool, call func()) {
 	e.mu.Lock()
-	defer e.mu.Unlock()
-	e.requested, e.earlier = nil, sets.New(e.requested...)
+	if e.inHandler = true; isSecond {
+		e.requested, e.earlier = nil, sets.New(e.requested...)
+	}
+	e.mu.Unlock()
+	defer func() {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		e.inHandler = false
+	}()
+	call()
 }
 
 // relay gives a handler its events, and tells its watch what each is.
@@ -154,11 +166,8 @@ func (r *relay) deliver(stored any, isChange bool, call func()) {
 	}
 	again := &s.cache.rehearings
 	unexplained := again.unexplained.Load()
-	r.watch.hear(obj, e, call)
+	r.watch.hear(obj, e, func() { e.hear(false, call) })
 	if e.home && (e.borrowed.Load() || again.unexplained.Load() != unexplained) {
-		again.add(s.cache, rehearing{r, func() {
-			e.beginSecondHearing()
-			r.watch.hear(obj, e, call)
-		}})
+		again.add(s.cache, rehearing{r, func() { r.watch.hear(obj, e, func() { e.hear(true, call) }) }})
 	}
 }

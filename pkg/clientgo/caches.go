@@ -25,12 +25,10 @@ type caches struct {
 	started atomic.Bool
 
 	// mu guards the fields below. A Holding's lock may be taken under it, and the program's code never runs under it.
-	mu      sync.Mutex
-	running []*informer // replaced, and never changed
-	// ranges is what the informers hold, and owned the part that the replica works on. Handlers get the objects of a range
-	// only once it is owned, since a request that they add to a queue before then would go to its present owner.
-	ranges, owned shard.Set
-	selections    []string
+	mu         sync.Mutex
+	running    []*informer // replaced, and never changed
+	ranges     shard.Set
+	selections []string
 }
 
 var _ guard.Host = (*caches)(nil)
@@ -41,7 +39,7 @@ func (c *caches) change(apply func()) {
 	apply()
 	for _, i := range c.running {
 		if i.namespaced {
-			i.holding.SetRanges(c.ranges, c.owned)
+			i.holding.SetRanges(c.ranges, c.ranges)
 		}
 	}
 }
@@ -81,16 +79,14 @@ func (c *caches) scope() string {
 	return strings.Join(c.selections, "\n")
 }
 
+// gained gives the handlers of cluster-scoped types the gained objects. Those of other types have had them in the sync.
 func (c *caches) gained(ranges shard.Set) {
-	c.change(func() { c.owned = c.owned.Union(ranges) })
 	for _, i := range c.informers() {
 		if !i.namespaced {
 			i.ListAgain(ranges)
 		}
 	}
 }
-
-func (c *caches) lost(ranges shard.Set) { c.change(func() { c.owned = c.owned.Difference(ranges) }) }
 
 func (c *caches) AttachGuards(guards *guard.Set) { c.guards = guards }
 
@@ -103,7 +99,10 @@ func (c *caches) WaitForSync(ctx context.Context, ranges shard.Set) error {
 		patience = nil
 	}
 	err := c.each(ctx, func(ctx context.Context, i *informer) error {
-		return feed.UnlessBroken(i.Feed.WaitForSync(ctx, ranges, patience))
+		if err := i.Feed.WaitForSync(ctx, ranges, patience); err != nil {
+			return feed.UnlessBroken(err)
+		}
+		return i.WaitForHandlers(ctx) // Work may rely on what they have made of the objects.
 	})
 	if err == nil {
 		c.started.Store(true)

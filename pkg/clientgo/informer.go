@@ -3,6 +3,7 @@ package clientgo
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -21,7 +22,7 @@ import (
 
 // A lister can only wait, so its first read borrows.
 var (
-	oneNamespace  = holding.Terms{Reads: 1, Idle: time.Hour}
+	oneNamespace  = holding.Terms{Reads: 1, Idle: time.Hour, Watched: true}
 	allNamespaces = holding.Terms{Reads: 1, Idle: holding.Window}
 )
 
@@ -36,6 +37,7 @@ type informer struct {
 
 	use  func()
 	used chan struct{}
+	ran  atomic.Bool
 	// namespaced is set before the informer is among its replica's caches.
 	namespaced bool
 	logWhole   sync.Once
@@ -74,6 +76,9 @@ func (i *informer) isUsed() bool {
 func (i *informer) Run(stop <-chan struct{}) { i.RunWithContext(wait.ContextForChannel(stop)) }
 
 func (i *informer) RunWithContext(ctx context.Context) {
+	if i.Promise(); i.ran.Swap(true) {
+		return
+	}
 	select {
 	case <-i.used:
 	case <-ctx.Done():
@@ -109,12 +114,13 @@ func (i *informer) resolve(ctx context.Context) error {
 	})
 }
 
-func (i *informer) HasSynced() bool { return !i.isUsed() || i.Informer.HasSynced() }
+func (i *informer) HasSynced() bool { return cache.IsDone(i.HasSyncedChecker()) }
 
 func (i *informer) HasSyncedChecker() cache.DoneChecker {
 	if i.isUsed() {
 		return i.Informer.HasSyncedChecker()
 	}
+	i.Promise() // Should it be read after all, that read must wait for it.
 	return asleep{}
 }
 
@@ -145,7 +151,7 @@ func (i *informer) AddEventHandlerWithOptions(
 	h cache.ResourceEventHandler, options cache.HandlerOptions,
 ) (cache.ResourceEventHandlerRegistration, error) {
 	i.use()
-	l, err := i.Listen(h, mirror.ListenerOptions{HandlerOptions: options, Lists: mirror.Covered, Changes: mirror.Followed})
+	l, err := i.Listen(h, mirror.ListenerOptions{HandlerOptions: options, Lists: mirror.Own})
 	if err != nil {
 		return nil, err
 	}

@@ -110,7 +110,7 @@ func NewReplica(config *rest.Config, options Options) (_ *Replica, err error) {
 	r.coordinator, err = coordinator.New(r.unthrottled.CoordinationV1(), coordinator.Options{
 		Namespace: options.Namespace, Group: options.Group, Identity: options.Identity, Version: options.Version,
 		Key: byNamespace.Key(), Hash: byNamespace.Hash(), Resources: map[string]shard.Key{leases.AllResources: shard.Namespace},
-		Cache: r.caches, Check: r.check, OnGain: r.gained, OnLoss: r.caches.lost,
+		Cache: r.caches, Check: r.check, OnGain: r.gained,
 		Balancing: cmp.Or(options.Balancing, &coordinator.Balancing{}), Timings: options.Timings, Metrics: options.Metrics,
 		Events: r.unthrottled.CoreV1(),
 	})

@@ -109,6 +109,12 @@ func GuardQueueWith[T comparable](
 	}
 	if isSharded {
 		config.Scope = sharded.Selectors
+		config.Others = func() (all []guard.Cached) {
+			for _, sibling := range sharded.Siblings() {
+				all = append(all, guard.Cached{Objects: sibling, Locator: sibling.Locator()})
+			}
+			return all
+		}
 	}
 	g = guard.New(c.guards, config)
 	gained(guard.Gain{Ranges: g.Join()})

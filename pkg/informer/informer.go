@@ -38,7 +38,7 @@ func New(s *Shard, config Config, resync time.Duration, indexers cache.Indexers)
 		return nil, err
 	}
 	m := mirror.New(f, config.Source.Object, resync, indexers)
-	m.Store().Strict, m.OnStop = true, s.add(f, m)
+	m.Store().Strict, m.Store().Siblings, m.OnStop = true, s.stores, s.add(f, m)
 	return &Informer{SharedIndexInformer: m, shard: s, mirror: m}, nil
 }
 

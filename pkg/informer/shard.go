@@ -142,6 +142,17 @@ func (s *Shard) each(ctx context.Context, call func(context.Context, *feed.Feed,
 	return group.Wait()
 }
 
+func (s *Shard) stores() (all []*mirror.Store) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, m := range s.feeds {
+		if m != nil {
+			all = append(all, m.Store())
+		}
+	}
+	return all
+}
+
 func (s *Shard) newFeed(config Config) (*feed.Feed, error) {
 	from, err := s.source(config)
 	return feed.New(from), err

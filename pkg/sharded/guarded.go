@@ -41,6 +41,7 @@ type guarded[request comparable] struct {
 
 	ready chan struct{} // closed once the controller has made its queue
 	guard *guard.Guard[request]
+	name  string
 
 	mu      sync.Mutex // guards watches; no other lock is taken under it
 	watches []*objectcache.Watch
@@ -76,7 +77,7 @@ func (g *guarded[request]) newQueue(
 	config.Name, config.Scope, config.Locator = config.Duty+"/"+name, g.store.Scope, g.store.Kind.Locator
 	config.Objects, config.NameOf, config.ItemOf = g.store, g.nameOf, g.requestFor
 	config.Gained, config.Released, config.Find = g.gained, g.released, g.find
-	g.guard = guard.New(g.manager.guards, config)
+	g.name, g.guard = config.Name, guard.New(g.manager.guards, config)
 	g.guard.Join()
 	if !g.built {
 		if err := g.watchInitialLists(); err != nil {

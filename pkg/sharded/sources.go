@@ -108,7 +108,7 @@ func (s rawSource) Start(ctx context.Context, q workqueue.TypedRateLimitingInter
 	case kind == "channel":
 		origin = func(guard.Request) guard.Origin { return guard.Origin{Local: true} }
 	case kind == "Kind" && s.late:
-		ctx = objectcache.WithWatch(ctx, &objectcache.Watch{Late: true})
+		ctx = objectcache.WithWatch(ctx, &objectcache.Watch{Late: true, Controller: s.guarded.name})
 	case kind == "Kind":
 		watch := s.guarded.addWatch(&objectcache.Watch{})
 		ctx = objectcache.WithWatch(ctx, watch)

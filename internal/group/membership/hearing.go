@@ -29,7 +29,7 @@ func (c *Snapshot) HasLapse() bool {
 	return !shard.NewSet(claimed...).Covers(shard.NewSet(planned...))
 }
 
-// Unwatched returns, for each watch that some member has, the shares of the members that lack it.
+// Unwatched returns, for each watch that some member has, the shares and the claims of the members that lack it.
 func (c *Snapshot) Unwatched() leases.Unwatched {
 	havers := map[string]int{}
 	for _, p := range c.Members {
@@ -45,7 +45,7 @@ func (c *Snapshot) Unwatched() leases.Unwatched {
 		var ranges []shard.Range
 		for name, p := range c.Members {
 			if _, has := slices.BinarySearch(p.Record.Watches, watch); !has {
-				ranges = append(ranges, c.Planned()[name].Slots.Ranges()...)
+				ranges = append(ranges, c.Planned()[name].Slots.Union(p.Record.Claims.Set).Ranges()...)
 			}
 		}
 		if set := shard.NewSet(ranges...); !set.IsEmpty() {

@@ -42,10 +42,12 @@ const (
 type process struct {
 	*world
 	*replica.Replica
-	duties  []string
-	scopes  map[string]string
-	balance *leases.Balance
-	mail    *postOffice
+	duties []string
+	scopes map[string]string
+	// lateWatches are its Host.Watches.
+	lateWatches []string
+	balance     *leases.Balance
+	mail        *postOffice
 	// The process's clock shows offset + rate × the true time.
 	offset time.Duration
 	rate   float64
@@ -218,7 +220,7 @@ func (p *process) HasMail() bool    { return p.mail.box.HasMail() }
 
 func (p *process) StartCensus()              {}
 func (p *process) Census() leases.Load       { return leases.Load{} }
-func (p *process) Watches() []string         { return nil }
+func (p *process) Watches() []string         { return p.lateWatches }
 func (p *process) Scopes() map[string]string { return p.scopes }
 
 func (p *process) Resumed(shard.Set) {}

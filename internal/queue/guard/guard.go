@@ -44,7 +44,9 @@ type Config[T comparable] struct {
 	Locator shard.Locator
 	// Objects holds those that the items name.
 	Objects Objects
-	// PointOf, if set, takes the place of both, in a Set that has a Host.
+	// Others, if set, returns further caches whose objects count as load.
+	Others func() []Cached
+	// PointOf, if set, takes the place of Locator and Objects, in a Set that has a Host.
 	PointOf func(cache.ObjectName) uint64
 	NameOf  func(T) cache.ObjectName
 	ItemOf  func(cache.ObjectName) T
@@ -163,7 +165,7 @@ func (g *Guard[T]) noteTaken(item T, where place) (isPending bool) {
 	_, isWithdrawn := g.withdrawn.Get(item)
 	g.withdrawn.Delete(item)
 	if !isReady && !isDelayed && !isWithdrawn {
-		g.ready.Set(item, request{place: where, local: true, due: time.Now()})
+		g.ready.Set(item, request{place: where, due: time.Now()})
 	}
 	return isReady || isDelayed || !isWithdrawn
 }

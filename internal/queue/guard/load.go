@@ -12,7 +12,12 @@ type Cached struct {
 	Locator shard.Locator
 }
 
-func (g *Guard[T]) cached() Cached { return Cached{g.config.Objects, g.config.Locator} }
+func (g *Guard[T]) cached() (all []Cached) {
+	if g.config.Others != nil {
+		all = g.config.Others()
+	}
+	return append(all, Cached{g.config.Objects, g.config.Locator})
+}
 
 // Cached returns every cache that is known to be sharded, once.
 func (s *Set) Cached() (all []Cached) {
@@ -21,8 +26,10 @@ func (s *Set) Cached() (all []Cached) {
 	}
 	seen := map[Objects]bool{}
 	for _, g := range s.members() {
-		if own := g.cached(); !seen[own.Objects] {
-			all, seen[own.Objects] = append(all, own), true
+		for _, own := range g.cached() {
+			if !seen[own.Objects] {
+				all, seen[own.Objects] = append(all, own), true
+			}
 		}
 	}
 	return all

@@ -63,7 +63,7 @@ type member interface {
 	forget(before time.Time)
 	judge(mailbox.Letter) mailbox.Verdict
 	receive(mailbox.Letter)
-	cached() Cached
+	cached() []Cached
 	count(into *Waiting, gainedSince time.Time)
 }
 

@@ -61,13 +61,13 @@ func (h *Holding) change(apply func()) {
 
 func (h *Holding) tellLocked() {
 	s := &h.state
-	followed := s.Own.Union(s.Covered).Union(h.ledger.points())
 	s.Version++
-	if s.Held, s.Whole = followed, s.Pinned || h.ledger.lendsAll(); s.Whole {
+	s.Held, s.Whole = s.Own.Union(s.Covered).Union(h.ledger.points()), s.Pinned || h.ledger.lendsAll()
+	if s.Whole {
 		s.Held, s.WasWhole = shard.All(), true
 	}
 	for _, informer := range h.informers {
-		informer.SetViews(mirror.Views{mirror.Own: s.Own, mirror.Covered: s.Covered, mirror.Followed: followed})
+		informer.SetViews(mirror.Views{mirror.Own: s.Own, mirror.Covered: s.Covered})
 		informer.Feed.SetRanges(s.Held)
 	}
 }
@@ -125,13 +125,15 @@ func (h *Holding) sweep() {
 		}
 		now := time.Now()
 		h.mu.Lock()
-		informers, due := h.informers, h.ledger.due(now)
+		informers := h.informers
+		watched := !h.state.Own.IsEmpty() && slices.ContainsFunc(informers, (*mirror.Informer).HasHandlers)
+		due := h.ledger.due(now, watched)
 		h.mu.Unlock()
 		if len(due) > 0 {
 			h.drain(informers)
 		}
 		h.mu.Lock()
-		if h.ledger.end(now); len(due) > 0 {
+		if h.ledger.end(now, watched); len(due) > 0 {
 			h.tellLocked()
 		}
 		again = !h.ledger.isEmpty()

@@ -39,9 +39,9 @@ type indexer struct {
 func (x *indexer) ShardOnly() cache.Indexer { return x.holding.ShardOnly(x.informer) }
 
 // read makes a call while the store holds a region. If it cannot, it makes the call all the same and returns why.
-func (x *indexer) read(where Region, call func()) (err error) {
+func (x *indexer) read(where Region, patience feed.Patience, call func()) (err error) {
 	h, f := x.holding, x.informer.Feed
-	for err == nil && x.borrow != nil && x.informer.HasStarted() && !x.informer.IsStopped() {
+	for err == nil && x.borrow != nil && x.informer.AwaitStart(h.lifetime) && !x.informer.IsStopped() {
 		if !where.IsIn(h.State().Own) {
 			if err = x.borrow(where); err != nil {
 				break
@@ -54,7 +54,7 @@ func (x *indexer) read(where Region, call func()) (err error) {
 			continue
 		}
 		err = f.WaitForSync(h.lifetime, where.Ranges(), func(trouble feed.Trouble) bool {
-			return h.patience(trouble) && trouble.InProgram < StallLimit
+			return (patience == nil || patience(trouble)) && trouble.InProgram < StallLimit
 		})
 		if errors.Is(err, feed.ErrNotOwned) {
 			err = nil
@@ -83,7 +83,7 @@ func (x *indexer) hidesObject(obj any) bool {
 }
 
 func (x *indexer) regionOfIndex(index, value string) Region {
-	if index == cache.NamespaceIndex && x.informer.HasStarted() && x.Locator().Key() == shard.Namespace {
+	if index == cache.NamespaceIndex && x.informer.AwaitStart(x.holding.lifetime) && x.Locator().Key() == shard.Namespace {
 		point, _ := x.Locator().PointOfName(value, "")
 		return At(point)
 	}
@@ -92,7 +92,7 @@ func (x *indexer) regionOfIndex(index, value string) Region {
 
 func (x *indexer) GetByKey(key string) (item any, exists bool, err error) {
 	name, err := cache.ParseObjectName(key)
-	if err != nil || !x.informer.HasStarted() { // Its key may be chosen only when it starts.
+	if err != nil || !x.informer.AwaitStart(x.holding.lifetime) { // Its key may be chosen only when it starts.
 		return x.Store.GetByKey(key)
 	}
 	where := Anywhere
@@ -101,7 +101,7 @@ func (x *indexer) GetByKey(key string) (item any, exists bool, err error) {
 	} else if item, exists, _ = x.Store.GetByKey(key); exists && !x.hides(key) {
 		return item, true, nil
 	}
-	err = x.read(where, func() { item, exists, _ = x.Store.GetByKey(key) })
+	err = x.read(where, x.holding.patience, func() { item, exists, _ = x.Store.GetByKey(key) })
 	if exists && !x.hides(key) {
 		return item, true, nil
 	}
@@ -116,9 +116,10 @@ func (x *indexer) Get(obj any) (item any, exists bool, err error) {
 	return x.GetByKey(key)
 }
 
-// readAll is for the methods that can return no error.
+// readAll is for the methods that can return no error. They wait even for a broken informer, since a part would be taken
+// for the whole.
 func readAll[T any](x *indexer, call func() []T) (items []T) {
-	if err := x.read(Anywhere, func() { items = call() }); err != nil {
+	if err := x.read(Anywhere, nil, func() { items = call() }); err != nil {
 		utilruntime.HandleErrorWithContext(x.holding.lifetime, err, "A lister cannot show every object")
 	}
 	return items
@@ -140,7 +141,7 @@ func (x *indexer) ListIndexFuncValues(index string) []string {
 
 // readIndex is for the methods that look up an index.
 func readIndex[T any](x *indexer, where Region, call func() ([]T, error), hides func(T) bool) (items []T, err error) {
-	if readErr := x.read(where, func() { items, err = call() }); readErr != nil {
+	if readErr := x.read(where, x.holding.patience, func() { items, err = call() }); readErr != nil {
 		return nil, readErr
 	}
 	return slices.DeleteFunc(items, hides), err

@@ -17,10 +17,13 @@ const (
 
 // Terms say when a region is worth borrowing, and for how long.
 type Terms struct {
-	// Reads is how many must come within the Window. With zero, the region is never borrowed.
+	// Reads is how many must come within the Window.
 	Reads int
 	// Idle is how long the loan lasts after its last read.
 	Idle time.Duration
+	// Watched makes it last beyond that, while the type has handlers and the replica has a share. Work may have read an
+	// object once, and rely on its events from then on.
+	Watched bool
 }
 
 // Outcome says what a read has changed.
@@ -46,20 +49,18 @@ type ledger struct {
 type loan struct {
 	lastRead time.Time
 	idle     time.Duration
+	watched  bool
 }
 
 func newLedger() ledger { return ledger{map[Region]loan{}, map[Region][]time.Time{}} }
 
 func (l *ledger) read(where Region, terms Terms, now time.Time) Outcome {
 	if earlier, lent := l.loans[where]; lent {
-		l.loans[where] = loan{now, max(earlier.idle, terms.Idle)}
+		l.loans[where] = loan{now, max(earlier.idle, terms.Idle), earlier.watched || terms.Watched}
 		return Held
 	}
 	if where.located && l.isCrowded() {
 		return Crowded
-	}
-	if terms.Reads == 0 {
-		return NotLent
 	}
 	reads := append(l.asked[where], now)
 	for now.Sub(reads[0]) > Window {
@@ -70,7 +71,7 @@ func (l *ledger) read(where Region, terms Terms, now time.Time) Outcome {
 		return NotLent
 	}
 	delete(l.asked, where)
-	l.loans[where] = loan{now, terms.Idle}
+	l.loans[where] = loan{now, terms.Idle, terms.Watched}
 	return Lent
 }
 
@@ -97,9 +98,10 @@ func (l *ledger) points() shard.Set {
 }
 
 // due returns the loans that have been idle for long enough. In a crowded ledger that is one Window, to make room.
-func (l *ledger) due(now time.Time) (due []Region) {
+func (l *ledger) due(now time.Time, isWatched bool) (due []Region) {
 	for where, each := range l.loans {
-		if idle := now.Sub(each.lastRead); idle >= each.idle || where.located && l.isCrowded() && idle >= Window {
+		idle, isKept := now.Sub(each.lastRead), each.watched && isWatched
+		if idle >= each.idle && !isKept || where.located && l.isCrowded() && idle >= Window {
 			due = append(due, where)
 		}
 	}
@@ -107,8 +109,8 @@ func (l *ledger) due(now time.Time) (due []Region) {
 }
 
 // end ends the loans that were due at a time.
-func (l *ledger) end(dueAt time.Time) {
-	for _, where := range l.due(dueAt) {
+func (l *ledger) end(dueAt time.Time, isWatched bool) {
+	for _, where := range l.due(dueAt, isWatched) {
 		delete(l.loans, where)
 	}
 	maps.DeleteFunc(l.asked, func(_ Region, reads []time.Time) bool { return dueAt.Sub(reads[len(reads)-1]) > Window })

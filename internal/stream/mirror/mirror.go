@@ -38,7 +38,10 @@ type Informer struct {
 	mutations        cache.MutationDetector
 	synced           *checker
 	started, stopped atomic.Bool
-	hasHandlers      atomic.Bool
+	// promised is set once readers may take the informer to be running. began is closed when it is.
+	promised    atomic.Bool
+	began       chan struct{}
+	hasHandlers atomic.Bool
 	// viewChange is nil unless views is about to change.
 	viewChange atomic.Pointer[viewChange]
 
@@ -66,6 +69,7 @@ func New(f *feed.Feed, example runtime.Object, resync time.Duration, indexers ca
 		Feed:                f, resync: resync, synced: newChecker(name), mutations: cache.NewCacheMutationDetector(name),
 		reflector: cache.NewReflectorWithOptions(&cache.ListWatch{}, example, nil, cache.ReflectorOptions{Name: name}),
 	}
+	i.began = make(chan struct{})
 	i.store = &Store{Indexer: i.SharedIndexInformer.GetIndexer(), feed: f}
 	_ = i.SetWatchErrorHandlerWithContext(nil) // It has not started.
 	return i
@@ -80,6 +84,7 @@ func (i *Informer) RunWithContext(ctx context.Context) {
 		klog.FromContext(ctx).Info("Ignoring a second run of an informer", "name", i.synced.name)
 		return
 	}
+	close(i.began)
 	go i.mutations.Run(ctx.Done())
 	i.startListeners()
 	_ = i.Feed.Run(ctx, sink{i}) // It ends only with ctx.
@@ -161,6 +166,20 @@ func (i *Informer) LastSyncResourceVersion() string { return i.Feed.State().Reso
 
 // HasStarted reports whether Run has been called.
 func (i *Informer) HasStarted() bool { return i.started.Load() }
+
+// Promise says that the informer is about to run, and that the program may take it to be running already.
+func (i *Informer) Promise() { i.promised.Store(true) }
+
+// AwaitStart is HasStarted, but first waits for an informer that was promised, or until ctx ends.
+func (i *Informer) AwaitStart(ctx context.Context) bool {
+	if i.promised.Load() && !i.HasStarted() {
+		select {
+		case <-i.began:
+		case <-ctx.Done():
+		}
+	}
+	return i.HasStarted()
+}
 
 // HasHandlers reports whether a handler has ever been added.
 func (i *Informer) HasHandlers() bool { return i.hasHandlers.Load() }

@@ -19,6 +19,8 @@ type Store struct {
 	feed *feed.Feed
 	// Strict makes a lookup fail with feed.ErrNotOwned if the name lies outside the ranges. It is set before any use.
 	Strict bool
+	// Siblings, if set, returns the stores of all informers that have the same ranges, this one included.
+	Siblings func() []*Store
 
 	mu sync.Mutex // guards departed; no other lock is taken under it
 	// departed holds the objects that have left the indexer, until every handler has been told. A handler's request for

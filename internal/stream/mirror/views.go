@@ -12,8 +12,6 @@ const (
 	Own
 	// Covered is the ranges for which some handlers answer, where those differ from the replica's.
 	Covered
-	// Followed is the other two, and the key values that the replica has read in other shards.
-	Followed
 	viewCount
 )
 

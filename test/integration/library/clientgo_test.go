@@ -226,6 +226,21 @@ func TestClientGoTypeMayHaveASelectionOfItsOwn(t *testing.T) {
 	})
 }
 
+func TestClientGoInformerThatIsFirstReadAfterItsStart(t *testing.T) {
+	onTenancies(t, func(t *tenancy) {
+		var worked tally
+		i := t.startIssuer(&worked)
+		t.awaitUsers(tenants, "1")
+		t.create(&corev1.ServiceAccount{ObjectMeta: t.in(t.shared, "account", "")})
+		accounts := i.factory.Core().V1().ServiceAccounts()
+		informer := accounts.Informer()
+		i.factory.Start(t.Context().Done())
+		toolscache.WaitForCacheSync(t.Context().Done(), informer.HasSynced)
+		informer.Run(t.Context().Done()) // A second run does nothing.
+		Must(accounts.Lister().ServiceAccounts(t.shared).Get("account"))(t)
+	})
+}
+
 func TestClientGoSelectionMustBeTheFactorys(t *testing.T) {
 	onShardedTenancy(t, func(t *tenancy) {
 		config := server(t.T, *usual).Config()
@@ -238,6 +253,39 @@ func TestClientGoSelectionMustBeTheFactorys(t *testing.T) {
 				t.Error("a selection that is wider than the factory's was accepted")
 			}
 		}
+	})
+}
+
+func TestObjectsOfEveryShardedInformerAreCounted(t *testing.T) {
+	onShardedModel(t, func(s *scene) {
+		clients, registry := admin(s.T), prometheus.NewRegistry()
+		s.createParents("p")
+		s.create(&corev1.Secret{ObjectMeta: s.meta("unguarded")})
+		mine := informer.NewShard(clients.Discovery(), shard.None(), informer.Options{})
+		group := Must(coordinator.New(clients.CoordinationV1(),
+			coordinator.Options{Namespace: s.namespace, Group: "g", Cache: mine, Metrics: registry}))(s)
+		for resource, from := range map[string]informer.Source{
+			"configmaps": informer.From(clients.CoreV1().ConfigMaps(s.namespace)),
+			"secrets":    informer.From(clients.CoreV1().Secrets(s.namespace)),
+		} {
+			objects := Must(informer.New(mine, informer.Config{
+				Resource: corev1.SchemeGroupVersion.WithResource(resource), Source: from, Key: shard.NamespacedName,
+			}, 0, nil))(s)
+			background(s.T, objects.RunWithContext)
+			if resource == "configmaps" {
+				queue := coordinator.GuardQueue(group, "q", objects, newNameQueue())
+				s.Cleanup(queue.ShutDown)
+				go func() {
+					for item, shutdown := queue.Get(); !shutdown; item, shutdown = queue.Get() {
+						queue.Done(item)
+					}
+				}()
+			}
+		}
+		background(s.T, func(ctx context.Context) { Check(s, group.Run(ctx)) })
+		Eventually(s, func() error {
+			return expect("objects", gather(s.T, registry).Sum("kubeshard_owned_objects"), parents+1)
+		})
 	})
 }
 

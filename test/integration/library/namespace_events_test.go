@@ -234,3 +234,29 @@ func TestWatchThatIsAddedAtRunTime(t *testing.T) {
 		})
 	}
 }
+
+func TestWatchesOfTwoControllersAreNotTakenForOne(t *testing.T) {
+	onShardedTenancy(t, func(t *tenancy) {
+		var seen tally
+		controllers := map[*node][]controller.Controller{}
+		t.wire = func(n *node) error {
+			for _, name := range []string{"first", "second"} {
+				controllers[n] = append(controllers[n], Must(builderOf(n).Named(name).Build(
+					reconcilerOf(func(_ context.Context, r reconcile.Request) error {
+						seen.add(name, r.String())
+						return nil
+					})))(t))
+			}
+			return nil
+		}
+		t.settle(2)
+		for i, n := range t.nodes {
+			Check(t, controllers[n][i].Watch(source.Kind[client.Object](n.GetCache(), &corev1.Secret{}, mapping("", adding{}))))
+		}
+		time.Sleep(4 * settleTime)
+		for _, namespace := range t.namespaces {
+			t.annotate(&corev1.Secret{ObjectMeta: t.in(namespace, "own", "")}, "changed")
+		}
+		seen.await(t, 2*tenants, "/own")
+	})
+}

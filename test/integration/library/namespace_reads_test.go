@@ -262,7 +262,7 @@ func TestFurtherCachesRunInEveryReplica(t *testing.T) {
 }
 
 func TestChildThatIsWatchedByItsMetadataIsFetchedSo(t *testing.T) {
-	onBothModels(t, func(s *scene) {
+	onBoth(t, func(s *scene) {
 		var requests tally
 		s.wire = func(n *node) error {
 			n.net.setIntercept(func(r *http.Request) (*http.Response, error) {

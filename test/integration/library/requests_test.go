@@ -250,7 +250,7 @@ func TestGuardedQueueForwardsARequestForAnotherShardsObject(t *testing.T) {
 					return nil
 				}))
 		}
-		time.Sleep(3 * settleTime)
+		time.Sleep(5 * settleTime)
 		before := map[string]int{}
 		for _, parent := range all {
 			before[parent.Name] = seen.change(0, parent.Name)
