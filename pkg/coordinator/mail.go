@@ -6,6 +6,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/kubeshard/kubeshard/internal/group/leases"
 	"github.com/kubeshard/kubeshard/internal/group/replica"
 	"github.com/kubeshard/kubeshard/internal/queue/mailbox"
 )
@@ -23,6 +24,7 @@ type mailHost struct {
 func newMailHost(c *Coordinator) *mailHost {
 	h := &mailHost{link: link{Coordinator: c, loop: newLoop()}}
 	h.box = mailbox.New(c.options.Group, h)
+	_, h.box.Compress = c.options.Resources[leases.AllResources] // Release 0.2.0 has no such groups.
 	return h
 }
 

@@ -15,6 +15,7 @@ import (
 
 	"github.com/go-logr/logr"
 	"k8s.io/klog/v2"
+	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 )
 
 type config struct {
@@ -59,6 +60,7 @@ func main() {
 		return
 	}
 	klog.SetLogger(logr.Discard())
+	ctrllog.SetLogger(logr.Discard())
 	c := config{shards: []int{1, 16, 64, 256, 1024}}
 	var names []string
 	for _, s := range suites {

@@ -170,7 +170,7 @@ func (m *Mailbox) rewrite(p *parcel, closing bool) {
 	verb, lease := replica.Delete, p.lease.DeepCopy()
 	if len(left) > 0 {
 		verb = replica.Update
-		setLetters(lease, left)
+		setLetters(lease, left, m.Compress)
 	}
 	p.busy = true
 	m.host.Send(verb, lease, func(_ *coordinationv1.Lease, err error) {

@@ -1,7 +1,11 @@
 package mailbox
 
 import (
+	"bytes"
+	"compress/gzip"
+	"encoding/base64"
 	"encoding/json"
+	"io"
 	"math"
 	"strings"
 	"time"
@@ -16,6 +20,9 @@ const (
 	Label = "kubeshard.io/requests"
 	// causesAnnotation holds the Causes of a Lease's letters, and noticeAnnotation the text of a notice.
 	causesAnnotation, noticeAnnotation = "kubeshard.io/revisions", "kubeshard.io/notice"
+	// gzipAnnotation holds the letters in place of Label, compressed and in base64, if they take more than gzipFrom bytes.
+	// Every replica receives every such Lease, again after each has taken its own letters out.
+	gzipAnnotation, gzipFrom = "kubeshard.io/requests-gzip", 2 << 10
 	// maxLetterBytes is how much of the 256 KiB of a Lease's annotations its letters may take.
 	maxLetterBytes = 128 << 10
 	// maxAfterMillis is the longest delay that a time.Duration holds.
@@ -69,7 +76,11 @@ func encode(l Letter, now time.Time) json.RawMessage {
 // decode returns a Lease's letters by their stored text, which a rewrite of the Lease keeps as it is.
 func decode(lease *coordinationv1.Lease, seenAt time.Time) (map[string]Letter, Causes, error) {
 	var texts []json.RawMessage
-	if err := json.Unmarshal([]byte(lease.Annotations[Label]), &texts); err != nil {
+	list, err := listOf(lease)
+	if err == nil {
+		err = json.Unmarshal(list, &texts)
+	}
+	if err != nil {
 		return nil, nil, err
 	}
 	letters := make(map[string]Letter, len(texts))
@@ -92,8 +103,31 @@ func decode(lease *coordinationv1.Lease, seenAt time.Time) (map[string]Letter, C
 	return letters, causes, nil
 }
 
-func setLetters(lease *coordinationv1.Lease, texts []string) {
-	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, Label, "["+strings.Join(texts, ",")+"]")
+// listOf returns the JSON of a Lease's letters. What is longer than any sender makes it is cut off, and so cannot be decoded.
+func listOf(lease *coordinationv1.Lease) ([]byte, error) {
+	compressed, isCompressed := lease.Annotations[gzipAnnotation]
+	if !isCompressed {
+		return []byte(lease.Annotations[Label]), nil
+	}
+	reader, err := gzip.NewReader(base64.NewDecoder(base64.StdEncoding, strings.NewReader(compressed)))
+	if err != nil {
+		return nil, err
+	}
+	return io.ReadAll(io.LimitReader(reader, maxLetterBytes+int64(len("[]"))))
+}
+
+func setLetters(lease *coordinationv1.Lease, texts []string, mayCompress bool) {
+	name, list := Label, "["+strings.Join(texts, ",")+"]"
+	if mayCompress && len(list) > gzipFrom {
+		var compressed bytes.Buffer
+		writer := gzip.NewWriter(&compressed)
+		_, _ = writer.Write([]byte(list)) // Writing to memory never fails.
+		_ = writer.Close()
+		name, list = gzipAnnotation, base64.StdEncoding.EncodeToString(compressed.Bytes())
+	}
+	delete(lease.Annotations, Label)
+	delete(lease.Annotations, gzipAnnotation)
+	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, name, list)
 }
 
 func setCauses(lease *coordinationv1.Lease, causes Causes) {

@@ -1,6 +1,7 @@
 package mailbox
 
 import (
+	"fmt"
 	"maps"
 	"slices"
 	"testing"
@@ -26,6 +27,24 @@ func TestLetterOfTheLastReleaseOpens(t *testing.T) {
 	}
 }
 
+func TestCompressedLettersOpenUpToTheLimit(t *testing.T) {
+	for count, fits := range map[int]bool{1000: true, 100000: false} {
+		var texts []string
+		for i := range count {
+			texts = append(texts, string(encode(Letter{Queue: "sites/site", Name: fmt.Sprint("site-", i)}, time.Now())))
+		}
+		lease := leaseWith(released)
+		setLetters(lease, texts, true)
+		letters, _, err := decode(lease, time.Now())
+		if size := len(lease.Annotations[gzipAnnotation]); fits && (len(letters) != count || size > 10*count) {
+			t.Errorf("%d letters in %d bytes became %d: %v", count, size, len(letters), err)
+		}
+		if !fits && err == nil {
+			t.Errorf("%d letters were accepted", count)
+		}
+	}
+}
+
 // Whatever can be read is the same after a rewrite of its Lease, and is not due earlier after being forwarded again.
 func FuzzLetters(f *testing.F) {
 	for _, text := range []string{
@@ -40,7 +59,7 @@ func FuzzLetters(f *testing.F) {
 		if err != nil {
 			return
 		}
-		setLetters(lease, slices.Sorted(maps.Keys(letters)))
+		setLetters(lease, slices.Sorted(maps.Keys(letters)), len(text) <= maxLetterBytes)
 		if again, _, err := decode(lease, now); err != nil || !maps.Equal(letters, again) {
 			t.Fatalf("a rewrite made %+v of %+v: %v", again, letters, err)
 		}
@@ -48,7 +67,7 @@ func FuzzLetters(f *testing.F) {
 			if !l.Due.IsZero() && !l.Due.After(now) {
 				t.Fatalf("a delay has wrapped around: %+v", l)
 			}
-			setLetters(lease, []string{string(encode(l, now))})
+			setLetters(lease, []string{string(encode(l, now))}, false)
 			again, _, err := decode(lease, now)
 			for _, forwarded := range again {
 				if forwarded.Due.Before(l.Due) {

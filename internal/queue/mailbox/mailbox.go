@@ -62,6 +62,9 @@ const (
 // Mailbox is one replica's. Its exported methods other than Step and Done are safe for concurrent use, and do not
 // block.
 type Mailbox struct {
+	// Compress allows a form of Lease that release 0.2.0 cannot read. It is set before the first Step.
+	Compress bool
+
 	group  string
 	host   Host
 	logger klog.Logger

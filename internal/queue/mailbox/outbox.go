@@ -110,7 +110,7 @@ func (m *Mailbox) sendLetters() {
 		return
 	}
 	lease := m.newLease("requests-" + strconv.FormatUint(m.host.Random(), 36))
-	setLetters(lease, texts)
+	setLetters(lease, texts, m.Compress)
 	setCauses(lease, m.host.Causes())
 	m.create(lease, func(err error) {
 		if err != nil {
@@ -132,7 +132,9 @@ func (m *Mailbox) takeUnsent() (letters []Letter) {
 		letters = append(letters, l)
 	}
 	slices.SortFunc(letters, func(a, b Letter) int {
-		return cmp.Or(a.Due.Compare(b.Due), cmp.Compare(b.Priority, a.Priority), cmp.Compare(a.Name, b.Name))
+		// In the order of their points, the letters of one Lease are for few replicas, and so it is rewritten less often.
+		return cmp.Or(a.Due.Compare(b.Due), cmp.Compare(b.Priority, a.Priority), cmp.Compare(a.Point, b.Point),
+			cmp.Compare(a.Name, b.Name))
 	})
 	return letters
 }
