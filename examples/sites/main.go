@@ -1,5 +1,5 @@
-// Command sites is an operator of the usual shape, sharded with no list of types. It reads Secrets that it does not own, one
-// of them for all namespaces, and has a cluster-scoped type and watches with map functions.
+// Command sites is an operator of the usual shape, sharded with no list of types. It reads Secrets that it does not
+// own, one of them for all namespaces, and has a cluster-scoped type and watches with map functions.
 package main
 
 import (

@@ -3,8 +3,8 @@
 // It leaves controller-runtime's caches in place, and supplies their informers. Each is a mirror of a feed: of the
 // replica's ranges and its loans for a sharded type, and of all ranges for any other.
 //
-// Locks are taken in this order: Cache.mu, Store.mu, a Holding's, and then a feed's. The program's code never runs under
-// any of them, so SetRanges cannot be held up by it.
+// Locks are taken in this order: Cache.mu, Store.mu, a Holding's, and then a feed's. The program's code never runs
+// under any of them, so SetRanges cannot be held up by it.
 package objectcache
 
 import (

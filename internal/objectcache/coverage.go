@@ -19,8 +19,8 @@ const (
 	maxWatchDigests = 32
 )
 
-// coverage is for a store's watches that other replicas may lack, such as one that was added at run time. A replica that
-// has such a watch holds the shares of those that lack it, and hears their events in their place.
+// coverage is for a store's watches that other replicas may lack, such as one that was added at run time. A replica
+// that has such a watch holds the shares of those that lack it, and hears their events in their place.
 type coverage struct {
 	// watches has a digest for each: of the form, of the controller, and of how many of those came before.
 	watches []string

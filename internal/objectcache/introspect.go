@@ -32,5 +32,6 @@ func describeHandler(h toolscache.ResourceEventHandler) handlerKind {
 
 func fieldIs[Interface any](value reflect.Value, name string) bool {
 	field := value.FieldByName(name)
-	return field.Kind() == reflect.Interface && !field.IsNil() && field.Elem().Type().Implements(reflect.TypeFor[Interface]())
+	return field.Kind() == reflect.Interface && !field.IsNil() &&
+		field.Elem().Type().Implements(reflect.TypeFor[Interface]())
 }

@@ -143,11 +143,12 @@ func describe(mapper meta.RESTMapper, gvk schema.GroupVersionKind) (*Kind, error
 	if err != nil {
 		return nil, err
 	}
-	return &Kind{GVK: gvk, Resource: mapping.Resource, Namespaced: mapping.Scope.Name() == meta.RESTScopeNameNamespace}, nil
+	namespaced := mapping.Scope.Name() == meta.RESTScopeNameNamespace
+	return &Kind{GVK: gvk, Resource: mapping.Resource, Namespaced: namespaced}, nil
 }
 
-// kindByNamespace returns any type as it is sharded when the options list none. A Namespace object so has the same point
-// as the objects in it.
+// kindByNamespace returns any type as it is sharded when the options list none. A Namespace object so has the same
+// point as the objects in it.
 func kindByNamespace(mapper meta.RESTMapper, gvk schema.GroupVersionKind, hash shard.Hash) (*Kind, error) {
 	k, err := describe(mapper, gvk)
 	if err != nil {

@@ -14,12 +14,12 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// When replicas own namespaces, each event has one home: the replica that has its object in its shard. There the handler
-// reads truly, and its requests for other replicas' objects are forwarded. That alone reaches every object that the event
-// concerns, but for two races.
+// When replicas own namespaces, each event has one home: the replica that has its object in its shard. There the
+// handler reads truly, and its requests for other replicas' objects are forwarded. That alone reaches every object that
+// the event concerns, but for two races.
 //
-//   - A new object is reconciled from a borrowed copy that lacks the change, after the home has looked for its users. So a
-//     replica that holds the event's object hears an echo. Its handler then lists only what that replica holds.
+//   - A new object is reconciled from a borrowed copy that lacks the change, after the home has looked for its users.
+//     So a replica that holds the event's object hears an echo. Its handler then lists only what that replica holds.
 //   - The home looks in a borrowed copy that lacks a new object. So it hears the event again once that has caught up.
 
 // subscribeByNamespace says how a source of a sharded controller listens.

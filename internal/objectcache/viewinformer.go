@@ -12,8 +12,8 @@ import (
 	"github.com/kubeshard/kubeshard/internal/stream/mirror"
 )
 
-// viewInformer is an informer as GetCache gives it. It decides which events each handler needs, and holds the type whole
-// where the shard is not enough for that.
+// viewInformer is an informer as GetCache gives it. It decides which events each handler needs, and holds the type
+// whole where the shard is not enough for that.
 type viewInformer struct {
 	cache.Informer
 	store     *Store

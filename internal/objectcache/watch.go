@@ -60,8 +60,8 @@ func (w *Watch) attached() []watchListener {
 // IsRelayed reports whether the watch's handler is relied on to map the events of the replica's own objects for all.
 func (w *Watch) IsRelayed() bool { return w.relayed.Load() }
 
-// Repeat gives the handler an initial list for gained ranges: for inShard if it gets one whenever the shard grows, and for
-// inWhole if it has had its only one, of every object. It does not wait for the handler.
+// Repeat gives the handler an initial list for gained ranges: for inShard if it gets one whenever the shard grows, and
+// for inWhole if it has had its only one, of every object. It does not wait for the handler.
 func (w *Watch) Repeat(inShard, inWhole shard.Set) {
 	for _, l := range w.attached() {
 		gained, objects := inShard, inShard
@@ -102,8 +102,8 @@ func (w *Watch) hear(obj runtime.Object, e *Event, call func()) {
 	call()
 }
 
-// Hearing is for the handler. It returns what is known of the event that brings it an object, or nil. A nil object stands
-// for the present one of a watch that has only one informer.
+// Hearing is for the handler. It returns what is known of the event that brings it an object, or nil. A nil object
+// stands for the present one of a watch that has only one informer.
 func (w *Watch) Hearing(obj runtime.Object) *Event {
 	w.mu.Lock()
 	defer w.mu.Unlock()

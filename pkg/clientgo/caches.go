@@ -122,8 +122,8 @@ func (c *caches) WaitForHandlers(ctx context.Context) error {
 	return c.each(ctx, func(ctx context.Context, i *informer) error { return i.WaitForHandlers(ctx) })
 }
 
-// Check fails before the first share if any type cannot be listed. Afterwards it fails only if none can, for a reason that
-// may be this replica's own.
+// Check fails before the first share if any type cannot be listed. Afterwards it fails only if none can, for a reason
+// that may be this replica's own.
 func (c *caches) Check(ctx context.Context) (failure error) {
 	if !c.started.Load() {
 		return c.each(ctx, func(ctx context.Context, i *informer) error { return i.Feed.Check(ctx) })

@@ -53,11 +53,11 @@ func (r *Replica) noteSelection(s Selection) {
 // Shard makes a new SharedInformerFactory hold the replica's namespaces, in every type of its clientset's scheme. The
 // factory may be client-go's, or one generated for custom resources. It starts only the informers that are used.
 //
-// The factory's resync periods and its transform apply. It does not expose its namespace and its TweakListOptions, so give
-// them again as the selection.
+// The factory's resync periods and its transform apply. It does not expose its namespace and its TweakListOptions, so
+// give them again as the selection.
 //
-// A function that the program passes to the factory's InformerFor later is not called. If that has selectors of its own,
-// first call Shard with those as the selection, and with an object of that type as only.
+// A function that the program passes to the factory's InformerFor later is not called. If that has selectors of its
+// own, first call Shard with those as the selection, and with an object of that type as only.
 func Shard[Clientset any, NewFunc ~func(Clientset, time.Duration) cache.SharedIndexInformer](
 	r *Replica, factory shardinformer.TypedFactory[NewFunc], scheme *runtime.Scheme, selection Selection,
 	only ...runtime.Object,
@@ -70,7 +70,9 @@ func Shard[Clientset any, NewFunc ~func(Clientset, time.Duration) cache.SharedIn
 	for gvk := range scheme.AllKnownTypes() {
 		example, _ := scheme.New(gvk) // It is known.
 		_, isObject := example.(metav1.Object)
-		isNamed := slices.ContainsFunc(only, func(obj runtime.Object) bool { return reflect.TypeOf(obj) == reflect.TypeOf(example) })
+		isNamed := slices.ContainsFunc(only, func(obj runtime.Object) bool {
+			return reflect.TypeOf(obj) == reflect.TypeOf(example)
+		})
 		if isObject && scheme.Recognizes(gvk.GroupVersion().WithKind(gvk.Kind+"List")) && (isNamed || len(only) == 0) {
 			factory.InformerFor(example, func(_ Clientset, resync time.Duration) cache.SharedIndexInformer {
 				return r.newInformer(example, resync, selection, r.typedConnector(gvk, example, codecs, selection))
@@ -121,8 +123,9 @@ func (r *Replica) typedConnector(
 	}
 }
 
-// ShardOnly returns an indexer that shows the replica's own namespaces alone, for a lister whose reads should cost nothing,
-// such as one that metrics are collected from. It takes an indexer of a sharded factory, and returns any other as it is.
+// ShardOnly returns an indexer that shows the replica's own namespaces alone, for a lister whose reads should cost
+// nothing, such as one that metrics are collected from. It takes an indexer of a sharded factory, and returns any other
+// as it is.
 func ShardOnly(indexer cache.Indexer) cache.Indexer {
 	if sharded, ok := indexer.(interface{ ShardOnly() cache.Indexer }); ok {
 		return sharded.ShardOnly()

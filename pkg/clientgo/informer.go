@@ -26,8 +26,8 @@ var (
 	allNamespaces = holding.Terms{Reads: 1, Idle: holding.Window}
 )
 
-// informer is one type of a factory. Every type is registered before the program asks for any, so an informer sleeps until
-// it is used: it makes no request, and counts as synced.
+// informer is one type of a factory. Every type is registered before the program asks for any, so an informer sleeps
+// until it is used: it makes no request, and counts as synced.
 type informer struct {
 	*mirror.Informer
 	replica   *Replica

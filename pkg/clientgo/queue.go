@@ -17,8 +17,8 @@ type Queue[T comparable] struct {
 	guard *guard.Guard[T]
 }
 
-// Guard wraps a controller's queue. The workers must use the result. Event handlers may go on adding to the queue itself,
-// but only an item that was added through the result keeps its delay at a handoff.
+// Guard wraps a controller's queue. The workers must use the result. Event handlers may go on adding to the queue
+// itself, but only an item that was added through the result keeps its delay at a handoff.
 //
 // The name identifies the queue across replicas. A replica gets a share once a worker of each queue has called Get.
 func Guard[T coordinator.QueueItem](r *Replica, name string, queue workqueue.TypedRateLimitingInterface[T]) *Queue[T] {

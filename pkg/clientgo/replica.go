@@ -1,9 +1,9 @@
 // Package clientgo makes a program on plain client-go scale with its number of replicas.
 //
-// A Replica owns namespaces. Its informer factories cache every namespaced type for those alone, and its queues give the
-// workers only the objects in them. A cluster-scoped object is cached by every replica, and worked on by the one that its
-// name chooses. Listers give the answers that they would give unsharded: a read outside the replica's namespaces waits
-// while the informer fetches what it needs, and that stays cached for as long as it is used.
+// A Replica owns namespaces. Its informer factories cache every namespaced type for those alone, and its queues give
+// the workers only the objects in them. A cluster-scoped object is cached by every replica, and worked on by the one
+// that its name chooses. Listers give the answers that they would give unsharded: a read outside the replica's
+// namespaces waits while the informer fetches what it needs, and that stays cached for as long as it is used.
 //
 // To divide the objects within a namespace, use the packages informer and coordinator.
 package clientgo
@@ -109,8 +109,9 @@ func NewReplica(config *rest.Config, options Options) (_ *Replica, err error) {
 	}
 	r.coordinator, err = coordinator.New(r.unthrottled.CoordinationV1(), coordinator.Options{
 		Namespace: options.Namespace, Group: options.Group, Identity: options.Identity, Version: options.Version,
-		Key: byNamespace.Key(), Hash: byNamespace.Hash(), Resources: map[string]shard.Key{leases.AllResources: shard.Namespace},
-		Cache: r.caches, Check: r.check, OnGain: r.gained,
+		Key: byNamespace.Key(), Hash: byNamespace.Hash(),
+		Resources: map[string]shard.Key{leases.AllResources: shard.Namespace},
+		Cache:     r.caches, Check: r.check, OnGain: r.gained,
 		Balancing: cmp.Or(options.Balancing, &coordinator.Balancing{}), Timings: options.Timings, Metrics: options.Metrics,
 		Events: r.unthrottled.CoreV1(),
 	})
@@ -134,11 +135,11 @@ func (r *Replica) gained(ranges shard.Set) {
 	r.caches.gained(ranges)
 }
 
-// Run takes the place of leader election. It calls work, which should start the informers and the workers, and return once
-// its context has ended and they have stopped.
+// Run takes the place of leader election. It calls work, which should start the informers and the workers, and return
+// once its context has ended and they have stopped.
 //
-// When ctx ends, work goes on until the replica's namespaces have been handed over. If the Lease is lost, the context of
-// work ends at once, before another replica may start, and Run returns coordinator.ErrLeaseLost. After any error the
+// When ctx ends, work goes on until the replica's namespaces have been handed over. If the Lease is lost, the context
+// of work ends at once, before another replica may start, and Run returns coordinator.ErrLeaseLost. After any error the
 // process must end.
 func (r *Replica) Run(ctx context.Context, work func(context.Context) error) error {
 	working, stopWork := context.WithCancel(context.WithoutCancel(ctx))
@@ -175,7 +176,8 @@ func (r *Replica) Run(ctx context.Context, work func(context.Context) error) err
 	return errors.Join(cmp.Or(err, <-failed), <-workErr)
 }
 
-// Owns reports whether this replica is the one that works on an object now. The namespace is empty for a cluster-scoped one.
+// Owns reports whether this replica is the one that works on an object now. The namespace is empty for a cluster-scoped
+// one.
 func (r *Replica) Owns(namespace, name string) bool {
 	return r.caches.guards.Owns(pointOf(cache.NewObjectName(namespace, name)))
 }

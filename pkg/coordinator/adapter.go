@@ -11,7 +11,8 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
-// These methods of the host do something only if the Cache is an adapter's, which knows the program's types and watches.
+// These methods of the host do something only if the Cache is an adapter's, which knows the program's types and
+// watches.
 
 func (h *host) Watches() []string {
 	if adapter := h.guards.Host(); adapter != nil {

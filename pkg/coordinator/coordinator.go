@@ -134,8 +134,8 @@ func (c *Coordinator) Run(ctx context.Context) error {
 	return cmp.Or(err, context.Cause(c.misuse))
 }
 
-// requireKey ends Run unless a queue's informer is sharded as the Coordinator is. Its objects would otherwise be cached by
-// one replica and owned by another, and so have no worker.
+// requireKey ends Run unless a queue's informer is sharded as the Coordinator is. Its objects would otherwise be cached
+// by one replica and owned by another, and so have no worker.
 func (c *Coordinator) requireKey(queue string, l shard.Locator) {
 	if l.Key() != c.locator.Key() || l.Hash() != c.locator.Hash() {
 		c.noteMisuse(fmt.Errorf("the informer of the queue %q is sharded by %s with %s, and the coordinator by %s with %s; "+

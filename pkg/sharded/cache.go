@@ -52,8 +52,8 @@ func (m *shardedManager) wrapNewCache(newCache cache.NewCacheFunc) cache.NewCach
 // NewCache is controller-runtime's cache.New for a further cache of the manager's cluster, such as one with other
 // selectors. The result is sharded as the manager's own cache is, and is caught up at a handoff. Start it with mgr.Add.
 //
-// The scheme, the mapper and the HTTP client are by default the manager's. For a manager that is not from NewManager, it
-// makes a plain cache.
+// The scheme, the mapper and the HTTP client are by default the manager's. For a manager that is not from NewManager,
+// it makes a plain cache.
 func NewCache(mgr manager.Manager, options cache.Options) (cache.Cache, error) {
 	options.Scheme, options.Mapper = cmp.Or(options.Scheme, mgr.GetScheme()), cmp.Or(options.Mapper, mgr.GetRESTMapper())
 	options.HTTPClient = cmp.Or(options.HTTPClient, mgr.GetHTTPClient())
@@ -133,7 +133,8 @@ func (c coordinated) Cached() (all []guard.Cached) {
 }
 
 // Recover does for the controllers whose events cross shards what a plain manager's successor does for all: it gives
-// their watches an initial list. Only so is an object reconciled whose dependency was deleted while nobody was watching.
+// their watches an initial list. Only so is an object reconciled whose dependency was deleted while nobody was
+// watching.
 func (c coordinated) Recover(ctx context.Context, owned shard.Set) {
 	controllers := slices.DeleteFunc(c.manager.guardedControllers(), func(g guardedController) bool {
 		return !g.reachesAcross()

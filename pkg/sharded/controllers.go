@@ -31,8 +31,8 @@ func (m *shardedManager) guardedControllers() []guardedController {
 	return slices.Clone(m.controllers)
 }
 
-// released calls Options.OnRelease once for each reconciled object in the ranges: in the form that Options.For names, or
-// else in that of the type's first controller.
+// released calls Options.OnRelease once for each reconciled object in the ranges: in the form that Options.For names,
+// or else in that of the type's first controller.
 func (m *shardedManager) released(ranges shard.Set) {
 	if m.options.OnRelease == nil {
 		return
@@ -51,8 +51,8 @@ func (m *shardedManager) released(ranges shard.Set) {
 	}
 }
 
-// prepare makes the informers of the reconciled types. That of a type in Options.For has the form of its controllers, and
-// the form that the options name only if it has none, or if Options.OnRelease needs that.
+// prepare makes the informers of the reconciled types. That of a type in Options.For has the form of its controllers,
+// and the form that the options name only if it has none, or if Options.OnRelease needs that.
 func (m *shardedManager) prepare(ctx context.Context) error {
 	for _, k := range m.cache.Listed() {
 		guarded := slices.ContainsFunc(m.guardedControllers(), func(g guardedController) bool {

@@ -20,8 +20,8 @@ func ShardOnly(ctx context.Context) context.Context { return objectcache.ShardOn
 // children: objects whose controller it is. A Get that finds nothing, and a List by label, are then answered from the
 // shard with no fallback. Pass it to single reads, or replace Reconcile's context with it.
 //
-// It affects only the types in Options.Owns or, if the options list none, all namespaced ones. If such a read was meant to find
-// anything else, such as an orphan to adopt, the read may miss it.
+// It affects only the types in Options.Owns or, if the options list none, all namespaced ones. If such a read was meant
+// to find anything else, such as an orphan to adopt, the read may miss it.
 func OwnChildren(ctx context.Context) context.Context { return objectcache.OwnChildren(ctx) }
 
 // WithinShard declares that each event reaches the replica that owns the objects which the handler enqueues for it.

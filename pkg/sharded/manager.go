@@ -4,8 +4,8 @@
 // NewControllerManagedBy. Reconcile is then called for each object by one replica,
 // which caches that object's namespace, or for listed types the object and those that it controls.
 //
-// Reads through the manager's client and its cache give the same results as with a plain manager, and controllers get the same
-// events. Where the shard is not enough for that, the replica reads from the API server or caches more, and
+// Reads through the manager's client and its cache give the same results as with a plain manager, and controllers get
+// the same events. Where the shard is not enough for that, the replica reads from the API server or caches more, and
 // logs why. In-memory state that spans objects, such as an allocator or a mutex, is not shared between replicas.
 package sharded
 
@@ -60,7 +60,8 @@ type shardedManager struct {
 }
 
 // NewManager returns a manager whose cache holds this replica's namespaces. If the options list types, it holds this
-// replica's shard of those, which must be installed, and all of any other type. It adds a readiness check named "shard".
+// replica's shard of those, which must be installed, and all of any other type. It adds a readiness check named
+// "shard".
 //
 // Its client and its cache can read every object. Leader election, if on, still governs every runnable but the sharded
 // controllers and the caches.

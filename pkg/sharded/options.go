@@ -20,8 +20,8 @@ import (
 
 // Options says what is sharded. Only Group is required.
 //
-// With no type listed in For, a replica owns namespaces, and caches every namespaced type for those alone. List types to
-// divide the objects within a namespace.
+// With no type listed in For, a replica owns namespaces, and caches every namespaced type for those alone. List types
+// to divide the objects within a namespace.
 type Options struct {
 	// Group names the replicas that share the work. It must be a DNS label.
 	Group string

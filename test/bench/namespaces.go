@@ -49,14 +49,16 @@ func (l *sitesLab) idleHeap(ctx context.Context, replicas int) (float64, error) 
 
 // throughHandoffs changes the shared Secret during a join and during a leave, and waits until all Sites show that.
 func (l *sitesLab) throughHandoffs(ctx context.Context) error {
-	if err := errors.Join(l.start(ctx, 4), l.addReplica(ctx), l.world.ChangeCertificate(ctx), l.awaitShares(ctx)); err != nil {
+	err := errors.Join(l.start(ctx, 4), l.addReplica(ctx), l.world.ChangeCertificate(ctx), l.awaitShares(ctx))
+	if err != nil {
 		return err
 	}
 	go l.fleet.Remove(l.fleet.Running[0]).Stop()
 	return errors.Join(l.world.ChangeCertificate(ctx), l.awaitShares(ctx), l.awaitConvergence(ctx))
 }
 
-// capacity returns the highest rate of changes at which the p99 is under a second, in steps of a twentieth of the limit.
+// capacity returns the highest rate of changes at which the p99 is under a second, in steps of a twentieth of the
+// limit.
 func (l *sitesLab) capacity(ctx context.Context, replicas int) (float64, error) {
 	err := l.start(ctx, replicas, "--workers", fmt.Sprint(limitedWorkers), "--deploy-time", deployTime.String())
 	for twentieths := 21; twentieths > 0 && err == nil; twentieths-- {

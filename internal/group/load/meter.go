@@ -114,8 +114,8 @@ func Summarize(loads map[uint64]float64, of shard.Set) (pieces leases.Pieces, he
 	return summarize(loads, of, resolution)
 }
 
-// Census returns the load of the whole hash space, given the number of objects at each point. No Lease has to hold it, so
-// it is fine enough to divide among many members.
+// Census returns the load of the whole hash space, given the number of objects at each point. No Lease has to hold it,
+// so it is fine enough to divide among many members.
 func Census(objects map[uint64]float64) leases.Load {
 	pieces, _ := summarize(objects, shard.All(), censusResolution)
 	return leases.Load{Of: leases.Ranges{Set: shard.All()}, Pieces: pieces}

@@ -13,8 +13,8 @@ const maxUnwatchedEntries, maxUnwatchedRanges = 500, 400
 // AllWatches stands for every watch in an Unwatched that would otherwise be too large.
 const AllWatches = "*"
 
-// HasLapse reports whether the events of some planned range may be reaching no replica. A member claims a range once its
-// cache follows it, and a planned handoff never leaves one unclaimed.
+// HasLapse reports whether the events of some planned range may be reaching no replica. A member claims a range once
+// its cache follows it, and a planned handoff never leaves one unclaimed.
 func (c *Snapshot) HasLapse() bool {
 	var planned, claimed []shard.Range
 	for name, share := range c.Planned() {

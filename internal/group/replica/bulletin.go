@@ -96,8 +96,8 @@ func (r *Replica) publish(c *membership.Snapshot) {
 	}
 }
 
-// noteLapse says in a bulletin whether there is a lapse, and gives Recovered a new value once one has ended. That is the
-// last revision at which this planner knew of the lapse.
+// noteLapse says in a bulletin whether there is a lapse, and gives Recovered a new value once one has ended. That is
+// the last revision at which this planner knew of the lapse.
 func (r *Replica) noteLapse(c *membership.Snapshot, bulletin *leases.Bulletin) {
 	p, last := &r.session.planner, r.session.news.bulletin
 	bulletin.Lapsed, bulletin.Recovered = c.HasLapse(), last.Recovered

@@ -74,8 +74,8 @@ type Host interface {
 	// Balance returns the replica's latest input for balancing by load, or nil if that is off. The value that it points
 	// to is never modified.
 	Balance() *leases.Balance
-	// StartCensus starts to count the objects of all shards, if the program can and has not done so yet. Census returns the
-	// result, which is zero until then.
+	// StartCensus starts to count the objects of all shards, if the program can and has not done so yet. Census returns
+	// the result, which is zero until then.
 	StartCensus()
 	Census() leases.Load
 	// Report returns what the replica's Lease should tell people.

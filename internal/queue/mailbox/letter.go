@@ -103,7 +103,8 @@ func decode(lease *coordinationv1.Lease, seenAt time.Time) (map[string]Letter, C
 	return letters, causes, nil
 }
 
-// listOf returns the JSON of a Lease's letters. What is longer than any sender makes it is cut off, and so cannot be decoded.
+// listOf returns the JSON of a Lease's letters. What is longer than any sender makes it is cut off, and so cannot be
+// decoded.
 func listOf(lease *coordinationv1.Lease) ([]byte, error) {
 	compressed, isCompressed := lease.Annotations[gzipAnnotation]
 	if !isCompressed {

@@ -61,9 +61,9 @@ func (f *Feed) Reach(ctx context.Context, revision uint64, patience Patience) er
 // eventGrace is how long an event is waited for before the watch is made to show how far it is.
 const eventGrace = 100 * time.Millisecond
 
-// AwaitEvent returns once shown reports true, which an event is expected to bring about. That event may never come, as for
-// an object that the cache's selectors leave out. So it also returns once the watch has passed a revision or, if that
-// is zero, every earlier write, and once its patience has run out.
+// AwaitEvent returns once shown reports true, which an event is expected to bring about. That event may never come, as
+// for an object that the cache's selectors leave out. So it also returns once the watch has passed a revision or, if
+// that is zero, every earlier write, and once its patience has run out.
 func (f *Feed) AwaitEvent(ctx context.Context, shown func() bool, revision uint64, patience Patience) error {
 	if shown() {
 		return nil

@@ -18,7 +18,8 @@ import (
 const StallLimit = 30 * time.Second
 
 // Indexer returns an informer's indexer as it would be if the informer held every object, for listers. Before a read
-// outside the replica's ranges it calls borrow, which must make the region held or fail, and then waits for the objects.
+// outside the replica's ranges it calls borrow, which must make the region held or fail, and then waits for the
+// objects.
 func (h *Holding) Indexer(informer *mirror.Informer, borrow func(Region) error) cache.Indexer {
 	return &indexer{Store: informer.Store(), holding: h, informer: informer, borrow: borrow}
 }
@@ -116,8 +117,8 @@ func (x *indexer) Get(obj any) (item any, exists bool, err error) {
 	return x.GetByKey(key)
 }
 
-// readAll is for the methods that can return no error. They wait even for a broken informer, since a part would be taken
-// for the whole.
+// readAll is for the methods that can return no error. They wait even for a broken informer, since a part would be
+// taken for the whole.
 func readAll[T any](x *indexer, call func() []T) (items []T) {
 	if err := x.read(Anywhere, nil, func() { items = call() }); err != nil {
 		utilruntime.HandleErrorWithContext(x.holding.lifetime, err, "A lister cannot show every object")

@@ -42,7 +42,8 @@ func (s *Store) GetByKey(key string) (item any, exists bool, err error) {
 		return item, exists, err
 	}
 	name, _ := cache.ParseObjectName(key)
-	if point, known := s.Locator().PointOfName(name.Namespace, name.Name); known && !s.feed.State().Ranges.Contains(point) {
+	point, known := s.Locator().PointOfName(name.Namespace, name.Name)
+	if known && !s.feed.State().Ranges.Contains(point) {
 		err = fmt.Errorf("%s %s: %w", s.feed.Source.Resource.GroupResource(), key, feed.ErrNotOwned)
 	}
 	return nil, false, err

@@ -35,9 +35,9 @@ type viewChange struct {
 	wanted, kept Views
 }
 
-// SetViews gives the handlers that are limited to a view the stored objects of its gained ranges as an initial list, and
-// the eviction of those in its lost ones. A range that is lost and set again gets both, however soon. SetViews does not
-// block, and applies to every event that reaches the store afterwards.
+// SetViews gives the handlers that are limited to a view the stored objects of its gained ranges as an initial list,
+// and the eviction of those in its lost ones. A range that is lost and set again gets both, however soon. SetViews does
+// not block, and applies to every event that reaches the store afterwards.
 func (i *Informer) SetViews(views Views) {
 	for done := false; !done; {
 		earlier, change := i.viewChange.Load(), &viewChange{views, views}

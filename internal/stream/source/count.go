@@ -9,8 +9,8 @@ import (
 	"k8s.io/client-go/tools/pager"
 )
 
-// Count adds the number of objects of all shards at each point to counts. It lists only their metadata, through a client
-// of the same resource and namespace, with the selectors of options.
+// Count adds the number of objects of all shards at each point to counts. It lists only their metadata, through a
+// client of the same resource and namespace, with the selectors of options.
 func (s *Source) Count(
 	ctx context.Context, client metadata.ResourceInterface, options metav1.ListOptions, counts map[uint64]float64,
 ) error {

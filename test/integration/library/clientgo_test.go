@@ -71,7 +71,8 @@ func (t *tenancy) startIssuer(worked *tally) *issuer {
 
 func (i *issuer) work(ctx context.Context) error {
 	core := i.factory.Core().V1()
-	users, secrets, userQueue, namespaceQueue := core.ConfigMaps().Lister(), core.Secrets().Lister(), newNameQueue(), newNameQueue()
+	users, secrets := core.ConfigMaps().Lister(), core.Secrets().Lister()
+	userQueue, namespaceQueue := newNameQueue(), newNameQueue()
 	on := func(informer toolscache.SharedIndexInformer, do func(toolscache.ObjectName)) error {
 		hear := func(obj any) { do(Must(toolscache.DeletionHandlingObjectToName(obj))(i.T)) }
 		_, err := informer.AddEventHandler(toolscache.ResourceEventHandlerFuncs{
@@ -79,7 +80,8 @@ func (i *issuer) work(ctx context.Context) error {
 		})
 		return err
 	}
-	err := errors.Join(on(core.ConfigMaps().Informer(), userQueue.Add), on(core.Namespaces().Informer(), namespaceQueue.Add),
+	err := errors.Join(on(core.ConfigMaps().Informer(), userQueue.Add),
+		on(core.Namespaces().Informer(), namespaceQueue.Add),
 		on(core.Secrets().Informer(), func(secret toolscache.ObjectName) {
 			if secret.Name == "ca" {
 				for _, user := range Must(users.List(labels.Everything()))(i.T) {

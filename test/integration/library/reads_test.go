@@ -246,7 +246,8 @@ func TestCommonReadsCostNothing(t *testing.T) {
 func cachedIn(s *scene, n *node) int {
 	var configMaps corev1.ConfigMapList
 	var secrets corev1.SecretList
-	Check(s, errors.Join(n.GetCache().List(sharded.ShardOnly(s.Context()), &configMaps), n.GetCache().List(sharded.ShardOnly(s.Context()), &secrets)))
+	Check(s, errors.Join(n.GetCache().List(sharded.ShardOnly(s.Context()), &configMaps),
+		n.GetCache().List(sharded.ShardOnly(s.Context()), &secrets)))
 	return len(configMaps.Items) + len(secrets.Items)
 }
 

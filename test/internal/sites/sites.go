@@ -1,4 +1,5 @@
-// Package sites makes and changes the objects of the example that owns namespaces, and checks what it has done with them.
+// Package sites makes and changes the objects of the example that owns namespaces, and checks what it has done with
+// them.
 package sites
 
 import (
@@ -98,7 +99,8 @@ func (w *World) newSecret(key client.ObjectKey) *corev1.Secret {
 	_, _ = w.random.Read(content) // It never fails.
 	w.contents[key] = content
 	return &corev1.Secret{
-		ObjectMeta: metav1.ObjectMeta{Namespace: key.Namespace, Name: key.Name}, Data: map[string][]byte{api.DataKey: content},
+		ObjectMeta: metav1.ObjectMeta{Namespace: key.Namespace, Name: key.Name},
+		Data:       map[string][]byte{api.DataKey: content},
 	}
 }
 
