@@ -214,6 +214,9 @@ func (r Reader) List(ctx context.Context, list client.ObjectList, options ...cli
 		}
 	}
 	where, namespace := read.regionOfList(ctx, applied)
+	if err := read.makeUpForEchoes(ctx, where); err != nil {
+		return err
+	}
 	for {
 		before := s.look(namespace)
 		err := r.Cache.List(ctx, list, options...)

@@ -10,6 +10,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	toolscache "k8s.io/client-go/tools/cache"
 
+	"github.com/kubeshard/kubeshard/internal/stream/feed"
+	"github.com/kubeshard/kubeshard/internal/stream/holding"
 	"github.com/kubeshard/kubeshard/internal/stream/mirror"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
@@ -34,14 +36,30 @@ func (s *Store) subscribeByNamespace(sub subscription, withinShard bool) subscri
 		sub.lists, sub.changes = mirror.Own, mirror.Own
 	case withinShard, !w.Vouched && !s.followsShare():
 		// Every replica maps every event. Only a builder's handler can be told that it hears an echo.
-	case w.Late:
-		sub.relayed, sub.lists = true, mirror.Covered
-		s.cache.changeRanges(func() { s.noteWatch(w.Controller) })
-	default:
+	case w.Vouched:
 		sub.relayed, sub.lists = true, mirror.Own
+	default:
+		// Its reads would borrow the namespace of each echo. So it hears only those of namespaces that are borrowed already.
+		sub.relayed, sub.lists, sub.changes = true, mirror.Own, mirror.Followed
+		if s.missesEchoes.Store(true); w.Late {
+			sub.lists = mirror.Covered
+			s.cache.changeRanges(func() { s.noteWatch(w.Controller) })
+		}
 	}
 	w.relayed.Store(sub.relayed)
 	return sub
+}
+
+// makeUpForEchoes is called before a List. If a reconcile lists across namespaces from the cache, and some handler
+// would not hear what that cache has yet to receive, the cache catches up first.
+func (r *read) makeUpForEchoes(ctx context.Context, where holding.Region) error {
+	state := r.holding.State()
+	if r.scope == nil || where != holding.Anywhere || !r.missesEchoes.Load() || !state.Whole || where.IsIn(state.Own) {
+		return nil
+	}
+	return each(ctx, r.partsIn(""), func(ctx context.Context, p *part) error {
+		return feed.UnlessBroken(p.Feed.CatchUp(ctx, r.cache.untilBroken))
+	})
 }
 
 // Event is what is known of one call of a handler.

@@ -37,6 +37,8 @@ type Store struct {
 	mustCatchUp atomic.Uint64
 	// causesLetters is set once the store has a handler whose requests may be forwarded.
 	causesLetters atomic.Bool
+	// missesEchoes is set once it has a handler that hears no echo from a loan of the whole type.
+	missesEchoes atomic.Bool
 	// mayNotGet is set once the server has refused a live Get, for want of the permission.
 	mayNotGet atomic.Bool
 

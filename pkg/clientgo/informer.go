@@ -147,11 +147,14 @@ func (i *informer) AddEventHandlerWithResyncPeriod(
 
 // AddEventHandlerWithOptions gives a handler the changes of borrowed namespaces too. Work that has read one from a copy
 // that was behind is so repeated, even if the namespace's owner did not know of that work yet.
+//
+// It gets none from a loan of the whole type. Handlers read in the namespaces of their events, which would so borrow
+// those of every other type, and never give them back.
 func (i *informer) AddEventHandlerWithOptions(
 	h cache.ResourceEventHandler, options cache.HandlerOptions,
 ) (cache.ResourceEventHandlerRegistration, error) {
 	i.use()
-	l, err := i.Listen(h, mirror.ListenerOptions{HandlerOptions: options, Lists: mirror.Own})
+	l, err := i.Listen(h, mirror.ListenerOptions{HandlerOptions: options, Lists: mirror.Own, Changes: mirror.Followed})
 	if err != nil {
 		return nil, err
 	}

@@ -62,12 +62,12 @@ func (h *Holding) change(apply func()) {
 func (h *Holding) tellLocked() {
 	s := &h.state
 	s.Version++
-	s.Held, s.Whole = s.Own.Union(s.Covered).Union(h.ledger.points()), s.Pinned || h.ledger.lendsAll()
-	if s.Whole {
+	followed := s.Own.Union(s.Covered).Union(h.ledger.points())
+	if s.Held, s.Whole = followed, s.Pinned || h.ledger.lendsAll(); s.Whole {
 		s.Held, s.WasWhole = shard.All(), true
 	}
 	for _, informer := range h.informers {
-		informer.SetViews(mirror.Views{mirror.Own: s.Own, mirror.Covered: s.Covered})
+		informer.SetViews(mirror.Views{mirror.Own: s.Own, mirror.Covered: s.Covered, mirror.Followed: followed})
 		informer.Feed.SetRanges(s.Held)
 	}
 }

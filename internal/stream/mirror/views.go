@@ -12,6 +12,8 @@ const (
 	Own
 	// Covered is the ranges for which some handlers answer, where those differ from the replica's.
 	Covered
+	// Followed is the other two, and the key values that the replica has borrowed one by one.
+	Followed
 	viewCount
 )
 

@@ -23,10 +23,14 @@ import (
 
 // onWatchesOfTheCA runs a test for each way to read the shared Secret, and to watch it.
 func onWatchesOfTheCA(t *testing.T, test func(*tenancy)) {
+	onWatchesOfTheCABy(t, map[string]func(*node) client.Reader{"cached": cached, "live": live}, test)
+}
+
+func onWatchesOfTheCABy(t *testing.T, readers map[string]func(*node) client.Reader, test func(*tenancy)) {
 	raw := func(n *node, b *sharded.Builder) {
 		b.WatchesRawSource(source.Kind[client.Object](n.GetCache(), &corev1.Secret{}, toUsers(n)))
 	}
-	for readName, reader := range map[string]func(*node) client.Reader{"cached": cached, "live": live} {
+	for readName, reader := range readers {
 		for watchName, watch := range map[string]func(*node, *sharded.Builder){"builder": watchSecrets, "raw": raw} {
 			t.Run(readName+"/"+watchName, func(t *testing.T) {
 				onTenancies(t, func(t *tenancy) {
@@ -259,4 +263,32 @@ func TestWatchesOfTwoControllersAreNotTakenForOne(t *testing.T) {
 		}
 		seen.await(t, 2*tenants, "/own")
 	})
+}
+
+// The user lists across namespaces, and its replica has borrowed none of them by itself.
+func TestUserThatListsJustAfterAChangeSeesIt(t *testing.T) {
+	onWatchesOfTheCABy(t, map[string]func(*node) client.Reader{"listing": listing}, func(t *tenancy) {
+		_, other := t.ownerOf(t.shared)
+		other.net.setLag(8*time.Second, "secrets")
+		t.annotate(t.ca(), "2")
+		time.Sleep(settleTime)
+		t.create(&corev1.ConfigMap{ObjectMeta: t.in(t.tenantOf(other), "new", "ca")})
+		t.awaitUsers(tenants+1, "2")
+	})
+}
+
+// byListing gets a Secret by a List across namespaces.
+type byListing struct{ client.Reader }
+
+func listing(n *node) client.Reader { return byListing{n.GetClient()} }
+
+func (r byListing) Get(ctx context.Context, key client.ObjectKey, obj client.Object, _ ...client.GetOption) error {
+	var all corev1.SecretList
+	err := r.List(ctx, &all)
+	for _, secret := range all.Items {
+		if client.ObjectKeyFromObject(&secret) == key {
+			secret.DeepCopyInto(obj.(*corev1.Secret))
+		}
+	}
+	return err
 }
