@@ -43,7 +43,8 @@ func (h *host) Census() leases.Load { return h.census }
 func (h *host) StartCensus() {
 	adapter := h.guards.Host()
 	isReady := h.told.NotReady == nil || errors.Is(h.told.NotReady, replica.ErrNotJoined)
-	if adapter == nil || h.counting || !isReady || h.options.Balancing == nil || h.options.Key != shard.Namespace {
+	countsObjects := h.options.Balancing != nil && h.options.Balancing.Measure == nil
+	if adapter == nil || h.counting || !isReady || !countsObjects || h.options.Key != shard.Namespace {
 		return
 	}
 	h.counting = true

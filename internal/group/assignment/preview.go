@@ -17,9 +17,10 @@ const previewRounds = 12
 func Preview(loads map[uint64]float64, n int) []float64 {
 	points, totals := slices.Sorted(maps.Keys(loads)), make([]float64, n)
 	var bins []*bin
-	for _, share := range shard.All().Split(n) {
-		bins = append(bins, &bin{weight: 1, share: share})
+	for range n {
+		bins = append(bins, &bin{weight: 1, settled: true})
 	}
+	byLoad(bins, shard.All(), newLoadMap([]leases.Load{load.Census(loads)}))
 	for round := 1; ; round++ {
 		var summaries []leases.Load
 		for i, b := range bins {

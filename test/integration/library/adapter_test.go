@@ -229,7 +229,7 @@ func (f *family) populate() {
 func TestAdapterRefusesWhatCannotWork(t *testing.T) {
 	parents, roles := []client.Object{&corev1.ConfigMap{}}, []client.Object{&rbacv1.ClusterRole{}}
 	for want, options := range map[string]sharded.Options{
-		"For must list":       {},
+		"For must list":       {Owns: parents},
 		"without a handoff":   {For: parents, Key: shard.Label("team")},
 		"listed twice":        {For: parents, Keys: map[client.Object]shard.Key{parents[0]: shard.UID}},
 		"is cluster-scoped":   {For: parents, Keys: map[client.Object]shard.Key{roles[0]: shard.Namespace}},

@@ -130,7 +130,7 @@ func TestOtherwiseReadinessWaitsForTheShare(t *testing.T) {
 	ready := s.serveProbes()
 	s.wire = func(n *node) error {
 		n.net.setIntercept(refuse("/secrets"))
-		return nil
+		return n.control(func(context.Context, reconcile.Request) error { return nil }, ownsSecrets)
 	}
 	n := s.start()
 	Eventually(t, func() error { return expect("lists of Secrets were refused", n.reads("secrets") > 1, true) })
