@@ -39,7 +39,7 @@ func (s *Store) noteWatch(controller string) {
 		c.counts = map[string]int{}
 	}
 	c.counts[controller]++
-	digest := fmt.Sprintf("%08x", crc32.ChecksumIEEE(fmt.Append(nil, s.form.String(), controller, c.counts[controller])))
+	digest := fmt.Sprintf("%08x", crc32.ChecksumIEEE(fmt.Append(nil, s.form, controller, c.counts[controller])))
 	if c.counts[controller] > maxWatchDigests {
 		c.watches = c.watches[:len(c.watches)-1]
 	}

@@ -85,7 +85,7 @@ func (v viewInformer) pin(why cause) error {
 
 // GetIndexer implements cache.SharedIndexInformer.
 func (v viewSharedInformer) GetIndexer() toolscache.Indexer {
-	switch s := v.viewInformer.store; {
+	switch s := v.store; {
 	case !s.followsShare():
 		return v.part.GetIndexer()
 	case v.shardOnly:
