@@ -7,8 +7,10 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/go-logr/logr"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
@@ -20,7 +22,10 @@ var withTools = flag.Bool("tools", false,
 
 var servers Kinds
 
-func TestMain(m *testing.M) { os.Exit(Main(m, &servers.Cluster)) }
+func TestMain(m *testing.M) {
+	ctrllog.SetLogger(logr.Discard())
+	os.Exit(Main(m, &servers.Cluster))
+}
 
 func shared(t *testing.T, kind string) *API {
 	t.Helper()

@@ -210,11 +210,20 @@ func TestPluginShowsReplicasThatFilterAndMayWriteNoEvents(t *testing.T) {
 		t.Errorf("the only replica reports the filtering %q", r.Filtering)
 	}
 	d.start("b")
-	for _, r := range d.settle(2).Replicas {
-		if r.Filtering != "client" {
-			t.Errorf("%s reports the filtering %q", r.Identity, r.Filtering)
-		}
+	d.settle(2)
+	// The first replica has only lost ranges. It learns that the server does not filter from another shard's event.
+	objects := Must(bundles.Client(d.Config()))(t).Namespace("shop")
+	for i := range deployedBundles {
+		Must(bundles.SetMessage(t.Context(), objects, i, 1))(t)
 	}
+	Eventually(t, func() error {
+		for _, r := range d.settle(2).Replicas {
+			if r.Filtering != "client" {
+				return fmt.Errorf("%s reports the filtering %q", r.Identity, r.Filtering)
+			}
+		}
+		return nil
+	})
 	if log := d.logOf(first); strings.Count(log, "Writing no Events") != 1 {
 		t.Errorf("want one line about Events in:\n%s", log)
 	}
