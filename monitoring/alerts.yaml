@@ -14,6 +14,13 @@ groups:
     annotations:
       summary: Some objects of {{ $labels.shard_group }} have no worker.
       command: kubectl shard status {{ $labels.shard_group }} -n {{ $labels.namespace }}
+  - alert: KubeshardNoRoom
+    expr: max by (namespace, shard_group) (kubeshard_no_room_ratio) > 0
+    for: 1m
+    labels: {severity: critical}
+    annotations:
+      summary: No replica of {{ $labels.shard_group }} has room for some objects. Add replicas or memory.
+      command: kubectl shard status {{ $labels.shard_group }} -n {{ $labels.namespace }}
   - alert: KubeshardNobodyWorking
     # This holds when the replicas are gone, or have all lost the API server, and so can report no gap.
     expr: |

@@ -17,7 +17,9 @@ require (
 )
 
 require (
+	github.com/KimMachineGun/automemlimit v0.7.5 // indirect
 	github.com/cespare/xxhash/v2 v2.3.0 // indirect
+	github.com/pbnjay/memory v0.0.0-20210728143218-7b4eea64cf58 // indirect
 	github.com/prometheus/client_golang v1.24.0 // indirect
 	golang.org/x/sync v0.22.0 // indirect
 	k8s.io/api v0.37.2 // indirect

@@ -11,19 +11,15 @@ import (
 )
 
 // CountObjects is a method of guard.Host.
-func (c *Cache) CountObjects(ctx context.Context) (map[uint64]float64, error) {
-	counts := map[uint64]float64{}
-	for _, p := range c.parts() {
-		from, selected := p.Feed.Source, p.selection.Load()
-		if !p.store.IsReconciled() || selected == nil {
-			continue
-		}
-		if err := from.Count(ctx, p.store.in.metadata.Resource(from.Resource).Namespace(selected.namespace),
-			metav1.ListOptions{LabelSelector: selected.labels, FieldSelector: selected.fields}, counts); err != nil {
-			return nil, err
+func (c *Cache) CountObjects(ctx context.Context, add func(point uint64, namespace string)) (err error) {
+	for _, p := range c.shardedParts() {
+		if from, selected := p.Feed.Source, p.selection.Load(); selected != nil {
+			client := p.store.in.metadata.Resource(from.Resource).Namespace(selected.namespace)
+			options := metav1.ListOptions{LabelSelector: selected.labels, FieldSelector: selected.fields}
+			err = errors.Join(err, from.Count(ctx, client, options, add))
 		}
 	}
-	return counts, nil
+	return err
 }
 
 // FiltersLocally is an optional method of coordinator.Cache.

@@ -2,6 +2,7 @@ package clientgo
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strings"
 	"sync"
@@ -174,18 +175,14 @@ func (c *caches) Cached() (all []guard.Cached) {
 	return all
 }
 
-// CountObjects counts the types that have handlers, since nothing says which of them the queues name.
-func (c *caches) CountObjects(ctx context.Context) (map[uint64]float64, error) {
-	counts := map[uint64]float64{}
+func (c *caches) CountObjects(ctx context.Context, add func(point uint64, namespace string)) (err error) {
 	for _, i := range c.informers() {
-		if from := i.Feed.Source; i.namespaced && i.HasHandlers() {
+		if from := i.Feed.Source; i.namespaced {
 			client := c.metadata.Resource(from.Resource).Namespace(i.selection.Namespace)
-			if err := from.Count(ctx, client, i.selection.selectors(), counts); err != nil {
-				return nil, err
-			}
+			err = errors.Join(err, from.Count(ctx, client, i.selection.selectors(), add))
 		}
 	}
-	return counts, nil
+	return err
 }
 
 func (c *caches) FiltersLocally() bool {

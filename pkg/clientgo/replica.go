@@ -44,6 +44,7 @@ type Options struct {
 	// The rest is as in coordinator.Options. The division is by load even without Balancing.
 	Identity, Version string
 	Balancing         *coordinator.Balancing
+	MaxShare          float64
 	Timings           coordinator.Timings
 	Metrics           prometheus.Registerer
 }
@@ -113,7 +114,7 @@ func NewReplica(config *rest.Config, options Options) (_ *Replica, err error) {
 		Resources: map[string]shard.Key{leases.AllResources: shard.Namespace},
 		Cache:     r.caches, Check: r.check, OnGain: r.gained,
 		Balancing: cmp.Or(options.Balancing, &coordinator.Balancing{}), Timings: options.Timings, Metrics: options.Metrics,
-		Events: r.unthrottled.CoreV1(),
+		MaxShare: options.MaxShare, Events: r.unthrottled.CoreV1(),
 	})
 	if err != nil {
 		return nil, err

@@ -6,6 +6,9 @@
 // request that it had already begun may still reach its destination, and code that ignores its
 // context goes on. Where that matters, pass Token to the system that is written to.
 //
+// A replica takes no more than it can hold. If its cgroup has a memory limit, Run lowers the Go runtime's memory limit
+// to nine tenths of that, for the whole process.
+//
 // It compares no clocks between machines. It assumes only that they run at about the same
 // rate: within the ratio of LeaseDuration to RenewDeadline.
 //

@@ -18,9 +18,6 @@ type host struct {
 	lastHook chan struct{}
 	// told is what tellAdapter was last given.
 	told replica.Status
-	// counting is set once the census has been started.
-	counting bool
-	census   leases.Load
 }
 
 func (h *host) Duties() []string           { return h.guards.Duties() }
@@ -85,6 +82,8 @@ func (h *host) Call(call replica.Call, ranges shard.Set, done func(error)) (canc
 			err = h.options.Cache.WaitForSync(ctx, ranges)
 		case replica.CatchUp:
 			err = h.options.Cache.CatchUp(ctx, ranges)
+		case replica.Collect:
+			h.collect(ctx)
 		default:
 			err = h.check(ctx)
 		}

@@ -9,6 +9,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/kubeshard/kubeshard/internal/group/replica"
+	"github.com/kubeshard/kubeshard/internal/memory"
 )
 
 // loop is the one goroutine that calls a replica, or its mailbox. Requests, watches and calls run beside it, and post
@@ -81,8 +82,12 @@ func (c *Coordinator) takePart(logger klog.Logger, events *recorder, stop <-chan
 	o, h := c.options, &host{link: link{Coordinator: c, loop: c.loop, ctx: ctx}, recorder: events}
 	r := replica.New(replica.Config{
 		Group: o.Group, Identity: o.Identity, Key: o.Key, Hash: o.Hash, Resources: o.Resources,
+		MaxShare: o.MaxShare, CountsObjects: o.Balancing != nil && o.Balancing.Measure == nil,
 		Timings: replica.Timings(o.Timings),
 	}, h, logger)
+	if err := memory.Adopt(); err != nil {
+		logger.Error(err, "Cannot read the memory limit of the cgroup", "fix", "set GOMEMLIMIT")
+	}
 	go c.measure(ctx) // It is not waited for, since it calls the program's Measure.
 	defer context.AfterFunc(wait.ContextForChannel(stop), func() { c.loop.post(ctx, r.Stop) })()
 	c.loop.run(ctx, func() (next time.Time, done bool) {
@@ -101,6 +106,7 @@ func (c *Coordinator) publish(status replica.Status) {
 	c.status.Store(&status)
 	c.metrics.owned.Set(status.Owned.Fraction())
 	c.metrics.unowned.Set(status.Unowned)
+	c.metrics.noRoom.Set(status.NoRoom)
 	c.metrics.unownedFor.Set(status.UnownedFor.Seconds())
 	if status.NotReady == nil {
 		c.metrics.ready.Set(1)

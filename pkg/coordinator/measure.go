@@ -10,6 +10,7 @@ import (
 
 	"github.com/kubeshard/kubeshard/internal/group/leases"
 	"github.com/kubeshard/kubeshard/internal/group/load"
+	"github.com/kubeshard/kubeshard/internal/memory"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -55,7 +56,10 @@ func (c *Coordinator) measure(ctx context.Context) {
 			}
 		}
 		report.Load, report.Whole = math.Round(report.Load), c.measureWholeCaches()
+		_ = memory.Adopt() // The pod may have been resized. An error has been logged at the start.
+		report.Memory = math.Round(1000*memory.Read().Live) / 1000
 		c.report.Store(&report)
+		c.metrics.memory.Set(report.Memory)
 		c.metrics.objects.Set(float64(sample.Objects))
 		c.metrics.waiting.Set(float64(report.Waiting))
 

@@ -14,6 +14,7 @@ import (
 type metrics struct {
 	owned, objects, waiting, ready   prometheus.Gauge
 	unowned, unownedFor, unforwarded prometheus.Gauge
+	noRoom, memory                   prometheus.Gauge
 	handoff                          prometheus.Histogram
 
 	wholeObjects, wholeBytes *prometheus.Desc
@@ -35,6 +36,10 @@ func newMetrics(group string) *metrics {
 			"The share of the hash space that, as this replica sees it, no healthy replica with a recent renewal works on."),
 		unownedFor: gauge("kubeshard_unowned_seconds",
 			"For how long kubeshard_unowned_ratio has been above zero without a break."),
+		noRoom: gauge("kubeshard_no_room_ratio",
+			"The share of the hash space that has no worker because no replica has room for it."),
+		memory: gauge("kubeshard_memory_ratio",
+			"The part of its memory limit that this process needs, or 0 if it has none. A replica is full at 0.8."),
 		unforwarded: gauge("kubeshard_unforwarded_requests",
 			"The requests for other replicas' objects that wait because this replica cannot store them in a Lease."),
 		handoff: prometheus.NewHistogram(prometheus.HistogramOpts{
@@ -60,7 +65,7 @@ func (m *metrics) Describe(out chan<- *prometheus.Desc) {
 
 func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	for _, metric := range []prometheus.Metric{
-		m.owned, m.objects, m.waiting, m.ready, m.unowned, m.unownedFor, m.unforwarded, m.handoff,
+		m.owned, m.objects, m.waiting, m.ready, m.unowned, m.unownedFor, m.unforwarded, m.noRoom, m.memory, m.handoff,
 	} {
 		out <- metric
 	}

@@ -81,6 +81,9 @@ type Options struct {
 
 	// Balancing, if set, divides the objects by load and not by hash, once every replica has it set.
 	Balancing *Balancing
+	// MaxShare, if set, is the most that this replica takes, as a fraction of the group's load, or without Balancing of
+	// the hash space. What no replica has room for has no worker. A memory limit bounds the share without it.
+	MaxShare float64
 
 	Timings Timings
 	// Metrics defaults to Prometheus' default registry.
@@ -112,6 +115,9 @@ func (o *Options) complete() error {
 	}
 	if size := len(fmt.Sprint(o.Resources)); size > maxResourcesBytes {
 		problems = append(problems, fmt.Errorf("the Resources have %d bytes, and the limit is %d", size, maxResourcesBytes))
+	}
+	if o.MaxShare != 0 && !(o.MaxShare >= 0.001 && o.MaxShare <= 1) {
+		problems = append(problems, fmt.Errorf("MaxShare is %v, and must be a fraction from 0.001 to 1", o.MaxShare))
 	}
 	locator, err := shard.NewLocator(cmp.Or(o.Key, shard.NamespacedName), o.Hash)
 	o.Key, o.Hash = locator.Key(), locator.Hash()

@@ -118,7 +118,8 @@ func (m *shardedManager) newCoordinator(config *rest.Config) (*coordinator.Coord
 	options := coordinator.Options{
 		Namespace: o.Namespace, Group: o.Group, Identity: o.Identity, Version: o.Version, Key: o.Key, Hash: o.Hash,
 		Resources: map[string]shard.Key{}, Cache: coordinated{m.cache, m}, Check: m.startup.check, OnLoss: m.released,
-		Balancing: o.Balancing, Timings: o.Timings, Metrics: metrics.Registry, Events: clients.CoreV1(),
+		Balancing: o.Balancing, MaxShare: o.MaxShare, Timings: o.Timings,
+		Metrics: metrics.Registry, Events: clients.CoreV1(),
 	}
 	if m.cache.ByNamespace() {
 		options.Resources[leases.AllResources] = o.Key

@@ -53,6 +53,9 @@ type Options struct {
 	// Balancing, if set, divides the objects by load and not by hash, and allows weights and pools. Without For, the
 	// division is always by load.
 	Balancing *coordinator.Balancing
+	// MaxShare, if set, is the most that this replica takes, as a fraction of the group's load. What no replica has room
+	// for has no worker. A memory limit bounds the share without it.
+	MaxShare float64
 
 	// OnRelease is called for each reconciled object that the replica gives up, after its last reconcile here.
 	// The object still exists: drop local state, and touch nothing external. It must not change the object, and

@@ -65,12 +65,14 @@ func (p *planning) hasWorkerFor(pool string, seats []*seat) bool {
 }
 
 // lastResort returns the doubtful members that get a share all the same, because their pool would otherwise have no
-// worker. A holder that is unable only because it is slow counts as a worker here: it is a better bet than a member
-// that has failed, which would also have to sync the share from the start.
+// worker, or the others have no room. A holder that is unable only because it is slow counts as a worker here: it is a
+// better bet than a member that has failed, which would also have to sync the share from the start.
 func (p *planning) lastResort(doubtful, trusted, sick []*seat) []*seat {
 	slow := slices.DeleteFunc(slices.Clone(sick), func(s *seat) bool { return !s.peer.Record.Slow })
+	isShort := p.isShort()
 	return slices.DeleteFunc(doubtful, func(s *seat) bool {
-		return p.hasWorkerFor(s.Pool, trusted) || p.hasWorkerFor(s.Pool, slow)
+		hasWorker := p.hasWorkerFor(s.Pool, trusted) || p.hasWorkerFor(s.Pool, slow)
+		return hasWorker && (s.peer.Drained || !isShort)
 	})
 }
 
@@ -128,6 +130,8 @@ func (p *planning) surplus(s *seat, holders int) string {
 	switch {
 	case holders >= slots.Count:
 		return "there are more replicas than slots"
+	case p.isShort(), holders < p.previous.Size-1:
+		return ""
 	case p.Memory.RolloutFor > 0 && holders >= p.Memory.RolloutSize && p.Now.Sub(s.peer.StandingSince) < p.LeaseDuration:
 		return "a rolling update seems to be under way; it will take over from the next replica that stops"
 	default:
@@ -140,11 +144,14 @@ func (p *planning) surplus(s *seat, holders int) string {
 func (p *planning) withAllDuties(fit []*seat) []*seat {
 	model := mostDutiful(fit)
 	// A controller that is added at run time starts at a different moment in each replica, so holders get time to
-	// follow.
+	// follow. One that an update adds comes with each new replica, so they keep their shares while those arrive.
 	changing := !p.DutiesChangedAt.IsZero() && p.Now.Sub(p.DutiesChangedAt) < p.LeaseDuration
+	updating := slices.ContainsFunc(fit, func(s *seat) bool {
+		return sameDuties(s.peer.Record, model.peer.Record) && p.Now.Sub(s.peer.StandingSince) < rolloutStep*p.LeaseDuration
+	})
 	return slices.DeleteFunc(slices.Clone(fit), func(s *seat) bool {
 		record := s.peer.Record
-		if sameDuties(record, model.peer.Record) || changing && s.holds() {
+		if sameDuties(record, model.peer.Record) || (changing || updating) && s.holds() {
 			return false
 		}
 		lacks, extra := membership.Lacks(record, model.peer.Record), membership.Lacks(model.peer.Record, record)

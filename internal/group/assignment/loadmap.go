@@ -22,32 +22,34 @@ type piece struct {
 
 func width(r shard.Range) float64 { return (float64(r.Last-r.First) + 1) / (1 << 64) }
 
-// loadMap divides the whole hash space into pieces, in order.
+// part returns some of a piece, with its load in proportion.
+func (p piece) part(first, last uint64) piece {
+	r := shard.Range{First: first, Last: last}
+	return piece{Range: r, load: p.load * width(r) / width(p.Range), oneKey: p.oneKey}
+}
+
+// loadMap is pieces, in order.
 type loadMap []piece
 
-// newLoadMap joins the members' summaries. Of two pieces that overlap it keeps the one that starts first, or on a tie
-// the one from the earlier summary. Ranges that no summary covers are assumed to have the average density of the rest.
+// newLoadMap joins summaries. Where they overlap, the earlier one counts. Ranges that none covers are assumed to have
+// the average density of the rest.
 func newLoadMap(summaries []leases.Load) loadMap {
-	var measured []piece
-	for _, summary := range summaries {
-		measured = append(measured, piecesOf(summary)...)
-	}
-	// Two summaries overlap only for a moment after a handoff.
-	slices.SortStableFunc(measured, func(a, b piece) int { return cmp.Compare(a.First, b.First) })
 	var m loadMap
-	var covered []shard.Range
 	var total, span float64
-	for _, p := range measured {
-		if len(m) == 0 || p.First > m[len(m)-1].Last {
-			m, covered = append(m, p), append(covered, p.Range)
-			total, span = total+p.load, span+width(p.Range)
+	unknown := shard.All()
+	for _, summary := range summaries {
+		for _, p := range piecesOf(summary).within(summary.Of.Intersect(unknown)) {
+			m, total, span = append(m, p), total+p.load, span+width(p.Range)
+		}
+		if len(summary.Pieces) > 0 {
+			unknown = unknown.Difference(summary.Of.Set)
 		}
 	}
 	density := 1.0
 	if total > 0 {
 		density = total / span
 	}
-	for _, r := range shard.All().Difference(shard.NewSet(covered...)).Ranges() {
+	for _, r := range shard.All().Difference(m.ranges()).Ranges() {
 		m = append(m, piece{Range: r, load: min(density*width(r), max(total, 1))})
 	}
 	for i := range m {
@@ -57,7 +59,7 @@ func newLoadMap(summaries []leases.Load) loadMap {
 	return m
 }
 
-func piecesOf(summary leases.Load) (pieces []piece) {
+func piecesOf(summary leases.Load) (pieces loadMap) {
 	rest := summary.Pieces
 	for _, r := range summary.Of.Ranges() {
 		for ; len(rest) > 0 && rest[0].First <= r.Last; rest = rest[1:] {
@@ -81,8 +83,40 @@ func (m loadMap) within(set shard.Set) (pieces []piece) {
 		for i := sort.Search(len(m), func(i int) bool {
 			return m[i].Last >= r.First
 		}); i < len(m) && m[i].First <= r.Last; i++ {
-			part := shard.Range{First: max(m[i].First, r.First), Last: min(m[i].Last, r.Last)}
-			pieces = append(pieces, piece{Range: part, load: m[i].load * width(part) / width(m[i].Range), oneKey: m[i].oneKey})
+			pieces = append(pieces, m[i].part(max(m[i].First, r.First), min(m[i].Last, r.Last)))
+		}
+	}
+	return pieces
+}
+
+func (m loadMap) ranges() shard.Set {
+	ranges := make([]shard.Range, len(m))
+	for i, p := range m {
+		ranges[i] = p.Range
+	}
+	return shard.NewSet(ranges...)
+}
+
+// of returns the load in a set.
+func (m loadMap) of(set shard.Set) (total float64) {
+	for _, p := range m.within(set) {
+		total += p.load
+	}
+	return total
+}
+
+// planResolution bounds the load that a plan stores, at twice as many pieces.
+const planResolution = 256
+
+// summary joins neighbouring light pieces, for the plan. It leaves out the load of emptySpace.
+func (m loadMap) summary() (pieces leases.Pieces) {
+	total := m.of(shard.All()) / (1 + emptySpace)
+	for _, p := range m {
+		load := max(0, p.load-emptySpace*total*width(p.Range))
+		if last := len(pieces) - 1; last >= 0 && pieces[last].Load+load <= total/planResolution {
+			pieces[last].Load, pieces[last].OneKey = pieces[last].Load+load, false
+		} else {
+			pieces = append(pieces, leases.Piece{First: p.First, Load: load, OneKey: p.oneKey})
 		}
 	}
 	return pieces

@@ -21,7 +21,7 @@ const maxCrashes = 32
 
 // aged returns the memory after some time has passed, without the entries that have run out.
 func aged(m leases.Memory, by time.Duration) leases.Memory {
-	for _, countdown := range []*time.Duration{&m.NewestFor, &m.RolloutFor, &m.RecoveryFor} {
+	for _, countdown := range []*time.Duration{&m.NewestFor, &m.RolloutFor, &m.RecoveryFor, &m.GatherFor} {
 		*countdown = max(0, *countdown-by)
 	}
 	if m.NewestFor == 0 {
@@ -85,11 +85,21 @@ func (p *planning) noteCrashes() {
 		if crashes.Last == name {
 			continue
 		}
+		if mayHaveRunOut(p.Peers[name].Record, p.Planned()[name]) {
+			crashes.Kills++
+		}
 		others := slices.DeleteFunc(p.Memory.Crashes, func(c leases.Crashes) bool { return c.Identity == identity })
 		p.Memory.Crashes = append(others[max(0, len(others)-maxCrashes+1):], leases.Crashes{
-			Identity: identity, Count: crashes.Count + 1, Last: name, For: crashMemory * p.LeaseDuration,
+			Identity: identity, Count: crashes.Count + 1, Kills: crashes.Kills, Last: name,
+			For: crashMemory * p.LeaseDuration,
 		})
 	}
+}
+
+// mayHaveRunOut reports whether a member that crashed may have been killed for its memory: it was near its limit, or
+// had one and was caching a gain. Only its pod's status would tell, and replicas have no right to read that.
+func mayHaveRunOut(last leases.Member, share leases.Share) bool {
+	return last.Memory == leases.Tight || last.Memory == leases.Limited && !last.Claims.Covers(share.Slots.Set)
 }
 
 func (p *planning) crashesOf(identity string) leases.Crashes {

@@ -34,8 +34,12 @@ func markOverloaded(bins []*bin) bool {
 			return false // The member has not measured its present share, so the summaries are incomplete.
 		}
 		load, largestKey := b.summary.Total()
-		total, keys, weights = total+load, append(keys, largestKey), append(weights, b.weight)
+		total, keys = total+load, append(keys, largestKey)
 		b.settled = !b.summary.Absorbing
+	}
+	limitWeights(bins, total)
+	for _, b := range bins {
+		weights = append(weights, b.weight)
 	}
 	level, largestWeight := levelOf(total, keys, weights), slices.Max(weights)
 	for _, b := range bins {
@@ -45,5 +49,5 @@ func markOverloaded(bins []*bin) bool {
 		b.sheds = steady > overloaded*fair+minExcess && canShed
 	}
 	return slices.ContainsFunc(bins, func(b *bin) bool { return b.sheds }) &&
-		slices.ContainsFunc(bins, func(b *bin) bool { return b.settled && !b.sheds })
+		slices.ContainsFunc(bins, func(b *bin) bool { return b.settled && !b.sheds && !b.full })
 }

@@ -11,7 +11,6 @@ import (
 
 	"github.com/kubeshard/kubeshard/internal/group/leases"
 	"github.com/kubeshard/kubeshard/internal/group/membership"
-	"github.com/kubeshard/kubeshard/internal/group/slots"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -32,8 +31,12 @@ type Input struct {
 	Elapsed time.Duration
 	// ReturnedAt is when the planner joined again after losing its Lease, or zero.
 	ReturnedAt time.Time
-	// Census is the load of all ranges as it was counted, or zero. It is used until some member has measured its own.
+	// Census is the load of all ranges as it was counted, or zero. It is used where nothing has been measured.
 	Census leases.Load
+	// Draft is the result of the last call, if there is no plan yet.
+	Draft leases.Plan
+	// Hasty is set if the plan should not wait for members that may be on their way.
+	Hasty bool
 }
 
 // A seat is one member's entry in the plan that is being computed. A holder is a seat with a non-empty share.
@@ -52,7 +55,12 @@ func (s *seat) is(standing leases.Standing) bool {
 
 type planning struct {
 	Input
-	seats []*seat
+	previous leases.Plan
+	seats    []*seat
+	// expected is the plan's Size. gathering is set while more than one of those members is missing.
+	expected  int
+	gathering bool
+	loadMap   loadMap // nil until it is needed
 	// afterOutage is set while the members of a group that lost its Leases together are coming back.
 	afterOutage bool
 	balanced    bool
@@ -61,7 +69,10 @@ type planning struct {
 // Next returns the plan for the present membership, and the memory for the next call. It is stable: given its own plan,
 // it returns the same one until the group changes or time passes.
 func Next(in Input) (leases.Plan, leases.Memory) {
-	p := &planning{Input: in}
+	p := &planning{Input: in, previous: in.Draft}
+	if in.HasPlan() {
+		p.previous = in.Plan.Record
+	}
 	p.Memory = aged(in.Memory, in.Elapsed)
 	p.balanced = p.isBalanced()
 	p.afterOutage = p.isAfterOutage()
@@ -69,17 +80,17 @@ func Next(in Input) (leases.Plan, leases.Memory) {
 	p.noteCrashes()
 	holders := p.chooseHolders()
 	p.unseatAllBut(holders)
+	p.expected = p.size(len(holders))
 
-	plan := leases.Plan{Members: make(map[string]leases.Share, len(p.seats)), Balanced: p.balanced}
-	if p.balanced {
-		plan.Waiting, plan.Withheld.Set = p.divideByLoad(holders)
-	} else {
-		divideByHash(holders)
-	}
+	plan := leases.Plan{Members: make(map[string]leases.Share, len(p.seats)), Balanced: p.balanced, Size: p.expected}
+	p.divide(holders, &plan)
 	reasons := 0
 	for _, s := range p.seats {
 		if reasons += len(s.Standby); reasons > maxReasonBytes && len(s.Standby) > len(NoKeys) {
 			s.Standby = "as for other standby replicas"
+		}
+		if s.peer != nil {
+			s.Kills = p.crashesOf(s.peer.Record.Identity).Kills
 		}
 		plan.Members[s.name] = s.Share
 	}
@@ -119,7 +130,7 @@ func (p *planning) fillSeats() {
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(listed)) {
-		share, planned := p.Planned()[name]
+		share, planned := p.previous.Members[name]
 		s := &seat{name: name, peer: p.Members[name], Share: leases.Share{Slots: share.Slots, Duration: share.Duration}}
 		if s.peer != nil && !planned {
 			// A member that the plan does not list starts with what it claims, in case the plan was lost, and with the
@@ -154,51 +165,4 @@ func (p *planning) unseatAllBut(holders []*seat) {
 			s.Slots.Set = shard.None()
 		}
 	}
-}
-
-func divideByHash(holders []*seat) {
-	if len(holders) == 0 || isDivided(holders) {
-		return
-	}
-	for i, assigned := range byHash(startingPoints(holders)) {
-		holders[i].Slots.Set = assigned.Ranges()
-	}
-}
-
-// isDivided reports whether all holders have shares, which cover the hash space once.
-func isDivided(holders []*seat) bool {
-	var all slots.Set
-	total := 0
-	for _, s := range holders {
-		if !s.holds() || !s.Slots.IsWholeSlots() {
-			return false
-		}
-		share := slots.Touching(s.Slots.Set)
-		all, total = all.Or(share), total+share.Len()
-	}
-	return total == slots.Count && all.Len() == slots.Count
-}
-
-// startingPoints returns the slots that each holder starts from in byHash, which are normally its present share. When a
-// member returns after losing its share, every holder that asks for an earlier share back starts with that too, unless
-// it is well above the mean.
-func startingPoints(holders []*seat) []slots.Set {
-	had := func(s *seat) shard.Set {
-		if s.peer == nil || s.peer.Record.Had.Fraction()*float64(len(holders)) > 1+2*tolerance {
-			return shard.None()
-		}
-		return s.peer.Record.Had.Set
-	}
-	points := make([]slots.Set, len(holders))
-	var restored slots.Set
-	if slices.ContainsFunc(holders, func(s *seat) bool { return !s.holds() && !had(s).IsEmpty() }) {
-		for i, s := range holders {
-			points[i] = slots.Touching(had(s)).Minus(restored)
-			restored = restored.Or(points[i])
-		}
-	}
-	for i, s := range holders {
-		points[i] = points[i].Or(slots.Touching(s.Slots.Set).Minus(restored))
-	}
-	return points
 }

@@ -20,7 +20,7 @@ func Preview(loads map[uint64]float64, n int) []float64 {
 	for range n {
 		bins = append(bins, &bin{weight: 1, settled: true})
 	}
-	byLoad(bins, shard.All(), newLoadMap([]leases.Load{load.Census(loads)}))
+	pack(bins, shard.All(), newLoadMap([]leases.Load{load.Census(loads)}), false)
 	for round := 1; ; round++ {
 		var summaries []leases.Load
 		for i, b := range bins {
@@ -39,6 +39,6 @@ func Preview(loads map[uint64]float64, n int) []float64 {
 		if round == previewRounds || !markOverloaded(bins) {
 			return totals
 		}
-		byLoad(bins, shard.All(), newLoadMap(summaries))
+		pack(bins, shard.All(), newLoadMap(summaries), false)
 	}
 }

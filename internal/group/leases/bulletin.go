@@ -42,6 +42,8 @@ type Bulletin struct {
 	Members      int           `json:"members"`
 	// Unowned is the share of the hash space that nobody works on.
 	Unowned float64 `json:"unowned"`
+	// NoRoom is the part of that which nobody has room for.
+	NoRoom float64 `json:"noRoom,omitempty"`
 	// Mail is set while work-queue requests are being forwarded between replicas. It tells every member to watch for
 	// them.
 	Mail   bool   `json:"mail,omitempty"`
@@ -77,14 +79,17 @@ type Memory struct {
 	RolloutSize int           `json:"rolloutSize,omitempty"`
 	// RecoveryFor starts when all members are unable to work at once. While it lasts, unable members keep their shares.
 	RecoveryFor time.Duration `json:"recoveryFor,omitempty"`
-	Crashes     []Crashes     `json:"crashes,omitempty"`
+	// While GatherFor lasts, the plan keeps its Size.
+	GatherFor time.Duration `json:"gatherFor,omitempty"`
+	Crashes   []Crashes     `json:"crashes,omitempty"`
 }
 
-// Crashes counts the Leases of one identity that have expired. Last names the latest of them, and For is how much
-// longer the count is remembered.
+// Crashes counts the Leases of one identity that have expired, and Kills those of them whose process may have run out
+// of memory. Last names the latest of them, and For is how much longer the counts are remembered.
 type Crashes struct {
 	Identity string        `json:"identity"`
 	Count    int           `json:"count"`
+	Kills    int           `json:"kills,omitempty"`
 	Last     string        `json:"last"`
 	For      time.Duration `json:"for"`
 }
@@ -92,12 +97,15 @@ type Crashes struct {
 // Order is the planner's instruction to one member, and all that the member needs to know about the others. Obeying it
 // is safe however late it arrives.
 type Order struct {
-	// Plan is the revision of the plan from which Share, Standby and Refused are copied. It is zero if no plan lists
-	// the member.
+	// Plan is the revision of the plan from which Share, Standby, Refused and Kills are copied. It is zero if no plan
+	// lists the member.
 	Plan    uint64 `json:"plan,omitempty"`
 	Share   Ranges `json:"share,omitzero"`
 	Standby string `json:"standby,omitempty"`
 	Refused bool   `json:"refused,omitempty"`
+	Kills   int    `json:"kills,omitempty"`
+	// Prepare is the share that a new group's first plan is likely to give. The member may cache it, but not claim it.
+	Prepare Ranges `json:"prepare,omitzero"`
 	// Give is the ranges that the member should stop working on, usually because their next owner is ready for them.
 	Give Ranges `json:"give,omitzero"`
 	// Clear is the ranges that the member may start on: no other member claimed them at some moment when this member's

@@ -50,13 +50,18 @@ type Listed interface {
 func (Bulletin) format() int { return 1 }
 
 func (m Member) format() int {
-	if m.Claims.IsWholeSlots() {
+	if m.Claims.IsWholeSlots() && m.NoRoom.IsWholeSlots() {
 		return 1
 	}
 	return 2
 }
 
 func (p Plan) format() int {
+	for _, share := range p.Members {
+		if !share.Slots.IsWholeSlots() {
+			return 2
+		}
+	}
 	if p.Balanced {
 		return 2
 	}

@@ -68,6 +68,12 @@ type Member struct {
 	Had Ranges `json:"had,omitzero"`
 	// Balance is nil unless the member asks for the hash space to be divided by load.
 	Balance *Balance `json:"balance,omitempty"`
+	// NoRoom is the ranges that the member must not be given. If it is Full, that is all that it does not have.
+	NoRoom Ranges `json:"noRoom,omitzero"`
+	Full   bool   `json:"full,omitempty"`
+	// MaxShare, if set, is the most of the group's load that it may be given.
+	MaxShare float64  `json:"maxShare,omitempty"`
+	Memory   Pressure `json:"memory,omitempty"`
 }
 
 // IsObsolete reports whether release 0.1.0 wrote the record. Such a replica follows another protocol, so it cannot be a
@@ -83,13 +89,18 @@ type Plan struct {
 	Waiting  []string `json:"waiting,omitempty"`
 	// Withheld is the points of those key values. Their present owners must give them up, although there is no next
 	// owner.
-	Withheld Ranges `json:"withheld,omitzero"`
+	Withheld Ranges   `json:"withheld,omitzero"`
+	Shortage Shortage `json:"shortage,omitzero"`
+	// Size is how many members had shares of late. If several have just stopped, successors may be on their way.
+	Size int `json:"size,omitempty"`
+	// Load is that of the whole hash space, as it was known when shares last moved. It outlasts those who measured it.
+	Load Pieces `json:"load,omitempty"`
 }
 
-// Equal reports whether two plans say the same.
+// Equal reports whether two plans say the same, but for their Load.
 func (p Plan) Equal(other Plan) bool {
 	return p.Balanced == other.Balanced && slices.Equal(p.Waiting, other.Waiting) &&
-		p.Withheld.Equal(other.Withheld.Set) &&
+		p.Withheld.Equal(other.Withheld.Set) && p.Shortage.Equal(other.Shortage) && p.Size == other.Size &&
 		maps.EqualFunc(p.Members, other.Members, Share.Equal)
 }
 
@@ -101,6 +112,8 @@ type Share struct {
 	Standby string `json:"standby,omitempty"`
 	// Refused is set if that reason is permanent, so that the member should exit with an error.
 	Refused bool `json:"refused,omitempty"`
+	// Kills counts the processes of this identity that seem to have been killed for their memory.
+	Kills int `json:"kills,omitempty"`
 	// Pool and Weight are copied from the member's Lease, in case that is lost. A weight of 1 is left out.
 	Pool   string  `json:"pool,omitempty"`
 	Weight float64 `json:"weight,omitempty"`
@@ -109,6 +122,5 @@ type Share struct {
 // Equal reports whether two entries say the same.
 func (s Share) Equal(other Share) bool {
 	return s.Slots.Equal(other.Slots.Set) && s.Duration == other.Duration && s.Standby == other.Standby &&
-		s.Refused == other.Refused &&
-		s.Pool == other.Pool && s.Weight == other.Weight
+		s.Refused == other.Refused && s.Kills == other.Kills && s.Pool == other.Pool && s.Weight == other.Weight
 }

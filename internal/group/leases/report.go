@@ -36,6 +36,8 @@ type Report struct {
 	// Load is in the same unit as the type Load, in which one cached object counts as 1.
 	Load      float64   `json:"load"`
 	Filtering Filtering `json:"filtering,omitempty"`
+	// Memory is the fraction of its limit that the process needs, or zero if it has none.
+	Memory float64 `json:"memory,omitempty"`
 	// Whole holds the largest of the types that the member caches for all shards, largest first.
 	Whole []WholeCache `json:"whole,omitempty"`
 }

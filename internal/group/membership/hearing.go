@@ -14,7 +14,7 @@ const maxUnwatchedEntries, maxUnwatchedRanges = 500, 400
 const AllWatches = "*"
 
 // HasLapse reports whether the events of some planned range may be reaching no replica. A member claims a range once
-// its cache follows it, and a planned handoff never leaves one unclaimed.
+// its cache follows it, and a planned handoff never leaves one unclaimed. A shortage does not count until it ends.
 func (c *Snapshot) HasLapse() bool {
 	var planned, claimed []shard.Range
 	for name, share := range c.Planned() {
@@ -26,7 +26,7 @@ func (c *Snapshot) HasLapse() bool {
 			return true // It has died. Another may have claimed its ranges since, but too late for some events.
 		}
 	}
-	return !shard.NewSet(claimed...).Covers(shard.NewSet(planned...))
+	return !shard.NewSet(claimed...).Covers(shard.NewSet(planned...).Difference(c.Shortage().Ranges.Set))
 }
 
 // Unwatched returns, for each watch that some member has, the shares and the claims of the members that lack it.

@@ -147,6 +147,7 @@ func (c *Snapshot) OrderFor(name string) (order leases.Order) {
 	if planned {
 		order = leases.Order{
 			Plan: leases.Revision(c.Plan.Lease), Share: share.Slots, Standby: share.Standby, Refused: share.Refused,
+			Kills: share.Kills,
 		}
 	}
 	working := claims.Difference(p.Record.Idle.Set)
@@ -194,6 +195,14 @@ func (c *Snapshot) Orders() map[string]leases.Order {
 		}
 	}
 	return orders
+}
+
+// Shortage returns that of the plan, which is zero if there is no plan.
+func (c *Snapshot) Shortage() leases.Shortage {
+	if !c.HasPlan() {
+		return leases.Shortage{}
+	}
+	return c.Plan.Record.Shortage
 }
 
 // Unowned returns the fraction of the hash space that has no worker. Only members that are healthy and have renewed

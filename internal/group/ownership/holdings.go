@@ -39,6 +39,9 @@ type drain struct {
 // Target returns what the plan gives us.
 func (h *Holdings) Target() shard.Set { return h.target }
 
+// Warm returns the ranges that the cache holds in full.
+func (h *Holdings) Warm() shard.Set { return h.warm }
+
 // Active returns the ranges that admit work.
 func (h *Holdings) Active() shard.Set { return h.active }
 
@@ -68,9 +71,9 @@ func (h *Holdings) ToCache() shard.Set { return h.target.Union(h.active).Union(h
 // ToWarm returns the part of the target that the cache is not known to hold.
 func (h *Holdings) ToWarm() shard.Set { return h.target.Difference(h.warm) }
 
-// ToClaim returns what our Lease should list.
-func (h *Holdings) ToClaim() shard.Set {
-	return h.warm.Intersect(h.target).Union(h.active).Union(h.Leaving())
+// ToClaim returns what our Lease should list, given the part of the target that may yet prove too large.
+func (h *Holdings) ToClaim(untried shard.Set) shard.Set {
+	return h.warm.Intersect(h.target).Difference(untried).Union(h.active).Union(h.Leaving())
 }
 
 // ToCatchUp returns the ranges that will become active as soon as the cache has caught up on them.

@@ -69,7 +69,7 @@ func (r *Replica) newBulletin() leases.Bulletin {
 	return leases.Bulletin{
 		Planner: r.session.lease.name(), Key: r.Key, Hash: r.Hash, Period: r.RenewPeriod,
 		LongestLease: max(r.view.LongestLease, r.LeaseDuration), Unowned: r.unowned, Mail: r.host.HasMail(),
-		Memory: r.session.planner.memory, Unwatched: r.unwatched,
+		Memory: r.session.planner.memory, Unwatched: r.unwatched, NoRoom: r.noRoom,
 	}
 }
 
@@ -80,6 +80,7 @@ func (r *Replica) publish(c *membership.Snapshot) {
 	bulletin.Members, bulletin.Deputies = len(c.Members), chooseDeputies(c, n.bulletin.Deputies)
 	r.noteLapse(c, &bulletin)
 	p.hasSuccessor = len(bulletin.Deputies) > 0
+	r.addPreparations(orders)
 	delete(orders, c.Name)
 
 	last := p.published
@@ -116,7 +117,8 @@ func hasNewOrder(orders, published map[string]leases.Order) bool {
 	for name, order := range orders {
 		last, found := published[name]
 		if !found || !order.Share.Equal(last.Share.Set) || order.Standby != last.Standby || order.Refused != last.Refused ||
-			!last.Give.Covers(order.Give.Set) || !last.Clear.Covers(order.Clear.Set) {
+			!last.Give.Covers(order.Give.Set) || !last.Clear.Covers(order.Clear.Set) ||
+			!order.Prepare.Equal(last.Prepare.Set) || (order.Plan == 0) != (last.Plan == 0) {
 			return true
 		}
 	}

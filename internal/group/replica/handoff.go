@@ -31,14 +31,24 @@ func (r *Replica) obey(order leases.Order) {
 			r.rememberShare(s.holdings.Target())
 		}
 		s.plan, s.standby = order.Plan, order.Standby
-		s.holdings.SetTarget(order.Share.Set)
-	}
-	if r.stopping() {
-		s.holdings.SetTarget(shard.None())
+		r.offer(order.Share.Set, order.Kills)
+	} else if s.plan == 0 && !order.Prepare.IsEmpty() {
+		s.preparing = true
+		r.offer(order.Prepare.Set, 0)
 	}
 	r.stopWork(order.Give.Difference(s.holdings.Target()).Difference(s.admitter.Busy()), r.now.Add(r.DrainTimeout))
 	s.holdings.Cleared(order.Clear.Set, order.AsOf)
 	r.noteWaiting(order.WaitsFor)
+}
+
+// offer gives the Intake a share. A replica that is stopping takes none.
+func (r *Replica) offer(share shard.Set, kills int) {
+	h := &r.session.holdings
+	if r.stopping() {
+		share = shard.None()
+	}
+	r.room.Offer(share, h.Active(), kills)
+	h.SetTarget(r.room.Taken())
 }
 
 func (r *Replica) rememberShare(share shard.Set) {
@@ -61,7 +71,7 @@ func (r *Replica) stopWork(ranges shard.Set, cancelAt time.Time) {
 func (r *Replica) release() {
 	s := r.session
 	if r.stopping() {
-		s.holdings.SetTarget(shard.None())
+		r.offer(shard.None(), 0)
 		// Even if no successor is ready, stop starting work before the deadline, so that work in flight can finish.
 		if lastCall := r.leaveBy.Add(-r.ShutdownTimeout / 4); r.now.Before(lastCall) {
 			r.wakeAt(lastCall)
@@ -107,14 +117,20 @@ func (r *Replica) releaseIdle() {
 // acquire advances the ranges that the replica is gaining: it has the cache sync them and catch up, and starts work.
 func (r *Replica) acquire() {
 	s, h := r.session, &r.session.holdings
-	if s.plan == 0 {
+	if s.plan == 0 && !s.preparing {
 		return
 	}
+	h.Warmed(s.warming.collect(h.ToWarm()))
+	r.takeIn()
 	if cached := h.ToCache(); !cached.Equal(r.cached) {
+		if !cached.Covers(r.cached) {
+			r.room.Shrunk(r.room.use)
+		}
 		r.cached = cached
 		r.host.SetRanges(cached)
 	}
-	h.Warmed(s.warming.collect(h.ToWarm()))
+	r.meetNeed()
+	s.warming.collect(h.ToWarm()) // This ends the call for a step that has been broken off.
 	r.startCall(&s.warming, WaitForSync, h.ToWarm())
 
 	if !s.catching.collect(h.ToCatchUp()).IsEmpty() {
@@ -123,7 +139,8 @@ func (r *Replica) acquire() {
 	if ranges := h.ToCatchUp(); r.startCall(&s.catching, CatchUp, ranges) {
 		h.BeginCatchUp(ranges)
 	}
-	if s.standby != "" || !h.Target().IsEmpty() && h.Claimed().Covers(h.Target()) {
+	wanted := r.room.Offered().Difference(r.room.NoRoom())
+	if s.standby != "" || !wanted.IsEmpty() && h.Claimed().Covers(wanted) {
 		s.synced = true
 	}
 }

@@ -11,7 +11,9 @@ import (
 	coordinationv1 "k8s.io/api/coordination/v1"
 
 	"github.com/kubeshard/kubeshard/internal/group/leases"
+	"github.com/kubeshard/kubeshard/internal/group/load"
 	"github.com/kubeshard/kubeshard/internal/group/ownership"
+	"github.com/kubeshard/kubeshard/internal/memory"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -27,6 +29,9 @@ type Config struct {
 	Key             shard.Key
 	Hash            shard.Hash
 	Resources       map[string]shard.Key
+	MaxShare        float64
+	// CountsObjects is set if the load is measured in objects, so that a Survey can stand in for measurements.
+	CountsObjects bool
 	Timings
 }
 
@@ -74,10 +79,9 @@ type Host interface {
 	// Balance returns the replica's latest input for balancing by load, or nil if that is off. The value that it points
 	// to is never modified.
 	Balance() *leases.Balance
-	// StartCensus starts to count the objects of all shards, if the program can and has not done so yet. Census returns
-	// the result, which is zero until then.
-	StartCensus()
-	Census() leases.Load
+	// Survey counts objects asynchronously: those in the cache, or else those of all shards.
+	Survey(cached bool, done func(load.Survey))
+	Memory() memory.Use
 	// Report returns what the replica's Lease should tell people.
 	Report() leases.Report
 	// Record must not block.
@@ -110,11 +114,13 @@ const (
 // Call is an operation that Host.Call can start.
 type Call int
 
-// The calls. Check fails if the program could not work now.
+// The calls. Check fails if the program could not work now. Collect frees the memory of the ranges that SetRanges has
+// taken from the cache, and brings Memory up to date.
 const (
 	Check Call = iota
 	WaitForSync
 	CatchUp
+	Collect
 )
 
 // Sink receives a watch, in the server's order. It begins with Replace, which a relist calls again.

@@ -109,7 +109,10 @@ func (r *Replica) record() leases.Member {
 	}
 	record.Replaces, record.Duties, record.Standby = s.replaces, r.health.duties, s.standby != ""
 	record.Scopes, record.Watches, record.Balance = r.health.scopes, r.health.watches, r.host.Balance()
-	record.Claims.Set, record.Target.Set = s.holdings.ToClaim(), s.holdings.Target()
+	if s.plan != 0 {
+		record.Claims.Set, record.Target.Set = s.holdings.ToClaim(r.room.Trying()), r.room.Offered()
+	}
+	r.describeRoom(&record)
 	record.Idle.Set = record.Claims.Difference(s.holdings.Active())
 	if r.now.Before(r.hadTill) {
 		record.Had.Set = r.had
@@ -129,7 +132,8 @@ func (r *Replica) record() leases.Member {
 // written at once. Any other change goes out with the next renewal.
 func isUrgent(stored, wanted leases.Member) bool {
 	return !stored.Claims.Equal(wanted.Claims.Set) || !stored.Idle.Equal(wanted.Idle.Set) ||
-		stored.State != wanted.State || stored.Standing != wanted.Standing || stored.Replaces != wanted.Replaces
+		stored.State != wanted.State || stored.Standing != wanted.Standing || stored.Replaces != wanted.Replaces ||
+		stored.Full != wanted.Full || !wanted.Full && !stored.NoRoom.Equal(wanted.NoRoom.Set)
 }
 
 // renew writes our Lease if that is due.

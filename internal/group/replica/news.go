@@ -103,7 +103,7 @@ func (b bulletinSink) Put(lease *coordinationv1.Lease, _ time.Time) {
 		n.order = order
 	}
 	if !n.groupWatch.listed {
-		b.unowned, b.unwatched = bulletin.Unowned, bulletin.Unwatched
+		b.unowned, b.noRoom, b.unwatched = bulletin.Unowned, bulletin.NoRoom, bulletin.Unwatched
 	}
 }
 
@@ -239,6 +239,7 @@ func (r *Replica) takeSnapshot() *membership.Snapshot {
 func (r *Replica) useSnapshot(c *membership.Snapshot) {
 	s := r.session
 	r.unowned, r.unwatched = c.Unowned(r.now.Add(-r.RenewDeadline)), c.Unwatched()
+	r.noRoom = c.Shortage().Ranges.Fraction()
 	// Check again until a plan lists us, because a replica with another key or hash may yet turn out to have come
 	// first.
 	if !s.admitted || s.plan == 0 {

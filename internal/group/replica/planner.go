@@ -1,7 +1,6 @@
 package replica
 
 import (
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -14,6 +13,7 @@ import (
 	"github.com/kubeshard/kubeshard/internal/group/assignment"
 	"github.com/kubeshard/kubeshard/internal/group/leases"
 	"github.com/kubeshard/kubeshard/internal/group/membership"
+	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
 const (
@@ -37,6 +37,12 @@ type planner struct {
 	lapsedAt uint64
 	// dueAt is when the Snapshot must be computed again even if no Lease has changed, or zero.
 	dueAt time.Time
+
+	// draft is the likely first plan of a new group that is still waiting.
+	draft leases.Plan
+	// shortage is that of the last plan seen, and shortageText what was last reported.
+	shortage     shard.Set
+	shortageText string
 
 	plan, bulletin pace
 	// tried holds when we last sent a request for each version of a Lease, so that we do not repeat the request while
@@ -113,60 +119,39 @@ func (r *Replica) leadOrFollow(c *membership.Snapshot) {
 }
 
 func (r *Replica) plan(c *membership.Snapshot) {
-	s, p := r.session, &r.session.planner
-	if !c.HasPlan() && len(c.Members) > 1 {
-		r.host.StartCensus() // The wait before a first plan is time enough.
-	}
-	if !c.HasPlan() && !r.mayStartPlan(c) {
+	p := &r.session.planner
+	if c.HasPlan() {
+		p.draft = leases.Plan{}
+		r.noteShortage(c)
+	} else if !r.mayStartPlan(c) {
 		return
 	}
-	input := assignment.Input{
-		Snapshot: c, Now: r.now, Memory: p.memory, Elapsed: r.now.Sub(p.rememberedAt), Census: r.host.Census(),
-	}
-	if s.replaces != "" {
-		input.ReturnedAt = s.lease.createdAt
-	}
 	var next leases.Plan
-	next, p.memory = assignment.Next(input)
+	next, p.memory = assignment.Next(r.input(c))
 	p.rememberedAt = r.now
+	if p.memory.GatherFor > 0 {
+		r.lookAgainAt(r.now.Add(p.memory.GatherFor))
+	}
+	r.nameShortage(c, &next.Shortage)
 	if !c.HasPlan() || !next.Equal(c.Plan.Record) {
 		r.writePlan(c, next)
 	}
 	r.deleteUnlisted(c)
 }
 
-// mayStartPlan reports whether a plan may be written when there is no readable one. A replica whose Lease was lost
-// along with the plan may still be working, so the planner waits until any such replica has expired. It cannot tell a
-// group's first start from that case, so it waits then too.
-func (r *Replica) mayStartPlan(c *membership.Snapshot) bool {
-	n := &r.session.news
-	switch {
-	case c.Plan == nil:
-		r.createPlaceholder()
-		return false
-	case errors.Is(c.Plan.Err, leases.ErrFormat):
-		return false
-	case r.SkipFirstWait && leases.IsPlaceholder(c.Plan.Lease) && r.session.plan == 0 && !hasHistory(c):
-		return true
+func (r *Replica) input(c *membership.Snapshot) assignment.Input {
+	s, p := r.session, &r.session.planner
+	input := assignment.Input{
+		Snapshot: c, Now: r.now, Memory: p.memory, Elapsed: r.now.Sub(p.rememberedAt), Draft: p.draft,
+		Hasty: r.SkipFirstWait,
 	}
-	end := c.DamagedAt.Add(max(c.LongestLease, r.LeaseDuration))
-	if c.AsOf.Before(end) {
-		if n.nextExpiry.IsZero() || end.Before(n.nextExpiry) {
-			n.nextExpiry = end
-		}
-		return false
+	if r.CountsObjects {
+		input.Census = r.census.load
 	}
-	return true
-}
-
-// hasHistory reports whether any Lease shows that the group has worked before.
-func hasHistory(c *membership.Snapshot) bool {
-	for _, peer := range c.Peers {
-		if peer.Err != nil || peer.Record.Replaces != "" || !peer.Record.Claims.IsEmpty() {
-			return true
-		}
+	if s.replaces != "" {
+		input.ReturnedAt = s.lease.createdAt
 	}
-	return false
+	return input
 }
 
 // firstTry reports whether no request has been sent for this version of a Lease in the last RenewPeriod. If so, it

@@ -20,14 +20,16 @@ type Replica struct {
 	logger klog.Logger
 
 	health health
+	room   room
+	census census
 	// view is replaced when its watch stops, but its LongestLease is carried over.
 	view    *membership.View
 	session *session
 
-	cached  shard.Set // what the cache was last given
-	had     shard.Set // a share that was lost, and is asked for until hadTill
-	hadTill time.Time
-	unowned float64
+	cached          shard.Set // what the cache was last given
+	had             shard.Set // a share that was lost, and is asked for until hadTill
+	hadTill         time.Time
+	unowned, noRoom float64
 	// unownedSince is zero while every range has a worker.
 	unownedSince time.Time
 	// These are as in the bulletin.
@@ -57,7 +59,9 @@ type session struct {
 	// plan is the revision of the latest plan that we have had an order from, and standby is that order's Standby.
 	plan    uint64
 	standby string
-	waiting waitNote
+	// preparing is set once an order has said what to cache before the first plan.
+	preparing bool
+	waiting   waitNote
 	// admitted is set once the replica may take part: no earlier replica is known to use another key, hash or format.
 	admitted bool
 	// barred says what the replica is waiting for before it is admitted, if that is another replica.
@@ -80,6 +84,7 @@ type exit struct {
 // New returns a replica that does nothing before its first Step.
 func New(config Config, host Host, logger klog.Logger) *Replica {
 	r := &Replica{Config: config, host: host, logger: logger, view: membership.NewView(config.Group), unowned: 1}
+	r.room.LeaseDuration = config.LeaseDuration
 	r.health.checkErr = errors.New("it is starting")
 	return r
 }
@@ -247,6 +252,8 @@ type Status struct {
 	Unowned  float64
 	// UnownedFor is how long Unowned has been above zero.
 	UnownedFor time.Duration
+	// NoRoom is the part of Unowned that no replica has room for.
+	NoRoom float64
 	// WantsMail is set if the replica should watch for work-queue requests that other replicas forward.
 	WantsMail bool
 	// These are as in the bulletin.
@@ -263,6 +270,7 @@ func (r *Replica) Status() Status {
 	status := Status{
 		Owned:     s.holdings.Active(),
 		Unowned:   r.unowned,
+		NoRoom:    r.noRoom,
 		WantsMail: s.news.groupWatch.running() || s.news.bulletin.Mail,
 		Unwatched: r.unwatched,
 		Recovered: r.recovered,

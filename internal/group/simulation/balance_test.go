@@ -19,6 +19,8 @@ import (
 type workload struct {
 	points []uint64
 	loads  []float64
+	// secrets is memory that a key takes beyond its load, by its index.
+	secrets map[int]float64
 	// noise is the most by which one measurement of a key is off.
 	noise float64
 	// moved adds up the loads that have changed hands.
@@ -30,7 +32,7 @@ func newWorkload(hash keyspace.Hash, prefix string, keys int, loadOf func(i int)
 	for i := range keys {
 		byPoint[hash.Sum(fmt.Sprint(prefix, i))] = loadOf(i)
 	}
-	l := &workload{points: slices.Sorted(maps.Keys(byPoint))}
+	l := &workload{points: slices.Sorted(maps.Keys(byPoint)), secrets: map[int]float64{}}
 	for _, point := range l.points {
 		l.loads = append(l.loads, byPoint[point])
 	}

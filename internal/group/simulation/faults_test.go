@@ -52,6 +52,10 @@ func unlike(p *process, config *replica.Config) {
 		}
 		balancing(changes...)(p, config)
 	}
+	if len(p.workload.points) > 0 && p.limited {
+		holding(0.6+p.rng.Float64())(p, config)
+		p.hidden = []float64{0, 0, 1}[p.rng.IntN(3)]
+	}
 	if p.chance(0.4) {
 		p.network = lossy
 		p.after(p.upTo(5*time.Second), func() { p.setNetwork(sound, 0) })
@@ -189,10 +193,10 @@ func (w *world) heal() {
 	w.server.releaseHeld(0.5) // The others arrive in a later round.
 }
 
-// ensureWorker starts a process if all are stopping, or are in a pool.
+// ensureWorker starts a process if all are stopping, or are in a pool, or if the plan says that they have no room.
 func (w *world) ensureWorker() {
 	if !slices.ContainsFunc(w.processes, func(p *process) bool {
-		return !p.stopping && (p.balance == nil || p.balance.Pool == "")
+		return !p.stopping && (p.balance == nil || p.balance.Pool == "") && (p.limit == 0 || p.Status().NoRoom == 0)
 	}) {
 		w.start()
 	}
@@ -202,7 +206,7 @@ func (w *world) ensureWorker() {
 func episode(w *world) (longest time.Duration, err error) {
 	w.slowWork = true
 	if w.chance(0.3) {
-		w.workload = zipf(w.rng.Uint64(), 40)
+		w.workload, w.limited = zipf(w.rng.Uint64(), 40), w.chance(0.5)
 	}
 	// Without mail, most members do not watch for it.
 	mail := []int{0, 3}[w.rng.IntN(2)]

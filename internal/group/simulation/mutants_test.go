@@ -24,7 +24,7 @@ var mutants = []struct {
 		"c.Unknown = c.Unknown || c.Present[name]", "", errTwoOwners},
 	{"other members' claims are overlooked", "membership/snapshot.go", "waiting.Difference(c.contested)",
 		"waiting", errTwoOwners},
-	{"a new plan does not wait", "replica/planner.go", "if c.AsOf.Before(end) {", "if false {", errTwoOwners},
+	{"a new plan does not wait", "replica/firstplan.go", "if c.AsOf.Before(end) {", "if false {", errTwoOwners},
 	{"a silent member is given half its time", "membership/snapshot.go", "p.SeenAt.Add(c.durationOf(p))",
 		"p.SeenAt.Add(c.durationOf(p)/2)", errTwoOwners},
 	{"the deadline counts from the answer", "replica/lease.go", "s.admitter.Extend(sent.sentAt.Add(",
@@ -50,7 +50,10 @@ var mutants = []struct {
 }
 
 // scripted names the scenario that finds a bug which random faults are unlikely to reach.
-var scripted = map[string]string{"the deadline counts from the answer": "TestLateAnswerBuysNoTime"}
+var scripted = map[string]string{
+	"a Create is retried under one name":  "TestLateCreateHidesNoClaim",
+	"the deadline counts from the answer": "TestLateAnswerBuysNoTime",
+}
 
 func TestSimulationFindsPlantedBugs(t *testing.T) {
 	planted := mutants[:1]

@@ -48,6 +48,7 @@ type process struct {
 	lateWatches []string
 	balance     *leases.Balance
 	mail        *postOffice
+	container
 	// The process's clock shows offset + rate × the true time.
 	offset time.Duration
 	rate   float64
@@ -59,14 +60,17 @@ type process struct {
 	pausedUntil  time.Duration
 	// loseAnswers is how many of the next answers are lost.
 	loseAnswers int
+	// holdRequests is how many of the next requests arrive only when the server releases them.
+	holdRequests int
 	// callTime is how long each kind of call takes, beyond the usual.
-	callTime [replica.CatchUp + 1]time.Duration
+	callTime [replica.Collect + 1]time.Duration
 	// hookTime is how long the program takes to let go of a range.
 	hookTime time.Duration
 
 	admitter    *ownership.Admitter
 	cached      shard.Set
 	mostCached  float64
+	mostLoad    float64
 	caughtUp    [probes]time.Duration // when the last catch-up that succeeded began
 	work        []*work
 	stepDue     time.Duration
@@ -218,8 +222,6 @@ func (p *process) Random() uint64   { return p.rng.Uint64() }
 func (p *process) Duties() []string { return p.duties }
 func (p *process) HasMail() bool    { return p.mail.box.HasMail() }
 
-func (p *process) StartCensus()              {}
-func (p *process) Census() leases.Load       { return leases.Load{} }
 func (p *process) Watches() []string         { return p.lateWatches }
 func (p *process) Scopes() map[string]string { return p.scopes }
 
@@ -238,6 +240,8 @@ func (p *process) UseAdmitter(admitter *ownership.Admitter) {
 
 func (p *process) SetRanges(ranges shard.Set) {
 	p.cached, p.mostCached = ranges, max(p.mostCached, ranges.Fraction())
+	p.mostLoad = max(p.mostLoad, p.workload.of(ranges))
+	p.fill()
 }
 
 func (p *process) Send(verb replica.Verb, lease *coordinationv1.Lease, done func(*coordinationv1.Lease, error)) {
@@ -248,7 +252,8 @@ func (p *process) Send(verb replica.Verb, lease *coordinationv1.Lease, done func
 	switch {
 	case p.network == cutOff || p.server.down, unlucky && p.chance(0.2):
 		giveUp(p.upTo(timeout))
-	case unlucky && p.chance(0.6):
+	case p.holdRequests > 0, unlucky && p.chance(0.6):
+		p.holdRequests = max(0, p.holdRequests-1)
 		p.server.held = append(p.server.held, serve)
 		giveUp(p.upTo(timeout))
 	case unlucky, p.loseAnswers > 0, there+back > timeout:
@@ -280,9 +285,11 @@ func (p *process) Call(call replica.Call, ranges shard.Set, done func(error)) (c
 	cancelled, began := false, p.now
 	var finish func()
 	finish = func() {
-		unreachable := call != replica.Check && (p.server.down || p.network == cutOff)
+		unreachable := call != replica.Check && call != replica.Collect && (p.server.down || p.network == cutOff)
 		switch {
 		case cancelled:
+		case call == replica.WaitForSync && !p.hasLoaded(ranges):
+			p.later(loadTick, finish)
 		case unreachable, call == replica.WaitForSync && p.sickness == neverSyncs:
 			p.later(time.Second, finish)
 		case call == replica.Check && p.sickness == failsCheck, call == replica.CatchUp && p.sickness == failsCatchUp:

@@ -340,21 +340,27 @@ func TestCrashLoopIsHeldBack(t *testing.T) {
 
 func TestDutiesChangeByRollingUpdate(t *testing.T) {
 	eachSeed(t, 3, func(s scenario) {
-		for _, duties := range [][]string{{"a", "b"}, {"b"}} {
+		update := func(duties []string, check func(fresh *process)) {
 			for _, old := range slices.Clone(s.processes) {
 				fresh := s.start(doing(duties...))
 				s.within(time.Second, "readiness", func() bool { return fresh.Status().NotReady == nil })
-				s.run(2 * time.Second)
-				for _, p := range s.processes {
-					if len(p.duties) < 2 && !p.owned().IsEmpty() {
-						s.Fatalf("%s does %v and has a share; %s", p.Identity, p.duties, s.reasonOf(p))
-					}
-				}
+				s.run(s.upTo(2 * leaseDuration))
+				check(fresh)
 				old.stop()
-				s.within(2*time.Second, "an exit", func() bool { return old.ended })
+				s.within(leaseDuration, "an exit", func() bool { return old.ended })
 			}
 			s.settle(leaseDuration+2*period, s.processes...)
 		}
+		update([]string{"a", "b"}, func(fresh *process) {
+			if fresh.mostCached > 0.4 {
+				s.Errorf("%s has cached %.2f", fresh.Identity, fresh.mostCached)
+			}
+		})
+		update([]string{"b"}, func(fresh *process) {
+			if !fresh.owned().IsEmpty() {
+				s.Errorf("%s lacks a controller that others run, and has a share", fresh.Identity)
+			}
+		})
 		refused := s.start(doing("c"))
 		s.within(time.Second, "a refusal", func() bool { return refused.ended })
 		if !errors.Is(refused.exit, replica.ErrIncompatible) ||
@@ -362,6 +368,25 @@ func TestDutiesChangeByRollingUpdate(t *testing.T) {
 			s.Errorf("it ended with %v", refused.exit)
 		}
 	}, doing("a"))
+}
+
+func TestAddedControllerGetsEveryObjectIfTheUpdateStalls(t *testing.T) {
+	eachSeed(t, 3, func(s scenario) {
+		s.settle(5*leaseDuration, s.start(doing("a", "b")))
+	}, doing("a"))
+}
+
+// A Create that its sender gave up on arrives after the Lease has been deleted, while that replica is cut off.
+func TestLateCreateHidesNoClaim(t *testing.T) {
+	eachSeed(t, 1, func(s scenario) {
+		p := s.start(func(p *process, _ *replica.Config) { p.holdRequests = 1 })
+		s.settle(leaseDuration, s.processes...)
+		s.run(2 * period)
+		p.setNetwork(cutOff, 0)
+		s.server.remove(s.leaseOf(p))
+		s.server.releaseHeld(1)
+		s.settle(2*leaseDuration, s.others(p)...)
+	})
 }
 
 func TestControllerThatStartsEverywhereMovesNothing(t *testing.T) {
@@ -524,5 +549,5 @@ func TestPlanStaysSmallWhenANewcomerHasManyMoreControllers(t *testing.T) {
 	for i := range 150 {
 		duties = append(duties, fmt.Sprintf("kind%03d.%s.example.com", i, strings.Repeat("provider", 10)))
 	}
-	s.settle(leaseDuration, s.start(doing(duties...)))
+	s.settle(5*leaseDuration, s.start(doing(duties...)))
 }

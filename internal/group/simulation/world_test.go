@@ -33,8 +33,11 @@ type world struct {
 	server    server
 	processes []*process // those that are running
 	started   int
+	kills     int
 	slowWork  bool
-	workload  *workload
+	// limited is set if the processes of an episode have memory limits.
+	limited  bool
+	workload *workload
 	checker
 	// undelivered is by the letters' names.
 	undelivered                     map[string]*posted

@@ -46,7 +46,7 @@ func (g *Group) readPlan(own []*coordinationv1.Lease) leases.Plan {
 	if err != nil {
 		g.Problems = append(g.Problems, err.Error())
 	}
-	g.Balanced = plan.Balanced
+	g.Balanced, g.NoRoom = plan.Balanced, plan.Shortage.String()
 	for _, pool := range plan.Waiting {
 		g.Problems = append(g.Problems, fmt.Sprintf("the keys that are pinned to the pool %q wait for a replica in it", pool))
 	}
@@ -89,7 +89,7 @@ func (g *Group) readMembers(own []*coordinationv1.Lease, plan leases.Plan, now t
 
 func replicaOf(lease *coordinationv1.Lease, member leases.Member, share leases.Share, now time.Time) Replica {
 	r := Replica{Identity: member.Identity, Lease: lease.Name, State: Active, record: member, planned: share.Slots.Set}
-	r.report = leases.ReadReport(lease)
+	r.report, r.Full = leases.ReadReport(lease), member.Full
 	if lease.Spec.RenewTime != nil {
 		r.Renewed = lease.Spec.RenewTime.Time
 	}
@@ -172,7 +172,7 @@ func (g *Group) readReports() {
 	for i := range g.Replicas {
 		r := &g.Replicas[i]
 		if r.report != nil {
-			r.Version = r.report.Version
+			r.Version, r.Memory = r.report.Version, r.report.Memory
 		} else if r.record.IsObsolete() {
 			r.Version = "0.1.0"
 		}

@@ -22,7 +22,9 @@ type Group struct {
 	Replicas []Replica `json:"replicas"`
 	Handoffs []Handoff `json:"handoffs,omitempty"`
 	// Gaps is what no live and healthy replica works on, whether or not one claims it.
-	Gaps     Part     `json:"gaps"`
+	Gaps Part `json:"gaps"`
+	// NoRoom says which of the gaps no replica has room for, and what to do.
+	NoRoom   string   `json:"noRoom,omitempty"`
 	Problems []string `json:"problems,omitempty"`
 }
 
@@ -74,6 +76,9 @@ type Replica struct {
 	Owns    Part      `json:"owns"`
 
 	Version string `json:"version,omitempty"`
+	// Memory is the fraction of its limit that the process needs, if it has one. Full is set if it takes no more.
+	Memory float64 `json:"memory,omitempty"`
+	Full   bool    `json:"full,omitempty"`
 	// These are left out until the replica has measured its present share. Load is its fraction of the total.
 	Objects   *int             `json:"objects,omitempty"`
 	Waiting   *int             `json:"waiting,omitempty"`

@@ -16,6 +16,8 @@ func (g Group) Fault() string {
 		}
 	}
 	switch {
+	case g.NoRoom != "":
+		return g.NoRoom
 	case len(g.Problems) > 0:
 		return g.Problems[0]
 	case !g.Gaps.Points.IsEmpty():
@@ -38,6 +40,8 @@ func (g Group) Unsettled(replicas int) string {
 		}
 	}
 	switch {
+	case g.NoRoom != "":
+		return g.NoRoom
 	case !g.Gaps.Points.IsEmpty():
 		return "some ranges have no worker"
 	case replicas != 0 && active != replicas:
@@ -60,8 +64,8 @@ func (g Group) Unsettled(replicas int) string {
 func (g Group) HasSuccessor(replica Replica) bool {
 	return slices.ContainsFunc(g.Replicas, func(r Replica) bool {
 		inPool := !g.Balanced || r.Pool == replica.Pool || r.Pool == "" && !g.waitsFor(replica.Pool)
-		return r.Lease != replica.Lease && inPool && slices.Contains([]string{Active, Joining, Standby}, r.State) &&
-			len(membership.Lacks(r.record, replica.record)) == 0
+		return r.Lease != replica.Lease && inPool && !r.Full &&
+			slices.Contains([]string{Active, Joining, Standby}, r.State) && len(membership.Lacks(r.record, replica.record)) == 0
 	})
 }
 

@@ -124,6 +124,23 @@ func (s *Set) handOver(dropped shard.Set, lingering *shard.Set) {
 		r.lingering = slices.DeleteFunc(r.lingering, func(other *shard.Set) bool { return other == lingering })
 		s.cacheLocked()
 	})
+	s.handed.Notify()
+}
+
+// AwaitHandovers returns once the cache has been told to let go of all ranges that are not wanted.
+func (s *Set) AwaitHandovers(ctx context.Context) error {
+	for {
+		handed, lingers := s.handed.Next(), false
+		s.changeRanges(func(r *ranges) { lingers = !r.cached.Equal(r.wanted) })
+		if !lingers {
+			return nil
+		}
+		select {
+		case <-handed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
 }
 
 // forward leaves out the ranges that are wanted again.

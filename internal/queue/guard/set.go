@@ -9,6 +9,7 @@ import (
 
 	"k8s.io/klog/v2"
 
+	"github.com/kubeshard/kubeshard/internal/broadcast"
 	"github.com/kubeshard/kubeshard/internal/group/leases"
 	"github.com/kubeshard/kubeshard/internal/group/ownership"
 	"github.com/kubeshard/kubeshard/internal/queue/mailbox"
@@ -33,8 +34,8 @@ type Host interface {
 
 	// Cached returns the caches whose objects count as the replica's load.
 	Cached() []Cached
-	// CountObjects asks the API server how many reconciled objects of all shards lie at each point.
-	CountObjects(context.Context) (map[uint64]float64, error)
+	// CountObjects asks the API server for those types' objects in all shards. It goes on if one cannot be listed.
+	CountObjects(ctx context.Context, add func(point uint64, namespace string)) error
 	// CachesWhole reports whether a type that could be cached in shards is held whole. WholeCaches returns every type that
 	// is held whole, for whatever reason.
 	CachesWhole() bool
@@ -80,6 +81,7 @@ type Set struct {
 	ctx     context.Context
 	stop    context.CancelFunc
 	handing sync.WaitGroup
+	handed  broadcast.Signal
 	// started is set once Check has passed.
 	started atomic.Bool
 

@@ -2,12 +2,12 @@ package feed
 
 import (
 	"context"
-	"slices"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/kubeshard/kubeshard/internal/memory"
 	"github.com/kubeshard/kubeshard/internal/stream/source"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
@@ -15,7 +15,6 @@ import (
 // A fetch lists some ranges until that succeeds. One runs at a time, beside the watch.
 type fetch struct {
 	*task[*list]
-	// ranges shrinks as ranges are lost.
 	ranges shard.Set
 	// watched holds the objects that have had an event since the fetch began. They are left to the watch.
 	watched sets.Set[cache.ObjectName]
@@ -59,7 +58,7 @@ func (l *loop) stopFetch() {
 }
 
 func (f *Feed) list(ctx context.Context, ranges shard.Set, limit int64) (*list, error) {
-	result := &list{}
+	result, brake := &list{}, memory.Brake{}
 	return result, f.Source.List(ctx, ranges, limit, func(page source.Page) (err error) {
 		result.resourceVersion = page.ResourceVersion
 		for _, item := range page.Items {
@@ -71,6 +70,9 @@ func (f *Feed) list(ctx context.Context, ranges shard.Set, limit int64) (*list, 
 			}
 			result.items = append(result.items, item)
 		}
+		if !page.IsLast {
+			brake.Wait(ctx)
+		}
 		return nil
 	})
 }
@@ -81,7 +83,6 @@ func (l *loop) finishFetch(ctx context.Context, result *list) (err error) {
 	if result == nil {
 		return ctx.Err()
 	}
-	result.items = slices.DeleteFunc(result.items, func(item source.Item) bool { return !ranges.Contains(item.Point) })
 	if l.resumable {
 		err = l.backfill(ctx, result, ranges, watched)
 	} else {

@@ -103,10 +103,8 @@ func (l *loop) reshard(ctx context.Context, kept, desired shard.Set) error {
 	for _, b := range l.waiting {
 		b.gained = b.gained.Intersect(kept)
 	}
-	if l.fetch != nil {
-		if l.fetch.ranges = l.fetch.ranges.Intersect(kept); l.fetch.ranges.IsEmpty() {
-			l.stopFetch()
-		}
+	if l.fetch != nil && !kept.Covers(l.fetch.ranges) {
+		l.stopFetch() // It would hold the objects of the lost ranges until its end, and there may be no room for them.
 	}
 	switch {
 	case kept.IsEmpty(), !l.unlisted.IsEmpty() && source.IsOpaque(l.resourceVersion):

@@ -13,6 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/kubeshard/kubeshard/internal/memory"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -23,6 +24,7 @@ const PageSize = 500
 type Page struct {
 	Items           []Item
 	ResourceVersion string
+	IsLast          bool
 }
 
 // List reads the current objects in ranges, which must not be empty. It holds one response in memory at a time, and
@@ -56,11 +58,12 @@ func (s *Source) list(
 ) error {
 	var first firstPage
 	for number := 1; ; number++ {
+		options.Limit = memory.PageSize(options.Limit)
 		response, err := s.fetch(ctx, &r, options)
 		if err != nil {
 			return err
 		}
-		page := Page{ResourceVersion: response.resourceVersion}
+		page := Page{ResourceVersion: response.resourceVersion, IsLast: response.continueToken == ""}
 		for _, item := range response.items {
 			if ranges.Contains(item.Point) && !first.names.Has(item.Name) {
 				page.Items = append(page.Items, item)

@@ -68,6 +68,9 @@ func (a *app) printGroup(g groupstatus.Group, wide bool) {
 		}
 		a.out.line(yellow, plain(fmt.Sprintf("Handoff: %s from %s to %s, %s", percent(h.Share), h.From, h.To, h.Phase)))
 	}
+	if g.NoRoom != "" {
+		a.out.line(red, plain("No worker: "+g.NoRoom))
+	}
 	for _, problem := range g.Problems {
 		a.out.line(yellow, plain("Note: "+problem))
 	}
@@ -119,6 +122,8 @@ func (a *app) printNotes(r groupstatus.Replica) {
 		a.out.line(red, plain(r.Identity+" is unable to work: "+r.Reason))
 	case r.State == groupstatus.Standby:
 		a.out.line(yellow, plain(r.Identity+" is standing by: "+r.Reason))
+	case r.Full:
+		a.out.line(yellow, plain(fmt.Sprintf("%s is full: it needs %.0f%% of its memory limit", r.Identity, 100*r.Memory)))
 	case r.HotKey != "":
 		a.out.line(yellow, plain(fmt.Sprintf("Hot key: %q, on %s, is too much to share a replica", r.HotKey, r.Identity)))
 	}

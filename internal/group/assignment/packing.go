@@ -7,6 +7,7 @@ import (
 
 	"github.com/kubeshard/kubeshard/internal/group/leases"
 	"github.com/kubeshard/kubeshard/internal/group/load"
+	"github.com/kubeshard/kubeshard/internal/group/slots"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -38,6 +39,11 @@ type bin struct {
 	// sheds is set if the member is to give up its load above the level. settled is set if it may receive what others
 	// give up.
 	sheds, settled bool
+	// noRoom and full are as in the member's Lease. most bounds its load, unless it is zero, and shareLoad is the load
+	// of the share that it started from.
+	noRoom          shard.Set
+	full            bool
+	most, shareLoad float64
 
 	load, heavyLoad float64
 	pieces          []*placed
@@ -45,15 +51,25 @@ type bin struct {
 
 func (b *bin) fill() float64 { return b.load / b.weight }
 
+func (b *bin) limit() float64 { return cmp.Or(b.most, math.Inf(1)) }
+
+// takes reports whether a piece may be added to the bin. A piece is either all in noRoom or not at all.
+func (b *bin) takes(p *placed) bool {
+	const rounding = 1 + 1e-9
+	return b.load+p.load <= rounding*b.limit() && !b.noRoom.Contains(p.First)
+}
+
 type placed struct {
 	piece
 	bin *bin // nil while it is free
 }
 
-// packing is the working state of byLoad.
+// packing is the working state of pack.
 type packing struct {
 	bins   []*bin
 	pieces []*placed // in order
+	// bySlot is set if every slot has the same load, and none is to be split.
+	bySlot bool
 	level  float64
 	// unit is the even load of a member of average weight.
 	unit float64
@@ -62,19 +78,25 @@ type packing struct {
 	budget float64
 }
 
-// byLoad changes the bins' shares so that together they cover space, with loads in proportion to their weights. It
-// moves little more than it must, and keeps ranges whole where it can.
-func byLoad(bins []*bin, space shard.Set, loads loadMap) {
-	k := &packing{bins: bins}
+// pack changes the bins' shares so that together they cover as much of the space as they have room for, with loads in
+// proportion to their weights. It moves little more than it must, and keeps ranges whole where it can.
+func pack(bins []*bin, space shard.Set, loads loadMap, bySlot bool) {
+	k := &packing{bins: bins, bySlot: bySlot}
 	k.cut(space, loads)
 	for _, b := range bins {
 		if b.sheds {
 			k.shed(b)
 		}
+		if b.exceedsBound() {
+			k.freeAbove(b)
+		}
 	}
 	k.freeForNewcomers()
 	k.placeHeavy()
 	k.placeLight()
+	if bySlot {
+		k.levelOut()
+	}
 	k.tidy()
 	ranges := map[*bin][]shard.Range{}
 	for _, p := range k.pieces {
@@ -88,16 +110,18 @@ func byLoad(bins []*bin, space shard.Set, loads loadMap) {
 // cut divides the space into pieces that are small enough to move, and computes the level.
 func (k *packing) cut(space shard.Set, loads loadMap) {
 	var coarse []placed
-	var held []shard.Range
+	var edges []uint64
 	var keys, weights []float64
 	var total, capacity float64
 	for _, b := range k.bins {
 		for _, p := range loads.within(b.share) {
 			coarse = append(coarse, placed{p, b})
 		}
-		held, weights, capacity = append(held, b.share.Ranges()...), append(weights, b.weight), capacity+b.weight
+		for _, r := range b.noRoom.Ranges() {
+			edges = append(edges, r.First, r.Last+1)
+		}
 	}
-	for _, p := range loads.within(space.Difference(shard.NewSet(held...))) {
+	for _, p := range loads.within(space.Difference(sharesOf(k.bins))) {
 		coarse = append(coarse, placed{piece: p})
 	}
 	for _, p := range coarse {
@@ -106,11 +130,25 @@ func (k *packing) cut(space shard.Set, loads loadMap) {
 			keys = append(keys, p.load)
 		}
 	}
+	limitWeights(k.bins, total)
+	for _, b := range k.bins {
+		weights, capacity = append(weights, b.weight), capacity+b.weight
+	}
 	k.level, k.budget = levelOf(total, keys, weights), moveBudget*total
 	k.unit = k.level * capacity / float64(len(k.bins))
 	k.grain = min(fine*k.unit, max(k.level*slices.Min(weights)/2, total/maxPieces))
+	for _, b := range k.bins {
+		k.grain = min(k.grain, max(fine*b.limit(), total/maxPieces))
+	}
 	slices.SortFunc(coarse, func(a, b placed) int { return cmp.Compare(a.First, b.First) })
+	slices.Sort(edges)
 	for _, p := range coarse {
+		for i, _ := slices.BinarySearch(edges, p.First); i < len(edges) && edges[i] <= p.Last; i++ {
+			if edges[i] > p.First {
+				k.add(p.part(p.First, edges[i]-1), p.bin)
+				p.piece = p.part(edges[i], p.Last)
+			}
+		}
 		k.add(p.piece, p.bin)
 	}
 }
@@ -118,19 +156,18 @@ func (k *packing) cut(space shard.Set, loads loadMap) {
 // add appends a piece, first halving it until it is small enough. It assumes that the load is spread evenly within the
 // piece. If it is not, the members' next summaries will show that.
 func (k *packing) add(p piece, to *bin) {
-	if p.oneKey || p.load <= k.grain || p.First == p.Last {
+	if p.oneKey || p.load <= k.grain || p.First == p.Last || k.bySlot && slots.Of(p.First) == slots.Of(p.Last) {
 		k.pieces = append(k.pieces, &placed{piece: p})
 		k.give(k.pieces[len(k.pieces)-1], to)
 		return
 	}
 	quarter := (p.Last - p.First) / 4
 	middle := load.RoundestAfter(p.First+quarter, p.Last-quarter)
-	for _, half := range []shard.Range{{First: p.First, Last: middle - 1}, {First: middle, Last: p.Last}} {
-		k.add(piece{Range: half, load: p.load * width(half) / width(p.Range)}, to)
-	}
+	k.add(p.part(p.First, middle-1), to)
+	k.add(p.part(middle, p.Last), to)
 }
 
-func (k *packing) isHeavy(p *placed) bool { return p.load > heavy*k.unit }
+func (k *packing) isHeavy(p *placed) bool { return !k.bySlot && p.load > heavy*k.unit }
 
 // give moves a piece to a bin, or leaves it unassigned if the bin is nil.
 func (k *packing) give(p *placed, to *bin) {
@@ -211,13 +248,28 @@ func (k *packing) shed(b *bin) {
 	k.budget -= k.freeDownTo(b, max(k.level*b.weight, b.load-k.budget), math.Inf(1))
 }
 
+// freeAbove takes pieces away from a bin until it is within its bound, first those that exceed that alone.
+func (k *packing) freeAbove(b *bin) {
+	order := k.sheddingOrder(b)
+	for _, p := range order {
+		if p.load > b.most {
+			k.give(p, nil)
+		}
+	}
+	for _, p := range order {
+		if b.load > b.most {
+			k.give(p, nil)
+		}
+	}
+}
+
 // freeForNewcomers takes load from the fullest members until the unassigned pieces are enough to fill the members that
 // have no share.
 func (k *packing) freeForNewcomers() {
 	lacking := 0.0
 	for _, b := range k.bins {
-		if b.share.IsEmpty() {
-			lacking += k.level * b.weight
+		if b.share.IsEmpty() && !b.full {
+			lacking += min(k.level*b.weight, b.limit())
 		}
 	}
 	for _, p := range k.pieces {
@@ -238,13 +290,13 @@ func (k *packing) freeForNewcomers() {
 	}
 }
 
-// receivers returns the bins that may be given pieces.
-func (k *packing) receivers() []*bin {
-	settled := slices.DeleteFunc(slices.Clone(k.bins), func(b *bin) bool { return !b.settled })
-	if len(settled) == 0 {
-		return k.bins
+// receivers returns the bins that may be given a piece. One that is not settled is a last resort.
+func (k *packing) receivers(p *placed) []*bin {
+	able := slices.DeleteFunc(slices.Clone(k.bins), func(b *bin) bool { return !b.takes(p) })
+	if !slices.ContainsFunc(able, func(b *bin) bool { return b.settled }) {
+		return able
 	}
-	return settled
+	return slices.DeleteFunc(able, func(b *bin) bool { return !b.settled })
 }
 
 // placeHeavy assigns the unassigned heavy pieces, heaviest first, each to the bin that it overfills least. Lighter
@@ -252,9 +304,12 @@ func (k *packing) receivers() []*bin {
 func (k *packing) placeHeavy() {
 	heavies := slices.DeleteFunc(slices.Clone(k.pieces), func(p *placed) bool { return !k.isHeavy(p) })
 	slices.SortStableFunc(heavies, func(x, y *placed) int { return cmp.Compare(y.load, x.load) })
-	receivers := k.receivers()
 	for _, p := range heavies {
 		if p.bin != nil {
+			continue
+		}
+		receivers := k.receivers(p)
+		if len(receivers) == 0 {
 			continue
 		}
 		// excess is the load for each unit of weight that a bin would have from this piece and from those that are too
@@ -280,22 +335,28 @@ func (k *packing) placeHeavy() {
 
 // placeLight assigns the remaining pieces in the order of the hash space, filling one bin after another.
 func (k *packing) placeLight() {
-	receivers := k.receivers()
 	var current *bin
 	for i, p := range k.pieces {
-		if p.bin != nil {
+		if p.bin != nil || k.isHeavy(p) {
 			current = nil
 			continue
 		}
-		hasRoom := func(b *bin) bool { return b != nil && b.load+p.load/2 <= k.level*b.weight }
+		hasRoom := func(b *bin) bool { return b != nil && b.load+p.load/2 <= k.level*b.weight && b.takes(p) }
 		if !hasRoom(current) {
+			receivers := k.receivers(p)
+			if len(receivers) == 0 {
+				continue
+			}
 			current = slices.MinFunc(receivers, func(x, y *bin) int {
 				return cmp.Compare((x.load+p.load)/x.weight, (y.load+p.load)/y.weight)
 			})
-			// Prefer the owner of an adjacent piece if it is about as empty, since that adds no range.
-			for _, neighbour := range k.neighbours(i, i) {
-				if neighbour.settled && hasRoom(neighbour) && neighbour.fill() < current.fill()+(full-1)*k.level {
-					current = neighbour
+			// Prefer the owner of an adjacent piece if it is about as empty, since that adds no range. A slot may go to
+			// one that stays within the tolerance, once no bin is below that.
+			isLoose := k.bySlot && current.fill() >= (1-tolerance)*k.level
+			for _, b := range k.neighbours(i, i) {
+				if b.settled && hasRoom(b) && b.fill() < current.fill()+(full-1)*k.level ||
+					isLoose && b.takes(p) && b.load+p.load <= (1+tolerance)*k.level*b.weight {
+					current = b
 				}
 			}
 		}
@@ -312,34 +373,4 @@ func (k *packing) neighbours(first, last int) (bins []*bin) {
 		bins = append(bins, k.pieces[last+1].bin)
 	}
 	return bins
-}
-
-// tidy merges the lightest ranges into their neighbours while there are too many for a plan, or for a selector.
-func (k *packing) tidy() {
-	type run struct {
-		first, last int
-		load        float64
-	}
-	var runs []run
-	for i, p := range k.pieces {
-		if i == 0 || p.bin != k.pieces[i-1].bin {
-			runs = append(runs, run{first: i})
-		}
-		runs[len(runs)-1].last = i
-		runs[len(runs)-1].load += p.load
-	}
-	excess := len(runs) - min(32*len(k.bins), 3*len(k.bins)+256)
-	slices.SortStableFunc(runs, func(x, y run) int { return cmp.Compare(x.load, y.load) })
-	for _, r := range runs {
-		from := k.pieces[r.first].bin
-		for _, to := range k.neighbours(r.first, r.last) {
-			if excess > 0 && to != from && to.load+r.load <= overloaded*k.level*to.weight && r.load < from.load/4 {
-				for _, p := range k.pieces[r.first : r.last+1] {
-					k.give(p, to)
-				}
-				excess--
-				break
-			}
-		}
-	}
 }

@@ -7,7 +7,21 @@ import (
 	"testing"
 
 	"github.com/kubeshard/kubeshard/internal/group/slots"
+	"github.com/kubeshard/kubeshard/pkg/shard"
 )
+
+// byHash divides all slots among members that start from these shares.
+func byHash(current []slots.Set) (next []slots.Set) {
+	var bins []*bin
+	for _, set := range current {
+		bins = append(bins, &bin{weight: 1, share: set.Ranges(), settled: true})
+	}
+	pack(bins, shard.All(), newLoadMap(nil), true)
+	for _, b := range bins {
+		next = append(next, slots.Touching(b.share))
+	}
+	return next
+}
 
 // extremes holds the worst values of a simulation.
 type extremes struct {

@@ -1,0 +1,82 @@
+package replica
+
+import (
+	"time"
+
+	"github.com/kubeshard/kubeshard/internal/group/capacity"
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+	"github.com/kubeshard/kubeshard/internal/group/load"
+	"github.com/kubeshard/kubeshard/internal/memory"
+	"github.com/kubeshard/kubeshard/pkg/shard"
+)
+
+const (
+	// Above tight, a process that had not limited its garbage would be killed.
+	tight = 0.55
+	// A replica with a limit reads its memory this often while it caches a gain, and while its memory is tight.
+	gainPoll, tightPoll = 10 * time.Millisecond, 200 * time.Millisecond
+)
+
+// room is what a replica knows of its memory. It outlasts a Lease, as the cache does.
+type room struct {
+	capacity.Intake
+	use memory.Use
+	// busy is set while the host is meeting the Intake's Need.
+	busy bool
+	// noted is the NoRoom and the Unbounded that were last logged.
+	noted          shard.Set
+	notedUnbounded bool
+}
+
+// takeIn lets the Intake decide what to cache, and does what that asks for.
+func (r *Replica) takeIn() {
+	h, in := &r.session.holdings, &r.room
+	in.use = r.host.Memory()
+	in.Advance(r.now, in.use, h.Warm())
+	h.SetTarget(in.Taken())
+	// What the plan still offers and the Intake has dropped is a danger. It cannot wait for a successor, or for its work.
+	r.stopWork(in.Offered().Difference(in.Taken()), r.now)
+	r.noteRoom()
+
+	switch {
+	case !in.Trying().IsEmpty():
+		r.wakeAt(r.now.Add(gainPoll))
+	case in.use.Live > tight:
+		r.wakeAt(r.now.Add(tightPoll))
+	}
+}
+
+// meetNeed is called once the cache has been given its ranges.
+func (r *Replica) meetNeed() {
+	in := &r.room
+	met := func(survey load.Survey) {
+		in.busy = false
+		in.Met(r.host.Now(), survey)
+	}
+	switch need := in.Need(); {
+	case in.busy, need == capacity.Nothing:
+		return
+	case need == capacity.SurveyOfShare:
+		r.host.Survey(true, met)
+	case need == capacity.SurveyOfAll:
+		r.host.Survey(false, met)
+	case !r.session.holdings.Leaving().Intersect(in.Offered()).IsEmpty():
+		return // The cache still holds what has been dropped.
+	default:
+		r.host.Call(Collect, shard.None(), func(error) { met(nil) })
+	}
+	in.busy = true
+}
+
+// describeRoom fills in what the planner needs to know.
+func (r *Replica) describeRoom(record *leases.Member) {
+	in := &r.room
+	record.MaxShare, record.Full = r.MaxShare, in.Full()
+	record.NoRoom.Set = in.NoRoom().Difference(r.session.holdings.Active())
+	switch {
+	case in.use.Live > tight:
+		record.Memory = leases.Tight
+	case in.use.Live > 0:
+		record.Memory = leases.Limited
+	}
+}
