@@ -31,7 +31,7 @@ EXAMPLE_LDFLAGS := -ldflags '-s -w -X main.version=$(RELEASE)'
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: help build server clients replica stock stock-v1.38 kubectl envtest install dist up demo \
-	test test-unit test-integration test-upstream test-stock test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-series \
+	test test-unit test-integration test-upstream test-stock test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-memory test-series \
 	fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
 
 help: ## List the targets
@@ -136,6 +136,9 @@ test-alerts: ## The alert rules, in Prometheus' own rule engine (needs promtool)
 
 test-autoscaler: build stock-controllers ## The example's autoscaler, with Kubernetes' own controller, under a load that rises and falls
 	go test -C test -vet=off -count=1 -timeout 20m -v ./robustness -run Autoscaler -autoscaler $(ARGS)
+
+test-memory: build ## Replicas under real memory limits (needs Linux, and the right to make cgroups)
+	go test -C test -vet=off -count=1 -parallel 2 -timeout 20m -v ./robustness -run ^TestMemory -cgroups $(ARGS)
 
 test-upstream: envtest ## Upstream's own tests of what we patch
 	cd $(TREE) && go test -vet=off -timeout 30m $$(cd $(CURDIR) && $(FORK) packages patched)

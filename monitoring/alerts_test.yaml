@@ -19,6 +19,20 @@ tests:
         summary: Some objects of bundles have no worker.
         command: kubectl shard status bundles -n shop
 
+- name: one namespace has no room for a moment, and then for good
+  interval: 30s
+  input_series:
+  - {series: 'kubeshard_no_room_ratio{namespace="shop", shard_group="bundles", pod="a"}', values: 0 5e-20 0 5e-20x4}
+  alert_rule_test:
+  - {alertname: KubeshardNoRoom, eval_time: 2m}
+  - alertname: KubeshardNoRoom
+    eval_time: 3m
+    exp_alerts:
+    - exp_labels: {severity: critical, namespace: shop, shard_group: bundles}
+      exp_annotations:
+        summary: No replica of bundles has room for some objects. Add replicas or memory.
+        command: kubectl shard status bundles -n shop
+
 - name: the last replica disappears
   interval: 1m
   input_series:

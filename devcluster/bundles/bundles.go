@@ -82,3 +82,14 @@ func SetMessage(ctx context.Context, client dynamic.ResourceInterface, i, messag
 	}
 	return bundle.GetGeneration(), nil
 }
+
+// Inflate gives each of n Bundles a message of so many bytes.
+func Inflate(ctx context.Context, client dynamic.ResourceInterface, n, size int) error {
+	patch := fmt.Appendf(nil, `{"spec":{"message":"%0*d"}}`, size, 0)
+	for i := range n {
+		if _, err := client.Patch(ctx, Name(i), types.MergePatchType, patch, metav1.PatchOptions{}); err != nil {
+			return err
+		}
+	}
+	return nil
+}

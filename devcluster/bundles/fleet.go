@@ -43,7 +43,12 @@ var example = Account{User, LeaseNamespace, Group}
 // Add starts a replica that reaches the server at an address, or directly if that is empty.
 func (f *Fleet) Add(address string) (*Replica, error) {
 	f.started++
-	r := &Replica{Identity: fmt.Sprint("replica-", f.started)}
+	return f.AddAs(fmt.Sprint("replica-", f.started), address, nil)
+}
+
+// AddAs is Add with an identity, and a command that is to run the replica.
+func (f *Fleet) AddAs(identity, address string, wrapper []string) (*Replica, error) {
+	r := &Replica{Identity: identity}
 	config := f.Server.Kubeconfig()
 	for _, user := range config.AuthInfos {
 		user.Impersonate = f.Account().User
@@ -58,10 +63,10 @@ func (f *Fleet) Add(address string) (*Replica, error) {
 	if err != nil {
 		return nil, err
 	}
-	args := append([]string{
-		"--kubeconfig", base + ".kubeconfig", "--namespace", f.Account().LeaseNamespace, "--identity", r.Identity,
-	}, f.Args...)
-	r.Process, err = process.Start(f.Binary, args, base+".log")
+	command := slices.Concat(wrapper, []string{
+		f.Binary, "--kubeconfig", base + ".kubeconfig", "--namespace", f.Account().LeaseNamespace, "--identity", r.Identity,
+	}, f.Args)
+	r.Process, err = process.Start(command[0], command[1:], base+".log")
 	if err != nil {
 		return nil, err
 	}

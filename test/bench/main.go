@@ -44,6 +44,8 @@ var suites = []suite{
 	{"heap", heapSuite},
 	{"example", exampleSuite},
 	{"namespaces", namespacesSuite},
+	{"capacity", capacitySuite},
+	{"first-start", firstStartSuite},
 	{"catchup", catchUpSuite},
 	{"stock-handoff", stockHandoffSuite},
 	{"group", groupSuite},

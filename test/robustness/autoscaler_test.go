@@ -4,6 +4,8 @@ import (
 	"context"
 	"flag"
 	"fmt"
+	"os"
+	"regexp"
 	"slices"
 	"sync"
 	"testing"
@@ -12,6 +14,7 @@ import (
 	autoscalingv2 "k8s.io/api/autoscaling/v2"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
@@ -19,6 +22,8 @@ import (
 
 	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
 	"github.com/kubeshard/kubeshard/internal/devcluster/manifest"
+	"github.com/kubeshard/kubeshard/internal/group/leases"
+	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
 	"github.com/kubeshard/kubeshard/test/internal/workloads"
@@ -43,13 +48,15 @@ spec:
     schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}]`
 )
 
-// node runs a real replica for each pod of the example's Deployment, and reports the CPU that it uses.
+// node runs a real replica for each pod of the example's Deployment, and reports the CPU and memory that it uses.
 type node struct {
 	t       *testing.T
 	client  kubernetes.Interface
 	metrics dynamic.ResourceInterface
 	fleet   *bundles.Fleet
 	pods    map[string]*podProcess
+	// wrapper runs each replica.
+	wrapper []string
 }
 
 type podProcess struct {
@@ -66,7 +73,7 @@ func (n *node) step() {
 		if p := n.pods[pod.Name]; p != nil {
 			n.report(pod.Name, p)
 		} else {
-			n.pods[pod.Name] = &podProcess{Replica: Must(n.fleet.Add(""))(n.t), at: time.Now()}
+			n.pods[pod.Name] = &podProcess{Replica: Must(n.fleet.AddAs(pod.Name, "", n.wrapper))(n.t), at: time.Now()}
 		}
 	}
 	for name, p := range n.pods {
@@ -78,12 +85,15 @@ func (n *node) step() {
 	Check(n.t, n.fleet.Crashed())
 }
 
+var anonymousMemory = regexp.MustCompile(`RssAnon:\s*(\d+) kB`)
+
 func (n *node) report(name string, p *podProcess) {
 	used, window := Must(p.CPU())(n.t), time.Since(p.at)
+	kibibytes := anonymousMemory.FindSubmatch(Must(os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID())))(n.t))[1]
 	usage := Must(manifest.Parse(name, fmt.Appendf(nil, `{"apiVersion": "metrics.k8s.io/v1beta1", "kind": "PodMetrics",
 		"metadata": {"name": %q, "labels": {"app": "bundle-controller"}}, "timestamp": %q, "window": %q,
-		"containers": [{"name": "controller", "usage": {"cpu": "%dm"}}]}`,
-		name, time.Now().Format(time.RFC3339), window, 1000*(used-p.used)/window)))(n.t)[0]
+		"containers": [{"name": "controller", "usage": {"cpu": "%dm", "memory": "%sKi"}}]}`,
+		name, time.Now().Format(time.RFC3339), window, 1000*(used-p.used)/window, kibibytes)))(n.t)[0]
 	p.used, p.at = used, time.Now()
 	Must(n.metrics.Apply(n.t.Context(), name, usage.Unstructured, metav1.ApplyOptions{FieldManager: "test"}))(n.t)
 }
@@ -133,7 +143,10 @@ func writeAt(t *testing.T, client dynamic.ResourceInterface, perSecond float32) 
 	}
 }
 
-func TestAutoscalerFollowsTheLoad(t *testing.T) {
+// startAutoscaled applies the example's manifests, with a change to its autoscaler, and makes the Bundles.
+func startAutoscaled(
+	t *testing.T, change func(*autoscalingv2.HorizontalPodAutoscalerSpec),
+) (*node, dynamic.ResourceInterface) {
 	if !*withAutoscaler {
 		t.Skip("run `make test-autoscaler`")
 	}
@@ -147,6 +160,7 @@ func TestAutoscalerFollowsTheLoad(t *testing.T) {
 	autoscaler := Must(autoscalers.Get(ctx, "bundle-controller", metav1.GetOptions{}))(t)
 	hasten(autoscaler.Spec.Behavior.ScaleUp)
 	hasten(autoscaler.Spec.Behavior.ScaleDown)
+	change(&autoscaler.Spec)
 	Must(autoscalers.Update(ctx, autoscaler, metav1.UpdateOptions{}))(t)
 
 	t.Cleanup(Must(workloads.StartStock(Binary(workloads.Stock), Must(server.WriteKubeconfig())(t),
@@ -167,15 +181,49 @@ func TestAutoscalerFollowsTheLoad(t *testing.T) {
 		},
 	}
 	t.Cleanup(n.fleet.Kill)
+	return n, objects.Namespace(metav1.NamespaceDefault)
+}
 
-	least := int(*autoscaler.Spec.MinReplicas)
+func TestAutoscalerAddsReplicasWhenThereIsNoRoom(t *testing.T) {
+	// The limit and the target are a quarter of the example's. The objects take about 100 MB.
+	const limit, size = "GOMEMLIMIT=57MiB", 64 << 10
+	var most int32
+	n, objects := startAutoscaled(t, func(spec *autoscalingv2.HorizontalPodAutoscalerSpec) {
+		spec.Metrics[0].Resource.Target.AverageUtilization = new(int32(10000)) // Only memory is to count.
+		target := spec.Metrics[1].Resource.Target.AverageValue
+		target.Set(target.Value() / 4)
+		most, spec.MaxReplicas = spec.MaxReplicas, *spec.MinReplicas
+	})
+	n.wrapper = []string{"env", limit}
+	noRoom := func() string {
+		list := Must(n.client.CoordinationV1().Leases(bundles.LeaseNamespace).
+			List(t.Context(), metav1.ListOptions{LabelSelector: leases.GroupLabel}))(t)
+		return groupstatus.Describe(list.Items, time.Now())[0].NoRoom
+	}
+	Check(t, bundles.Inflate(t.Context(), objects, scaledBundles, size))
+	if n.follow("with too few", time.Minute); noRoom() == "" {
+		t.Fatal("the least number of replicas has room")
+	}
+	Must(n.client.AutoscalingV2().HorizontalPodAutoscalers(bundles.LeaseNamespace).Patch(t.Context(), "bundle-controller",
+		types.MergePatchType, fmt.Appendf(nil, `{"spec": {"maxReplicas": %d}}`, most), metav1.PatchOptions{}))(t)
+	if sizes := n.follow("with more allowed", time.Minute); noRoom() != "" {
+		t.Errorf("with %v replicas, %s", sizes, noRoom())
+	}
+	Eventually(t, func() error { return bundles.Converged(t.Context(), n.client, metav1.NamespaceDefault, scaledBundles) })
+}
+
+func TestAutoscalerFollowsTheLoad(t *testing.T) {
+	var least, most int
+	n, objects := startAutoscaled(t, func(spec *autoscalingv2.HorizontalPodAutoscalerSpec) {
+		least, most = int(*spec.MinReplicas), int(spec.MaxReplicas)
+	})
 	if sizes := n.follow("the first sync", 30*time.Second); slices.Max(sizes) != least {
 		t.Errorf("with no load there were %v replicas", sizes)
 	}
-	stop := writeAt(t, objects.Namespace(metav1.NamespaceDefault), 80)
+	stop := writeAt(t, objects, 80)
 	rising := n.follow("under load", 2*time.Minute)
 	stop()
-	if !slices.IsSorted(rising) || slices.Max(rising) == least || slices.Max(rising) == int(autoscaler.Spec.MaxReplicas) {
+	if !slices.IsSorted(rising) || slices.Max(rising) == least || slices.Max(rising) == most {
 		t.Errorf("under a steady load there were %v replicas, which should only rise, and not to the limit", rising)
 	}
 	falling := n.follow("after it", (5*time.Minute+time.Duration(slices.Max(rising))*2*time.Minute)/speedUp)
@@ -183,5 +231,5 @@ func TestAutoscalerFollowsTheLoad(t *testing.T) {
 	if !slices.IsSorted(falling) || falling[0] != least {
 		t.Errorf("after the load there were, last first, %v replicas, which should only fall, to %d", falling, least)
 	}
-	Eventually(t, func() error { return bundles.Converged(ctx, client, metav1.NamespaceDefault, scaledBundles) })
+	Eventually(t, func() error { return bundles.Converged(t.Context(), n.client, metav1.NamespaceDefault, scaledBundles) })
 }

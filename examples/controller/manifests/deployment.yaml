@@ -40,7 +40,7 @@ spec:
           httpGet: {path: /healthz, port: probes}
           initialDelaySeconds: 10
           timeoutSeconds: 5
-        # Leave room for the share of one more replica, which may be lost at any time.
+        # A replica takes no more than fits in its limit. Leave room for a part of the share of one that is lost.
         resources:
           requests: {cpu: 100m, memory: 64Mi}
           limits: {memory: 256Mi}

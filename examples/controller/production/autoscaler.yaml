@@ -1,4 +1,4 @@
-# A replica's CPU follows its share, so this needs nothing but metrics-server.
+# A replica's CPU and memory follow its share, so this needs nothing but metrics-server.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata: {name: bundle-controller, namespace: bundle-system}
@@ -11,6 +11,11 @@ spec:
     resource:
       name: cpu
       target: {type: Utilization, averageUtilization: 70}
+  # A replica that has no room for more uses over 65% of its limit, which is 256Mi. Keep this at 55% of the limit.
+  - type: Resource
+    resource:
+      name: memory
+      target: {type: AverageValue, averageValue: 140Mi}
   # A replica that gains ranges lists and reconciles all their objects. The windows outlast
   # that burst, so that one change of the replicas does not cause the next.
   behavior:

@@ -44,6 +44,8 @@ type World struct {
 	client.WithWatch
 	// Sites is how many Populate has made.
 	Sites int
+	// KeySize is the bytes in each new Secret.
+	KeySize int
 
 	mu sync.Mutex // guards the fields below
 	// contents holds what was last written to each Secret, and random makes more.
@@ -63,7 +65,7 @@ func Install(ctx context.Context, config *rest.Config, root string) (*World, err
 	if err := manifest.Apply(ctx, config, objects, manifest.Workers); err != nil {
 		return nil, err
 	}
-	w := &World{contents: map[client.ObjectKey][]byte{}, random: rand.NewChaCha8([32]byte{})}
+	w := &World{KeySize: keySize, contents: map[client.ObjectKey][]byte{}, random: rand.NewChaCha8([32]byte{})}
 	if w.WithWatch, err = client.NewWithWatch(config, client.Options{Scheme: scheme}); err != nil {
 		return nil, err
 	}
@@ -93,7 +95,7 @@ func Key(i int) client.ObjectKey {
 }
 
 func (w *World) newSecret(key client.ObjectKey) *corev1.Secret {
-	content := make([]byte, keySize)
+	content := make([]byte, w.KeySize)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	_, _ = w.random.Read(content) // It never fails.
@@ -132,22 +134,25 @@ func (w *World) fingerprintOf(site client.ObjectKey) string {
 	return api.Fingerprint(w.contents[site], w.contents[certificate])
 }
 
-// Converged fails unless every Site has the fingerprint of the present Secrets.
-func (w *World) Converged(ctx context.Context) error {
+// Right counts the Sites that have the fingerprint of the present Secrets.
+func (w *World) Right(ctx context.Context) (right int, err error) {
 	var all api.SiteList
-	if err := w.List(ctx, &all); err != nil {
-		return err
-	}
-	right := 0
+	err = w.List(ctx, &all)
 	for _, site := range all.Items {
 		if site.Status.Fingerprint == w.fingerprintOf(client.ObjectKeyFromObject(&site)) {
 			right++
 		}
 	}
-	if right != w.Sites {
+	return right, err
+}
+
+// Converged fails unless every Site is right.
+func (w *World) Converged(ctx context.Context) error {
+	right, err := w.Right(ctx)
+	if err == nil && right != w.Sites {
 		return fmt.Errorf("%d of %d Sites have the right fingerprint", right, w.Sites)
 	}
-	return nil
+	return err
 }
 
 // AllWork fails unless the replicas with these identities each work on some namespaces, and no handoff is under way.
