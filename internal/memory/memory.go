@@ -76,21 +76,6 @@ func Read() Use {
 	return Use{Live: atMost - objects + live, AtMost: atMost}
 }
 
-const (
-	// largeObject is about the most that a Secret or a ConfigMap may hold.
-	largeObject = 1 << 20
-	minPage     = 16
-)
-
-// PageSize lowers the limit of a list to as many large objects as there is room for. Zero, for no limit, stays zero.
-func PageSize(usual int64) int64 {
-	bytes := float64(limit.Load())
-	if bytes == 0 {
-		return usual
-	}
-	return min(usual, max(minPage, int64((1-Read().Live)*bytes/largeObject)))
-}
-
 // longestPause is enough for a replica to hand over what it has no room for.
 const longestPause = 20 * time.Second
 

@@ -22,15 +22,15 @@ func adoptLimit(t *testing.T) {
 }
 
 func TestUseCountsWhatIsLiveAndNotGarbage(t *testing.T) {
-	if Read() != (Use{}) || PageSize(500) != 500 {
-		t.Errorf("before Adopt, the use is %v and a page has %d", Read(), PageSize(500))
+	if Read() != (Use{}) {
+		t.Errorf("before Adopt, the use is %v", Read())
 	}
 	adoptLimit(t)
 	runtime.GC()
 	idle, objects := Read().Live, make([]byte, testLimit/2)
 	runtime.GC()
-	if grown := Read().Live - idle; grown < 0.48 || grown > 0.54 || PageSize(500) > 50 || PageSize(0) != 0 {
-		t.Errorf("half the limit shows as %.2f, and a page has %d", grown, PageSize(500))
+	if grown := Read().Live - idle; grown < 0.48 || grown > 0.54 {
+		t.Errorf("half the limit shows as %.2f", grown)
 	}
 	runtime.KeepAlive(objects)
 	runtime.GC()

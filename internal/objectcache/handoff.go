@@ -40,7 +40,7 @@ func (c *Cache) WaitForSync(ctx context.Context, ranges shard.Set) error {
 		}
 		return feed.UnlessBroken(p.Feed.WaitForSync(ctx, ranges, c.untilBroken))
 	})
-	if err == nil {
+	if err == nil && !ranges.IsEmpty() {
 		c.started.Store(true)
 	}
 	return err

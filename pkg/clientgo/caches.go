@@ -105,7 +105,7 @@ func (c *caches) WaitForSync(ctx context.Context, ranges shard.Set) error {
 		}
 		return i.WaitForHandlers(ctx) // Work may rely on what they have made of the objects.
 	})
-	if err == nil {
+	if err == nil && !ranges.IsEmpty() {
 		c.started.Store(true)
 	}
 	return err

@@ -20,7 +20,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/api/meta"
-	"k8s.io/client-go/discovery/cached/memory"
+	discoverycache "k8s.io/client-go/discovery/cached/memory"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/metadata"
 	"k8s.io/client-go/rest"
@@ -28,6 +28,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/internal/group/leases"
+	"github.com/kubeshard/kubeshard/internal/memory"
 	"github.com/kubeshard/kubeshard/internal/pod"
 	"github.com/kubeshard/kubeshard/internal/stream/feed"
 	"github.com/kubeshard/kubeshard/internal/stream/source"
@@ -94,6 +95,7 @@ func NewReplica(config *rest.Config, options Options) (_ *Replica, err error) {
 	}
 	r := &Replica{config: rest.CopyConfig(config), modes: source.NewModes(options.Metrics), timings: options.Timings}
 	r.config.UserAgent = cmp.Or(config.UserAgent, rest.DefaultKubernetesUserAgent())
+	r.config.Wrap(memory.Transport)
 	if r.httpClient, err = rest.HTTPClientFor(r.config); err != nil {
 		return nil, err
 	}
@@ -102,7 +104,7 @@ func NewReplica(config *rest.Config, options Options) (_ *Replica, err error) {
 	if r.unthrottled, err = kubernetes.NewForConfig(unthrottled); err != nil {
 		return nil, err
 	}
-	r.mapper = restmapper.NewDeferredDiscoveryRESTMapper(memory.NewMemCacheClient(r.unthrottled.Discovery()))
+	r.mapper = restmapper.NewDeferredDiscoveryRESTMapper(discoverycache.NewMemCacheClient(r.unthrottled.Discovery()))
 	r.lifetime, r.end = context.WithCancelCause(context.Background())
 	r.caches = &caches{untilBroken: feed.UntilBroken(cmp.Or(r.timings.RenewDeadline, defaultRenewDeadline) + time.Second)}
 	if r.caches.metadata, err = metadata.NewForConfigAndClient(unthrottled, r.httpClient); err != nil {

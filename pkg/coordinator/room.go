@@ -16,11 +16,10 @@ import (
 func (h *host) Memory() memory.Use { return memory.Read() }
 
 func (h *host) collect(ctx context.Context) {
-	// If the cache cannot tell that it has let go, the reading is too high, which is the safe side.
 	if h.guards.AwaitHandovers(ctx) == nil {
-		ctx, cancel := h.withTimeout(ctx)
+		ctx, cancel := context.WithTimeout(ctx, h.options.Timings.SyncTimeout)
 		defer cancel()
-		_ = h.options.Cache.WaitForSync(ctx, shard.None())
+		_ = h.options.Cache.WaitForSync(ctx, shard.None()) // If it fails, the replica has too high a reading.
 	}
 	runtime.GC()
 }

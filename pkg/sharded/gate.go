@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/kubeshard/kubeshard/internal/group/ownership"
+	"github.com/kubeshard/kubeshard/internal/memory"
 	"github.com/kubeshard/kubeshard/internal/objectcache"
 )
 
@@ -26,7 +27,7 @@ type gate struct {
 
 // wrapTransport is for every HTTP client of the manager.
 func (m *shardedManager) wrapTransport(next http.RoundTripper) http.RoundTripper {
-	return gate{m, objectcache.Transport(next)}
+	return gate{m, objectcache.Transport(memory.Transport(next))}
 }
 
 // wrapClient is wrapTransport for a client that the program supplies, which may be nil.

@@ -114,27 +114,37 @@ func TestMemoryOfSurvivorsIsNotExceeded(t *testing.T) {
 	}
 }
 
-// The namespace grows while a replica works on it, by Secrets of the largest size that nothing uses.
+// One namespace has Secrets of the largest size, which nothing uses. They are there at the start, or come later.
 func TestMemoryThatOneNamespaceNeedsTakesNoOthersWithIt(t *testing.T) {
 	const limit, giant = 150 * mebibyte, 42
-	r := startMemoryRig(t)
-	Check(t, errors.Join(r.Start("a", limit, ""), r.Start("b", limit, "")))
-	r.await("two shares", sites.Settled(2))
-	for i := range 150 {
-		Check(t, r.world.Create(t.Context(), &corev1.Secret{
-			ObjectMeta: metav1.ObjectMeta{Namespace: sites.Key(giant).Namespace, Name: fmt.Sprint("release-", i)},
-			Data:       map[string][]byte{"chart": make([]byte, 1000<<10)},
-		}))
-		time.Sleep(100 * time.Millisecond)
-	}
-	r.await("its name", func(g groupstatus.Group) bool {
-		return strings.Contains(g.NoRoom, "the namespace team-42;") && sites.TeamsIn(g.Gaps.Points) == 1
-	})
-	Check(t, r.Start("c", 2*limit, ""))
-	r.await("a worker for it", sites.Settled(3))
-	r.expectWork()
-	if r.Kills > 0 {
-		t.Errorf("%d kills", r.Kills)
+	for name, pause := range map[string]time.Duration{"at the start": 0, "as it grows": time.Second / 2} {
+		t.Run(name, func(t *testing.T) {
+			r := startMemoryRig(t)
+			start := func() { Check(t, errors.Join(r.Start("a", limit, ""), r.Start("b", limit, ""))) }
+			if pause > 0 {
+				start()
+				r.await("two shares", sites.Settled(2))
+			}
+			for i := range 130 {
+				Check(t, r.world.Create(t.Context(), &corev1.Secret{
+					ObjectMeta: metav1.ObjectMeta{Namespace: sites.Key(giant).Namespace, Name: fmt.Sprint("release-", i)},
+					Data:       map[string][]byte{"chart": make([]byte, 1000<<10)},
+				}))
+				time.Sleep(pause)
+			}
+			if pause == 0 {
+				start()
+			}
+			r.await("its name", func(g groupstatus.Group) bool {
+				return strings.Contains(g.NoRoom, "the namespace team-42;") && sites.TeamsIn(g.Gaps.Points) == 1
+			})
+			Check(t, r.Start("c", 2*limit, ""))
+			r.await("a worker for it", sites.Settled(3))
+			r.expectWork()
+			if r.Kills > 0 {
+				t.Errorf("%d kills", r.Kills)
+			}
+		})
 	}
 }
 

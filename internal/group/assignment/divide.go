@@ -10,6 +10,9 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
+// isFull is the Standby reason of a member that has no room for any share.
+const isFull = "it is near its memory limit"
+
 // NoKeys is the Standby reason of a member whose pool has fewer keys than members.
 const NoKeys = "its pool has too few keys to give it one"
 
@@ -29,6 +32,12 @@ func (p *planning) divide(holders []*seat, plan *leases.Plan) {
 		plan.Withheld.Set = plan.Withheld.Union(spaces[pool])
 	}
 	plan.Waiting, plan.Shortage.Ranges.Set = waiting, p.shortage(unplaced).Difference(plan.Withheld.Set)
+	for _, s := range holders {
+		// Any other replica works on what has no successor, since it has room for that.
+		if s.peer != nil && s.peer.Record.MaxShare > 0 && !p.gathering {
+			plan.Withheld.Set = plan.Withheld.Union(s.peer.Record.Claims.Intersect(unplaced))
+		}
+	}
 	if p.balanced {
 		plan.Load = p.previous.Load
 		if p.loadMap != nil || len(holders) < countHolders(p.previous) {
@@ -56,8 +65,9 @@ func (p *planning) dividePool(seats []*seat, space shard.Set) (unplaced shard.Se
 		needed = needed || slices.ContainsFunc(bins, (*bin).exceedsBound)
 	}
 	// Relieve overload only once the plan has stood for a Lease duration, so that moveBudget limits the rate of moves.
-	if !needed && p.balanced && p.HasPlan() && p.Now.Sub(p.Plan.SeenAt) >= p.LeaseDuration {
-		needed = markOverloaded(bins)
+	isCalm := !needed || !p.previous.Shortage.IsZero()
+	if isCalm && p.balanced && p.HasPlan() && p.Now.Sub(p.Plan.SeenAt) >= p.LeaseDuration {
+		needed = markOverloaded(bins) || needed
 	}
 	if needed && !placeable.IsEmpty() {
 		open, rest := p.tryTooLarge(bins, placeable)
@@ -68,7 +78,7 @@ func (p *planning) dividePool(seats []*seat, space shard.Set) (unplaced shard.Se
 		switch {
 		case s.holds():
 		case bins[i].full:
-			s.Standby = "it is near its memory limit"
+			s.Standby = isFull
 		default:
 			s.Standby = NoKeys
 		}

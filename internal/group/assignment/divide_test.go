@@ -102,3 +102,11 @@ func TestMoreMembersThanSlots(t *testing.T) {
 		t.Errorf("%d slots are assigned", total)
 	}
 }
+
+func TestBoundedMemberWithASinglePointGetsAPlan(t *testing.T) {
+	only := &bin{weight: 1, settled: true, most: 0.3, share: shard.NewSet(shard.Range{First: 1 << 63, Last: 1 << 63})}
+	pack([]*bin{only}, shard.All(), newLoadMap(nil), true)
+	if got := only.share.Fraction(); got < 0.27 || got > 0.3 {
+		t.Errorf("it has %v", got)
+	}
+}

@@ -18,7 +18,7 @@ func byFill(x, y *bin) int { return cmp.Compare(x.fill(), y.fill()) }
 func (k *packing) levelOut() {
 	for {
 		from, to := slices.MaxFunc(k.bins, byFill), slices.MinFunc(k.bins, byFill)
-		if from.fill() <= (1+tolerance)*k.level && to.fill() >= (1-tolerance)*k.level || len(from.pieces) == 0 {
+		if from.fill() <= (1+tolerance)*k.level && to.fill() >= (1-tolerance)*k.level || byFill(from, to) == 0 {
 			return
 		}
 		moved := false

@@ -18,6 +18,8 @@ type piece struct {
 	shard.Range
 	load   float64
 	oneKey bool
+	// guessed is set if nothing is known of the range.
+	guessed bool
 }
 
 func width(r shard.Range) float64 { return (float64(r.Last-r.First) + 1) / (1 << 64) }
@@ -50,7 +52,7 @@ func newLoadMap(summaries []leases.Load) loadMap {
 		density = total / span
 	}
 	for _, r := range shard.All().Difference(m.ranges()).Ranges() {
-		m = append(m, piece{Range: r, load: min(density*width(r), max(total, 1))})
+		m = append(m, piece{Range: r, load: min(density*width(r), max(total, 1)), guessed: true})
 	}
 	for i := range m {
 		m[i].load += emptySpace * max(total, 1) * width(m[i].Range)
@@ -108,8 +110,12 @@ func (m loadMap) of(set shard.Set) (total float64) {
 // planResolution bounds the load that a plan stores, at twice as many pieces.
 const planResolution = 256
 
-// summary joins neighbouring light pieces, for the plan. It leaves out the load of emptySpace.
+// summary joins neighbouring light pieces, for the plan. It leaves out the load of emptySpace, and is empty if any
+// load is a guess.
 func (m loadMap) summary() (pieces leases.Pieces) {
+	if slices.ContainsFunc(m, func(p piece) bool { return p.guessed }) {
+		return nil
+	}
 	total := m.of(shard.All()) / (1 + emptySpace)
 	for _, p := range m {
 		load := max(0, p.load-emptySpace*total*width(p.Range))

@@ -65,6 +65,11 @@ func (p *planning) noteRollout(holders int) {
 
 // noteCrashes counts the members that have expired since the last plan.
 func (p *planning) noteCrashes() {
+	for i, c := range p.Memory.Crashes {
+		if slices.ContainsFunc(p.seats, func(s *seat) bool { return s.peer != nil && s.peer.Record.Replaces == c.Last }) {
+			p.Memory.Crashes[i].Kills = 0 // That process had only lost its Lease. It knows of any earlier kills itself.
+		}
+	}
 	var expired []string
 	for name := range p.Planned() {
 		if peer := p.Peers[name]; peer != nil && peer.Err == nil && !p.Present[name] && !p.Ended[name] && !p.afterOutage {

@@ -13,7 +13,7 @@ const gatherShare = 1.75
 
 func countHolders(plan leases.Plan) (n int) {
 	for _, share := range plan.Members {
-		if !share.Slots.IsEmpty() || share.Standby == NoKeys {
+		if !share.Slots.IsEmpty() || share.Standby == NoKeys || share.Standby == isFull {
 			n++
 		}
 	}

@@ -62,6 +62,8 @@ type Intake struct {
 	fitted  int
 	// failed is the last step, while it has been broken off and nothing has been concluded from that.
 	failed shard.Set
+	// before is the memory in use when the last step began.
+	before float64
 
 	need Need
 	// collected is set while the reading is that of a Collection.
@@ -164,6 +166,9 @@ func (in *Intake) Advance(now time.Time, use memory.Use, synced shard.Set) {
 		in.accept(now, live)
 	}
 	if in.need == Nothing {
+		if in.step.IsEmpty() {
+			in.before = live
+		}
 		in.takeStep()
 	}
 }
@@ -177,7 +182,7 @@ func (in *Intake) watch(now time.Time, live float64, collected bool) {
 	case inDanger:
 		in.need = SurveyOfShare
 	case in.retryAt.IsZero():
-	case live < in.declinedAt-relief, isDue && live < nearlyFull:
+	case live < in.declinedAt-relief, isDue && (live < nearlyFull || in.taken.IsEmpty()):
 		in.tooLarge, in.full, in.retryAt = shard.None(), false, time.Time{}
 		if isDue {
 			in.retries++
@@ -198,12 +203,13 @@ func (in *Intake) shed(survey load.Survey) {
 
 // conclude decides what to try after a failed step, given the memory without it.
 func (in *Intake) conclude(now time.Time, live float64, isEmpty bool) {
-	switch {
-	case live > nearlyFull && isEmpty && in.kills > 0:
+	// With an empty cache, memory that came with the step is only slow to be freed.
+	switch isHopeless := isEmpty && live > nearlyFull && in.before > nearlyFull-relief; {
+	case isHopeless && in.kills > 0:
 		in.kills--
-	case live > nearlyFull && isEmpty:
+	case isHopeless:
 		in.unbounded = true
-	case live > nearlyFull:
+	case live > nearlyFull && !isEmpty:
 		in.decline(now, live, shard.All())
 	case in.surveyedAt.IsZero() || now.Sub(in.surveyedAt) > in.surveyLifetime():
 		in.need = SurveyOfAll

@@ -87,8 +87,8 @@ type Plan struct {
 	// Balanced is set if the shares are by load. Waiting names the empty pools that pinned key values are waiting for.
 	Balanced bool     `json:"balanced,omitempty"`
 	Waiting  []string `json:"waiting,omitempty"`
-	// Withheld is the points of those key values. Their present owners must give them up, although there is no next
-	// owner.
+	// Withheld is the points of those key values, and what members have beyond their MaxShare. Their present owners must
+	// give them up, although there is no next owner.
 	Withheld Ranges   `json:"withheld,omitzero"`
 	Shortage Shortage `json:"shortage,omitzero"`
 	// Size is how many members had shares of late. If several have just stopped, successors may be on their way.

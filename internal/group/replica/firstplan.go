@@ -31,7 +31,8 @@ func (r *Replica) startCensus() {
 // awaitsCensus counts the objects for a first plan, and reports whether that is worth waiting for. Namespaces differ in
 // size, and FNV-1a puts those with similar names side by side, so a plan by hash would give one replica nearly all.
 func (r *Replica) awaitsCensus(c *membership.Snapshot) bool {
-	if r.census.startedAt.IsZero() && len(c.Members) > 1 && r.CountsObjects && r.trouble() == nil {
+	isDivided := len(c.Members) > 1 || r.MaxShare > 0
+	if r.census.startedAt.IsZero() && isDivided && r.CountsObjects && r.trouble() == nil {
 		r.startCensus()
 	}
 	return r.census.running && r.now.Sub(r.census.startedAt) < 4*r.LeaseDuration

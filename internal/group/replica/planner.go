@@ -122,7 +122,6 @@ func (r *Replica) plan(c *membership.Snapshot) {
 	p := &r.session.planner
 	if c.HasPlan() {
 		p.draft = leases.Plan{}
-		r.noteShortage(c)
 	} else if !r.mayStartPlan(c) {
 		return
 	}
@@ -133,6 +132,7 @@ func (r *Replica) plan(c *membership.Snapshot) {
 		r.lookAgainAt(r.now.Add(p.memory.GatherFor))
 	}
 	r.nameShortage(c, &next.Shortage)
+	r.noteShortage(c, next.Shortage)
 	if !c.HasPlan() || !next.Equal(c.Plan.Record) {
 		r.writePlan(c, next)
 	}

@@ -23,6 +23,8 @@ type room struct {
 	use memory.Use
 	// busy is set while the host is meeting the Intake's Need.
 	busy bool
+	// droppedAt is when the replica last stopped work for want of memory.
+	droppedAt time.Time
 	// noted is the NoRoom and the Unbounded that were last logged.
 	noted          shard.Set
 	notedUnbounded bool
@@ -35,7 +37,11 @@ func (r *Replica) takeIn() {
 	in.Advance(r.now, in.use, h.Warm())
 	h.SetTarget(in.Taken())
 	// What the plan still offers and the Intake has dropped is a danger. It cannot wait for a successor, or for its work.
-	r.stopWork(in.Offered().Difference(in.Taken()), r.now)
+	if dropped := in.Offered().Difference(in.Taken()).Intersect(h.Active()); !dropped.IsEmpty() {
+		in.droppedAt = r.now
+		r.stopWork(dropped, r.now)
+		r.host.Wake()
+	}
 	r.noteRoom()
 
 	switch {
@@ -60,8 +66,8 @@ func (r *Replica) meetNeed() {
 		r.host.Survey(true, met)
 	case need == capacity.SurveyOfAll:
 		r.host.Survey(false, met)
-	case !r.session.holdings.Leaving().Intersect(in.Offered()).IsEmpty():
-		return // The cache still holds what has been dropped.
+	case !r.session.holdings.Leaving().Intersect(in.Offered()).IsEmpty() && r.now.Sub(in.droppedAt) < r.RenewPeriod:
+		return // The cache still holds what has been dropped. Work that is stuck holds only its own slot.
 	default:
 		r.host.Call(Collect, shard.None(), func(error) { met(nil) })
 	}

@@ -30,8 +30,8 @@ func (r *Replica) nameShortage(c *membership.Snapshot, shortage *leases.Shortage
 	}
 }
 
-// noteShortage reports what the plan says has no room, once the namespaces have been named.
-func (r *Replica) noteShortage(c *membership.Snapshot) {
+// noteShortage reports what the plan says has no room, once the next plan would say no more of it.
+func (r *Replica) noteShortage(c *membership.Snapshot, next leases.Shortage) {
 	p, shortage := &r.session.planner, c.Shortage()
 	if !shortage.Ranges.Covers(p.shortage) {
 		p.lapsedAt = c.Revision // No replica has heard the events of the ranges that now have room.
@@ -39,7 +39,7 @@ func (r *Replica) noteShortage(c *membership.Snapshot) {
 	p.shortage = shortage.Ranges.Set
 	text := shortage.String()
 	switch {
-	case text == p.shortageText, text != "" && r.census.running:
+	case text == p.shortageText, !shortage.Equal(next), text != "" && r.census.running:
 		return
 	case text == "":
 		r.logger.Info("There is room for all objects again")

@@ -241,6 +241,52 @@ func TestMaxShare(t *testing.T) {
 	}, byNamespace, byHash)
 }
 
+func TestMaxShareHoldsForALoneReplicaAndWhenTheLoadShifts(t *testing.T) {
+	byName := recipe{"by name", byHash.workload, balancing()}
+	eachRecipe(t, func(s scenario, pod func(int, ...change) *process) {
+		p := pod(0, func(_ *process, config *replica.Config) { config.MaxShare = 0.3 })
+		for range 2 {
+			s.run(3 * time.Minute)
+			s.expectShortage("add replicas or memory")
+			if got := s.part(p.owned()); got < 0.2 || got > 0.4 {
+				s.Errorf("it has %.2f", got)
+			}
+			if p.Key == shard.Namespace { // Elsewhere it has no count of the rest, and takes that to be like its own.
+				s.workload.each(p.owned(), func(i int) { s.workload.loads[i] *= 3 })
+			}
+		}
+	}, byNamespace, byName)
+}
+
+func TestLostLeaseIsNoKill(t *testing.T) {
+	eachRecipe(t, func(s scenario, pod func(int, ...change) *process) {
+		p := pod(0, holding(0.6))
+		pod(1, holding(0.6))
+		for range 3 {
+			s.run(2 * time.Minute)
+			p.setNetwork(cutOff, 0)
+			s.run(3 * leaseDuration)
+			p.setNetwork(sound, 0)
+			s.expectRoom(leaseDuration)
+		}
+	}, byNamespace, byHash)
+}
+
+func TestStuckWorkDoesNotKeepAReplicaFromShedding(t *testing.T) {
+	eachRecipe(t, func(s scenario, pod func(int, ...change) *process) {
+		p := pod(0, holding(1.1))
+		s.run(time.Minute)
+		p.admitter.Begin(s.Context(), s.workload.points[len(s.workload.points)-1])
+		for i, load := range s.workload.loads {
+			s.workload.secrets[i] = load / 2
+		}
+		p.fill()
+		s.run(time.Minute)
+		pod(1)
+		s.within(leaseDuration, "all but one slot", func() bool { return s.part(s.worked()) > 0.98 })
+	}, byHash)
+}
+
 // expectNoneHeld fails if one of the processes has cached more than so many shares of a group of n.
 func (s scenario) expectNoneHeld(shares float64, n int, among []*process) {
 	s.Helper()

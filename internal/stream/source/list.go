@@ -57,9 +57,9 @@ func (s *Source) list(
 	ctx context.Context, r request, ranges shard.Set, options metav1.ListOptions, each func(Page) error,
 ) error {
 	var first firstPage
+	usual := options.Limit
 	for number := 1; ; number++ {
-		options.Limit = memory.PageSize(options.Limit)
-		response, err := s.fetch(ctx, &r, options)
+		response, err := s.fetchWithinMemory(ctx, &r, &options)
 		if err != nil {
 			return err
 		}
@@ -77,7 +77,7 @@ func (s *Source) list(
 		}
 		switch {
 		case response.continueToken != "":
-			options.Continue = response.continueToken
+			options.Continue, options.Limit = response.continueToken, min(usual, options.Limit+(options.Limit+3)/4)
 		case number == 2 && len(response.items) == 0 && first.inOneNamespace:
 			options = metav1.ListOptions{
 				ResourceVersion: first.resourceVersion, ResourceVersionMatch: metav1.ResourceVersionMatchExact,
@@ -161,6 +161,16 @@ type response struct {
 	items           []Item
 	resourceVersion string
 	continueToken   string
+}
+
+// fetchWithinMemory lowers the limit of a page until the process has room for the response.
+func (s *Source) fetchWithinMemory(ctx context.Context, r *request, options *metav1.ListOptions) (response, error) {
+	for ; options.Limit > 1; options.Limit = (options.Limit + 3) / 4 {
+		if response, err := s.fetch(memory.LimitResponse(ctx), r, *options); !errors.Is(err, memory.ErrTooLarge) {
+			return response, err
+		}
+	}
+	return s.fetch(ctx, r, *options)
 }
 
 func (s *Source) fetch(ctx context.Context, r *request, options metav1.ListOptions) (response, error) {
