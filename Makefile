@@ -8,8 +8,14 @@ APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
 
 BIN := $(CURDIR)/_output/bin
 TOOLS := $(CURDIR)/_output/tools
-TREE := _output/kubernetes
-FORK := $(TOOLS)/fork
+# KUBERNETES chooses the minor release, and so the series in staging/. v1.38 needs a newer Go, which the go command fetches.
+KUBERNETES := v1.37
+SUFFIX := $(if $(filter v1.37,$(KUBERNETES)),,-$(KUBERNETES))
+TREE_GO := $(if $(SUFFIX),GOTOOLCHAIN=$(NEXT_GO))
+TREE := _output/kubernetes$(SUFFIX)
+STOCK := _output/stock$(SUFFIX)
+FORK := $(TREE_GO) $(TOOLS)/fork $(KUBERNETES)
+IN_TREE := cd $(TREE) && $(TREE_GO)
 RELEASED := _output/released/$(RELEASED_COMMIT)
 
 # With -trimpath, every checkout shares one build cache.
@@ -37,11 +43,11 @@ EXAMPLE_LDFLAGS := -ldflags '-s -w -X main.version=$(RELEASE)'
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-build: server clients ## Build the server, the commands and the examples into _output/bin
+build: server clients ## Build the server, the commands and the examples into _output/bin; KUBERNETES=v1.38 for that release
 
 server: assemble
 	@echo "Building kube-apiserver (the first build takes several minutes)"
-	@$(CROSS) go build -C $(TREE) -ldflags "$(call server-ldflags,+kubeshard.$(RELEASE),$$(git -C $(TREE) rev-parse HEAD))" -o $(BIN)/kube-apiserver ./cmd/kube-apiserver
+	@$(TREE_GO) $(CROSS) go build -C $(TREE) -ldflags "$(call server-ldflags,+kubeshard.$(RELEASE),$$(git -C $(TREE) rev-parse HEAD))" -o $(BIN)/kube-apiserver ./cmd/kube-apiserver
 
 clients:
 	$(CROSS) go build -C cmd/kubectl-shard -ldflags '-s -w' -o $(BIN)/ .
@@ -54,20 +60,17 @@ replica: $(RELEASED)/go.mod
 	go build -C test -ldflags '-s -w' -o $(TOOLS)/ ./cmd/replica
 	go build -C $(RELEASED)/test -ldflags '-s -w' -o $(TOOLS)/replica-released ./cmd/replica
 
+STOCK_SERVER := kube-apiserver-stock
 stock: fork ## Build the unpatched server, kube-apiserver-stock
 	@$(FORK) stock
-	@echo "Building kube-apiserver-stock"
-	@go build -C _output/stock -ldflags "$(call server-ldflags,,)" -o $(BIN)/kube-apiserver-stock ./cmd/kube-apiserver
+	@echo "Building $(STOCK_SERVER)"
+	@$(TREE_GO) go build -C $(STOCK) -ldflags "$(call server-ldflags,,)" -o $(BIN)/$(STOCK_SERVER) ./cmd/kube-apiserver
 
-# Kubernetes v1.38 needs a newer Go, which the go command fetches.
-stock-v1.38: export GOTOOLCHAIN := $(NEXT_GO)
-stock-v1.38: fork ## Build the unpatched server of v1.38, kube-apiserver-stock-v1.38
-	@$(FORK) stock v1.38
-	@echo "Building kube-apiserver-stock-v1.38"
-	@go build -C _output/stock-v1.38 -ldflags "$$($(FORK) ldflags '' '' v1.38)" -o $(BIN)/kube-apiserver-stock-v1.38 ./cmd/kube-apiserver
+stock-v1.38: ## Build the unpatched server of v1.38, kube-apiserver-stock-v1.38
+	@$(MAKE) --no-print-directory stock KUBERNETES=v1.38 STOCK_SERVER=kube-apiserver-stock-v1.38
 
 kubectl: assemble ## Build kubectl into _output/tools
-	go build -C $(TREE) -ldflags "$(call server-ldflags,,)" -o $(TOOLS)/ ./cmd/kubectl
+	$(TREE_GO) go build -C $(TREE) -ldflags "$(call server-ldflags,,)" -o $(TOOLS)/ ./cmd/kubectl
 
 envtest: server ## Put etcd and the server in _output/envtest, for KUBEBUILDER_ASSETS
 	go build -C test -ldflags '-s -w' -o $(CURDIR)/_output/envtest/etcd go.etcd.io/etcd/server/v3
@@ -99,7 +102,7 @@ test-unit: controllers-workspace
 	go test -C cmd/kubectl-shard -vet=off ./...
 	go test -C devcluster -vet=off ./...
 	$(IN_WORKSPACE) go test -C controllers -vet=off ./...
-	cd $(TREE) && $(RACE_TEST) -run '^(Test|Fuzz)Shard' $$(cd $(CURDIR) && $(FORK) packages tested)
+	$(IN_TREE) $(RACE_TEST) -run '^(Test|Fuzz)Shard' $$(cd $(CURDIR) && $(FORK) packages tested)
 
 # One package at a time: the tests of Leases need their share of the processor.
 # On fake time, Go 1.26's race detector can crash unless it has one processor (go.dev/issue/78156).
@@ -141,8 +144,8 @@ test-memory: build ## Replicas under real memory limits (needs Linux, and the ri
 	go test -C test -vet=off -count=1 -parallel 2 -timeout 20m -v ./robustness -run ^TestMemory -cgroups $(ARGS)
 
 test-upstream: envtest ## Upstream's own tests of what we patch
-	cd $(TREE) && go test -vet=off -timeout 30m $$(cd $(CURDIR) && $(FORK) packages patched)
-	cd $(TREE) && PATH="$(CURDIR)/_output/envtest:$$PATH" go test -vet=off -timeout 30m -run Shard ./test/integration/apiserver
+	$(IN_TREE) go test -vet=off -timeout 30m $$(cd $(CURDIR) && $(FORK) packages patched)
+	$(IN_TREE) PATH="$(CURDIR)/_output/envtest:$$PATH" go test -vet=off -timeout 30m -run Shard ./test/integration/apiserver
 
 SERIES_PACKAGES ?= ./cmd/kube-apiserver
 test-series: fork ## Compile the exported series at each patch, with its tests
@@ -161,8 +164,8 @@ fuzz: assemble ## Fuzz each parser, and the selector's and the encoder against u
 	go test -run '^$$' -fuzz FuzzText $(FUZZ) ./internal/group/leases
 	go test -run '^$$' -fuzz FuzzLetters $(FUZZ) ./internal/queue/mailbox
 	go test -C devcluster -run '^$$' -fuzz FuzzParse $(FUZZ) ./manifest
-	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardselector
-	cd $(TREE) && go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardwire
+	$(IN_TREE) go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardselector
+	$(IN_TREE) go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardwire
 
 bench: build stock stock-v1.38 replica controllers stock-controllers state-metrics ## Measure beside stock; ARGS go to test/bench
 	go run -C test ./bench -root $(CURDIR) $(ARGS)
@@ -185,7 +188,7 @@ vet: controllers-workspace
 	go vet -C cmd/kubectl-shard ./...
 	go vet -C devcluster ./...
 	go vet -C test -tags e2e ./...
-	cd $(TREE) && go vet $(OWN_PACKAGES)
+	$(IN_TREE) go vet $(OWN_PACKAGES)
 
 LINT := $(TOOLS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 $(LINT):
@@ -199,7 +202,7 @@ lint: controllers-workspace $(LINT)
 	cd devcluster && $(LINT) run ./...
 	cd test && $(LINT) run --build-tags e2e ./...
 	git -C $(TREE) diff --diff-filter=A upstream HEAD > _output/own-files.diff
-	cd $(TREE) && $(LINT) run --config $(CURDIR)/.golangci.yml --new-from-patch $(CURDIR)/_output/own-files.diff $(OWN_PACKAGES)
+	$(IN_TREE) $(LINT) run --config $(CURDIR)/.golangci.yml --new-from-patch $(CURDIR)/_output/own-files.diff $(OWN_PACKAGES)
 
 $(RELEASED)/go.mod:
 	mkdir -p $(RELEASED)
@@ -227,7 +230,7 @@ example: $(CONTROLLER_GEN) ## Generate the examples' DeepCopy methods and their 
 		$(CONTROLLER_GEN) crd paths=./examples/$$name/api output:stdout > $(EXAMPLE_OUTPUT)/$$name/manifests/crd.yaml || exit; done
 
 fork:
-	@go build -o $(FORK) ./hack/fork
+	@go build -o $(TOOLS)/fork ./hack/fork
 
 assemble: fork ## Lay out the patched tree in _output/kubernetes
 	@$(FORK) assemble
@@ -239,7 +242,7 @@ reset: fork ## Discard edits in the tree
 	@$(FORK) reset
 
 export: fork ## Write the series for git am to _output/export
-	@$(FORK) export $(CURDIR)/_output/export
+	@$(FORK) export $(CURDIR)/_output/export$(SUFFIX)
 
 rebase: fork ## Move to the Kubernetes release VERSION, or go on after a conflict (needs protoc)
 	@$(FORK) rebase "$$VERSION"
@@ -248,4 +251,4 @@ generate: fork ## Run upstream's generators and save their output (needs protoc)
 	@$(FORK) generate
 
 clean: ## Remove what was built, keeping the tree and the local cluster's data
-	rm -rf $(BIN) $(TOOLS) _output/stock _output/stock-v1.38 _output/steps _output/export _output/bench _output/envtest _output/dist _output/compat $(IMAGES)
+	rm -rf $(BIN) $(TOOLS) _output/stock* _output/steps _output/export* _output/bench _output/envtest _output/dist _output/compat $(IMAGES)

@@ -3,7 +3,7 @@
 .PHONY: controllers-workspace controllers stock-controllers state-metrics demo-controllers test-controllers test-controllers-upstream
 
 WORKSPACE := $(CURDIR)/_output/controllers.work
-IN_WORKSPACE := GOWORK=$(WORKSPACE)
+IN_WORKSPACE := $(TREE_GO) GOWORK=$(WORKSPACE)
 controller-manager = $(IN_WORKSPACE) $(CROSS) go build -C controllers \
 	-ldflags "$(call server-ldflags,+kubeshard.$(RELEASE),) $(2)" -o $(1) ./cmd/kubeshard-controller-manager
 
@@ -18,7 +18,7 @@ controllers: controllers-workspace ## Build kubeshard-controller-manager
 stock-controllers: fork
 	@$(FORK) stock
 	@echo "Building kube-controller-manager-stock (the first build takes several minutes)"
-	@go build -C _output/stock -ldflags "$(call server-ldflags,,)" -o $(BIN)/kube-controller-manager-stock ./cmd/kube-controller-manager
+	@$(TREE_GO) go build -C $(STOCK) -ldflags "$(call server-ldflags,,)" -o $(BIN)/kube-controller-manager-stock ./cmd/kube-controller-manager
 
 state-metrics: ## Build kube-state-metrics' collectors on our informers, and its own program to compare with
 	go build -C examples/kube-state-metrics $(EXAMPLE_LDFLAGS) -o $(BIN)/example-state-metrics .

@@ -82,14 +82,14 @@ func (f *fork) requireNoEdits(ctx context.Context) error {
 	}
 	edits = append(edits, commits...)
 	if len(edits) > 0 {
-		return fmt.Errorf("_output/kubernetes has unsaved edits:\n  %s\nSave them with `make refresh`, "+
-			"or drop them with `make reset`", strings.Join(edits, "\n  "))
+		return fmt.Errorf("%s has unsaved edits:\n  %s\nSave them with `make refresh`, "+
+			"or drop them with `make reset`", f.treeDir, strings.Join(edits, "\n  "))
 	}
 	return nil
 }
 
 func (f *fork) importUpstream(ctx context.Context) error {
-	f.logf("Laying out Kubernetes in _output/kubernetes")
+	f.logf("Laying out Kubernetes in %s", f.treeDir)
 	if err := f.emptyTree(); err != nil {
 		return err
 	}
@@ -146,19 +146,22 @@ func (f *fork) applySeries(ctx context.Context, src sources) error {
 	var patches []string
 	add := []string{"add", "--force", "--"}
 	for _, name := range slices.Sorted(maps.Keys(src)) {
-		if path.Dir(name) == patchDir {
+		if path.Dir(name) == f.patchDir {
 			patches = append(patches, name)
 			continue
 		}
-		target := filepath.Join(f.tree.dir, treePath(name))
+		target := filepath.Join(f.tree.dir, f.treePath(name))
 		if _, err := os.Stat(target); err == nil {
-			return fmt.Errorf("%s would replace upstream's %s: change that file with a patch instead", name, treePath(name))
+			return fmt.Errorf("%s would replace upstream's %s: change that file with a patch instead", name, f.treePath(name))
 		}
-		add = append(add, treePath(name))
+		if slices.Contains(add, f.treePath(name)) {
+			return fmt.Errorf("%s is in %s too: keep it in one place", name, sharedDir)
+		}
+		add = append(add, f.treePath(name))
 	}
 	for name, content := range src {
-		if path.Dir(name) != patchDir {
-			if err := writeFile(filepath.Join(f.tree.dir, treePath(name)), content); err != nil {
+		if path.Dir(name) != f.patchDir {
+			if err := writeFile(filepath.Join(f.tree.dir, f.treePath(name)), content); err != nil {
 				return err
 			}
 		}

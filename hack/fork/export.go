@@ -92,7 +92,7 @@ func (f *fork) planSteps(ctx context.Context) ([]*step, error) {
 		i := slices.IndexFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(file, prefix) })
 		if i < 0 {
 			return nil, fmt.Errorf(`no patch brings %s: add a "Brings:" line to the message of the first that needs it`,
-				repoPath(file))
+				f.repoPath(file))
 		}
 		owner := claims[prefixes[i]]
 		owner.files = append(owner.files, file)

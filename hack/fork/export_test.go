@@ -10,8 +10,8 @@ import (
 func withTrailers(t *testing.T, first, second string) fixture {
 	f := newFixture(t)
 	f.write("staging/src/k8s.io/lib/ours_too.go", "more\n")
-	f.edit(patchDir+"/0001-First.patch", "Why.\n", "Why.\n\n"+first+"\n")
-	f.edit(patchDir+"/0002-Second.patch", "Second\n\n", "Second\n\n"+second+"\n")
+	f.edit(f.patchDir+"/0001-First.patch", "Why.\n", "Why.\n\n"+first+"\n")
+	f.edit(f.patchDir+"/0002-Second.patch", "Second\n\n", "Second\n\n"+second+"\n")
 	return f
 }
 

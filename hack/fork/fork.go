@@ -21,9 +21,14 @@ const (
 	assembledRef = "refs/tags/assembled" // the commit that staging/ describes
 	filesSubject = "Add the sharding implementation"
 	filesMessage = filesSubject + "\n\nThese files are new. The patches that follow hook them into existing code.\n"
-	patchDir     = "staging/patches"
 	workSum      = "go.work.sum" // The go command may add to it, which is nobody's edit.
 )
+
+// defaultMinor is the minor release whose directories in _output have no suffix.
+const defaultMinor = "v1.37"
+
+// sharedDir holds the files of ours that every minor release gets. Each has a directory of the same layout for the rest.
+const sharedDir = "staging/src"
 
 // A mount places a directory of this repository in the tree.
 type mount struct{ repo, tree string }
@@ -45,7 +50,7 @@ func treePath(repoPath string) string {
 	return ""
 }
 
-// repoPath says where a new file of the tree is kept in this repository.
+// repoPath says where a file of the tree is kept in this repository, if all minor releases share it.
 func repoPath(treePath string) string {
 	for _, m := range mounts {
 		if rest, ok := strings.CutPrefix(treePath, m.tree+"/"); ok {
@@ -58,23 +63,49 @@ func repoPath(treePath string) string {
 // An upstreamSource writes the pinned release into dir.
 type upstreamSource func(ctx context.Context, staging, dir string) error
 
+// fork is the series for one minor release.
 type fork struct {
-	root, staging, output string
-	tree                  repository
-	upstream              upstreamSource
-	log                   io.Writer
+	// staging holds its pin, and output is _output. The others are relative to root.
+	root, staging, output     string
+	patchDir, ownDir, treeDir string
+	// suffix tells the directories of this minor release in output from those of others.
+	suffix   string
+	tree     repository
+	upstream upstreamSource
+	log      io.Writer
 }
 
-func newFork(root string, upstream upstreamSource, log io.Writer) *fork {
-	output := filepath.Join(root, "_output")
-	return &fork{
-		root:     root,
-		staging:  filepath.Join(root, "staging"),
-		output:   output,
-		tree:     repository{dir: filepath.Join(output, "kubernetes")},
-		upstream: upstream,
-		log:      log,
+func newFork(root, minor string, upstream upstreamSource, log io.Writer) *fork {
+	f := &fork{
+		root: root, staging: filepath.Join(root, "staging", minor), output: filepath.Join(root, "_output"),
+		patchDir: path.Join("staging", minor, "patches"), ownDir: path.Join("staging", minor, "src"),
+		upstream: upstream, log: log,
 	}
+	if minor != defaultMinor {
+		f.suffix = "-" + minor
+	}
+	f.treeDir = "_output/kubernetes" + f.suffix
+	f.tree = repository{dir: filepath.Join(root, f.treeDir)}
+	return f
+}
+
+// treePath is the function of that name, for the files of this minor release too.
+func (f *fork) treePath(name string) string {
+	if rest, isOwn := strings.CutPrefix(name, f.ownDir); isOwn {
+		name = sharedDir + rest
+	}
+	return treePath(name)
+}
+
+// repoPath says where a file of the tree is kept. It is shared unless this minor release has it for itself.
+func (f *fork) repoPath(file string) string {
+	shared := repoPath(file)
+	if rest, isStaged := strings.CutPrefix(shared, sharedDir); isStaged {
+		if _, err := os.Stat(filepath.Join(f.root, f.ownDir+rest)); err == nil {
+			return f.ownDir + rest
+		}
+	}
+	return shared
 }
 
 func (f *fork) logf(format string, args ...any) {
@@ -87,7 +118,7 @@ type sources map[string]string
 // readSources returns the patches and our own files.
 func (f *fork) readSources() (sources, error) {
 	found := sources{}
-	dirs := []string{patchDir}
+	dirs := []string{f.patchDir, f.ownDir}
 	for _, m := range mounts {
 		dirs = append(dirs, m.repo)
 	}
@@ -97,7 +128,7 @@ func (f *fork) readSources() (sources, error) {
 			if err != nil || entry.IsDir() || strings.HasPrefix(entry.Name(), ".") {
 				return err
 			}
-			if dir == patchDir && !strings.HasSuffix(name, ".patch") {
+			if dir == f.patchDir && !strings.HasSuffix(name, ".patch") {
 				return nil
 			}
 			data, err := fs.ReadFile(root, name)

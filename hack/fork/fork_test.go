@@ -42,9 +42,9 @@ type fixture struct {
 
 // newFixture has one file of ours and two patches of upstreamFile.
 func newFixture(t *testing.T) fixture {
-	f := fixture{newFork(t.TempDir(), fakeUpstream, io.Discard), t}
-	f.write("staging/go.mod", "pin")
-	f.write("staging/go.sum", "sums")
+	f := fixture{newFork(t.TempDir(), defaultMinor, fakeUpstream, io.Discard), t}
+	f.write("staging/v1.37/go.mod", "pin")
+	f.write("staging/v1.37/go.sum", "sums")
 	f.write("staging/src/k8s.io/lib/ours.go", "ours\n")
 	f.ok(f.assemble(t.Context(), keepEdits))
 	f.edit(inTree(upstreamFile), "line 5.", "five")
@@ -100,8 +100,8 @@ func TestRefreshSurvivesLosingTheTree(t *testing.T) {
 	f.ok(os.Remove(filepath.Join(f.root, inTree("staging/src/k8s.io/lib/ours.go"))))
 	f.fails(f.refresh(t.Context(), ""), "fits 2 patches")
 	f.ok(f.refresh(t.Context(), "0001"))
-	f.holds("staging/patches/0001-First.patch", "+ten")
-	f.holds("staging/patches/0001-First.patch", "Why.")
+	f.holds("staging/v1.37/patches/0001-First.patch", "+ten")
+	f.holds("staging/v1.37/patches/0001-First.patch", "Why.")
 	f.holds("staging/src/k8s.io/kubernetes/cmd/new.go", "new")
 	f.holds("internal/keyspace/shared.go", "shared")
 	want := f.read(inTree(upstreamFile))
@@ -125,7 +125,7 @@ func TestAssembleKeepsUnsavedWork(t *testing.T) {
 			f.ok(f.tree.script(t.Context(), []string{"commit", "-qam", "Third"}))
 		},
 	} {
-		for _, changed := range []string{"staging/src/k8s.io/lib/ours.go", "staging/go.mod"} {
+		for _, changed := range []string{"staging/src/k8s.io/lib/ours.go", "staging/v1.37/go.mod"} {
 			t.Run(name+" and "+filepath.Base(changed), func(t *testing.T) {
 				f := newFixture(t)
 				work(f)
@@ -156,7 +156,7 @@ func TestRefreshKeepsEditsOnBothSides(t *testing.T) {
 }
 
 func TestFailedPatchNamesFileAndHunk(t *testing.T) {
-	const patch = "staging/patches/0001-First.patch"
+	const patch = "staging/v1.37/patches/0001-First.patch"
 	f := newFixture(t)
 	f.edit(patch, "-line 35.", "-line 53.")
 	for range 2 {
@@ -175,7 +175,7 @@ func TestOurFilesCannotShadowUpstream(t *testing.T) {
 
 func TestVerifyNoticesAHandEditedPatch(t *testing.T) {
 	f := newFixture(t)
-	f.edit("staging/patches/0002-Second.patch", "+twenty", "+twenty\r")
+	f.edit("staging/v1.37/patches/0002-Second.patch", "+twenty", "+twenty\r")
 	f.ok(f.assemble(t.Context(), keepEdits))
 	f.fails(f.verifySeries(t.Context()), "0002-Second.patch")
 }
@@ -187,4 +187,30 @@ func TestChecksumMustBePinned(t *testing.T) {
 			t.Errorf("%q: %v", sum, err)
 		}
 	}
+}
+
+func TestMinorReleasesShareOnlyWhatIsNotTheirOwn(t *testing.T) {
+	const (
+		shared, own = "staging/src/k8s.io/lib/ours.go", "staging/v1.99/src/k8s.io/lib/next.go"
+		file        = "/staging/src/k8s.io/lib/"
+	)
+	f := newFixture(t)
+	f.write("staging/v1.99/go.mod", "pin")
+	f.write("staging/v1.99/go.sum", "sums")
+	f.write(own, "next\n")
+	next := newFork(f.root, "v1.99", fakeUpstream, io.Discard)
+	f.ok(next.assemble(t.Context(), keepEdits))
+	f.edit(next.treeDir+file+"next.go", "next", "only here")
+	f.edit(next.treeDir+file+"ours.go", "ours", "everywhere")
+	f.ok(next.refresh(t.Context(), ""))
+	f.holds(own, "only here")
+	f.holds(shared, "everywhere")
+
+	f.ok(f.assemble(t.Context(), keepEdits))
+	f.holds(f.treeDir+file+"ours.go", "everywhere")
+	if _, err := os.Stat(filepath.Join(f.root, f.treeDir+file+"next.go")); err == nil {
+		t.Error("one release has got another's file")
+	}
+	f.write("staging/v1.99/src/k8s.io/lib/ours.go", "twice\n")
+	f.fails(next.assemble(t.Context(), keepEdits), "keep it in one place")
 }

@@ -22,8 +22,16 @@ const (
 	boilerplate = "hack/boilerplate/boilerplate.generatego.txt"
 )
 
-// apiPackages are the packages whose API types the series changes.
-var apiPackages = []string{metaPackage, "k8s.io/api/apidiscovery/v2", "k8s.io/api/apidiscovery/v2beta1"}
+// apiPackages returns the packages whose API types the series changes: meta/v1, and each version of discovery.
+func (g generators) apiPackages() []string {
+	const discovery = "k8s.io/api/apidiscovery"
+	packages := []string{metaPackage}
+	versions, _ := filepath.Glob(filepath.Join(g.tree.dir, "staging", "src", discovery, "v*")) // The pattern is valid.
+	for _, dir := range versions {
+		packages = append(packages, path.Join(discovery, filepath.Base(dir)))
+	}
+	return packages
+}
 
 // generate runs the generators and saves their output to the generated patch.
 func (f *fork) generate(ctx context.Context) error {
@@ -92,7 +100,7 @@ func (f *fork) runGenerators(ctx context.Context) error {
 	if err := requireProtoc(); err != nil {
 		return err
 	}
-	g := generators{tree: f.tree, bin: filepath.Join(f.output, "tools")}
+	g := generators{tree: f.tree, bin: filepath.Join(f.output, "tools", "generators"+f.suffix)}
 	for _, step := range []struct {
 		name string
 		run  func(context.Context) error
@@ -149,13 +157,13 @@ func (g generators) protobuf(ctx context.Context) error {
 		"--proto-import", src,
 		"--proto-import", "github.com/gogo/protobuf="+strings.TrimSpace(string(gogo)),
 		"--proto-import", filepath.Join(g.tree.dir, "third_party", "protobuf"),
-		"--packages", strings.Join(apiPackages[1:], ",")) // meta/v1 is always generated.
+		"--packages", strings.Join(g.apiPackages()[1:], ",")) // meta/v1 is always generated.
 }
 
 func (g generators) helpers(ctx context.Context) error {
 	if err := g.run(ctx, "deepcopy-gen", append([]string{
 		"--go-header-file", boilerplate, "--output-file", "zz_generated.deepcopy.go",
-	}, apiPackages...)...); err != nil {
+	}, g.apiPackages()...)...); err != nil {
 		return err
 	}
 	return g.run(ctx, "conversion-gen", "--go-header-file", boilerplate, "--output-file", "zz_generated.conversion.go",

@@ -10,25 +10,21 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
-	"path/filepath"
-	"strings"
 )
 
-const usage = `usage: fork COMMAND
+const usage = `usage: fork MINOR COMMAND, where MINOR is a directory of staging/, such as v1.37
 
-  assemble              bring _output/kubernetes up to date with staging/
+  assemble              bring the tree in _output up to date with staging/
   reset                 the same, discarding edits in the tree
   refresh [-patch TEXT] save the tree's edits to staging/
   export DIR            write a series for git am in a Kubernetes checkout
   steps [PACKAGE...]    compile what each exported patch changes, and these packages, at that patch
   rebase VERSION        move to another release; with "", go on after a conflict
-  stock [MINOR]         lay out unpatched upstream in _output/stock, or the pin staging/MINOR in _output/stock-MINOR
-  pin MINOR VERSION     write the pin staging/MINOR, of a release that is built without the patches
+  stock                 lay out unpatched upstream in _output
   generate              run upstream's code generators in the tree, and refresh
   verify                fail unless the series and generated code are up to date
   packages KIND         print the Go packages with files of ours (own), tests of ours (tested), or edits (patched)
-  ldflags SUFFIX COMMIT [MINOR]
-                        print the linker flags that stamp a program's version
+  ldflags SUFFIX COMMIT print the linker flags that stamp a program's version
   version               print the pinned Kubernetes version`
 
 func main() {
@@ -42,15 +38,15 @@ func main() {
 }
 
 func run(ctx context.Context, args []string) error {
-	if len(args) == 0 {
+	if len(args) < 2 {
 		return errors.New(usage)
 	}
 	root, err := os.Getwd()
 	if err != nil {
 		return err
 	}
-	f := newFork(root, downloadUpstream, os.Stderr)
-	switch command, args := args[0], args[1:]; {
+	f := newFork(root, args[0], downloadUpstream, os.Stderr)
+	switch command, args := args[1], args[2:]; {
 	case command == "refresh":
 		flags := flag.NewFlagSet(command, flag.ExitOnError)
 		patch := flags.String("patch", "", "put edits of upstream's files into the patch whose file name holds this text")
@@ -73,18 +69,16 @@ func run(ctx context.Context, args []string) error {
 			fmt.Println(p)
 		}
 		return err
-	case command == "stock" && len(args) <= 1:
-		return f.stock(ctx, strings.Join(args, ""))
-	case command == "pin" && len(args) == 2:
-		return downloadPin(ctx, args[1], filepath.Join(f.staging, args[0]), filepath.Join(f.staging, args[0]))
-	case command == "ldflags" && (len(args) == 2 || len(args) == 3):
-		version, err := pinnedVersion(ctx, filepath.Join(f.staging, strings.Join(args[2:], "")))
+	case command == "ldflags" && len(args) == 2:
+		version, err := pinnedVersion(ctx, f.staging)
 		fmt.Println(linkerFlags(version, args[0], args[1]))
 		return err
 	case len(args) > 0:
 		return errors.New(usage)
 	case command == "assemble":
 		return f.assemble(ctx, keepEdits)
+	case command == "stock":
+		return f.stock(ctx)
 	case command == "reset":
 		return f.assemble(ctx, discardEdits)
 	case command == "generate":

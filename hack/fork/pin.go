@@ -64,7 +64,7 @@ func pinDigest(dir string) (string, error) {
 	for _, name := range pinFiles {
 		data, err := os.ReadFile(filepath.Join(dir, name))
 		if err != nil {
-			return "", fmt.Errorf("run this from the root of the repository: %w", err)
+			return "", fmt.Errorf("run this from the root of the repository, for a minor release that staging/ has: %w", err)
 		}
 		content = append(content, data...)
 	}

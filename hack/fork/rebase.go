@@ -96,7 +96,7 @@ func (f *fork) mergeSeries(ctx context.Context, version string) (err error) {
 				return err
 			}
 		} else if len(conflicts) > 0 {
-			return fmt.Errorf(conflictHelp, subject, version, strings.Join(conflicts, "\n  "))
+			return fmt.Errorf(conflictHelp, subject, version, strings.Join(conflicts, "\n  "), f.treeDir)
 		}
 		_, err = tree.git(ctx, "rebase", "--continue")
 	}
@@ -127,15 +127,15 @@ func (f *fork) undoGeneratedPatch(ctx context.Context) error {
 func (f *fork) requireCommitted(ctx context.Context) error {
 	if edits, err := f.tree.git(ctx, "status", "--porcelain"); err != nil || edits != "" {
 		return errors.Join(err,
-			fmt.Errorf("these edits would be taken for generated code:\n%s\nCommit them in _output/kubernetes, "+
-				"and run `make rebase` again", edits))
+			fmt.Errorf("these edits would be taken for generated code:\n%s\nCommit them in %s, "+
+				"and run `make rebase` again", edits, f.treeDir))
 	}
 	return nil
 }
 
 const conflictHelp = `the patch %q conflicts with %s in:
   %s
-staging/ is unchanged. In _output/kubernetes, resolve each file and "git add" it, then run "make rebase" again.
+staging/ is unchanged. In %s, resolve each file and "git add" it, then run "make rebase" again.
 To drop the patch, run "git rebase --skip" there first. To give up, run "make reset"`
 
 // mergeDir exists while git is stopped in a rebase.

@@ -40,12 +40,12 @@ func fakePin(_ context.Context, version, _, dir string) error {
 // rebased checks that staging/ alone gives the same commit as the rebase left.
 func (f fixture) rebased(version string, patches int) {
 	f.t.Helper()
-	f.holds("staging/go.sum", version)
-	names, err := filepath.Glob(filepath.Join(f.root, patchDir, "*"))
+	f.holds("staging/v1.37/go.sum", version)
+	names, err := filepath.Glob(filepath.Join(f.root, f.patchDir, "*"))
 	if err != nil || len(names) != patches {
 		f.t.Fatalf("got %v, %v; want %d patches", names, err, patches)
 	}
-	f.holds(patchDir+"/"+filepath.Base(names[patches-1]), "+fresh output")
+	f.holds(f.patchDir+"/"+filepath.Base(names[patches-1]), "+fresh output")
 	f.ok(f.assembleWithoutEdits(f.t.Context()))
 	want, err := f.tree.git(f.t.Context(), "rev-parse", "HEAD")
 	f.ok(errors.Join(err, os.RemoveAll(f.output), f.assemble(f.t.Context(), keepEdits), f.verifySeries(f.t.Context())))
@@ -76,7 +76,7 @@ func TestRebaseStopsOnAConflict(t *testing.T) {
 			f.ok(f.tree.script(f.t.Context(), []string{"add", upstreamFile}))
 			f.ok(f.rebaseTo(""))
 			f.rebased("v1.0.20", 3)
-			f.holds("staging/patches/0002-Second.patch", "-new line 20.\n+new twenty")
+			f.holds("staging/v1.37/patches/0002-Second.patch", "-new line 20.\n+new twenty")
 		},
 		"drop the patch": func(f fixture) {
 			f.ok(f.tree.script(f.t.Context(), []string{"rebase", "--skip"}))
@@ -104,7 +104,7 @@ func TestRebaseStopsOnAConflict(t *testing.T) {
 			for _, err := range []error{f.rebaseTo("v1.0.7"), f.refresh(t.Context(), ""), f.export(t.Context(), t.TempDir())} {
 				f.fails(err, "a rebase to v1.0.20 is under way")
 			}
-			if after, err := f.readSources(); err != nil || !maps.Equal(before, after) || f.read("staging/go.mod") != "pin" {
+			if after, err := f.readSources(); err != nil || !maps.Equal(before, after) || f.read("staging/v1.37/go.mod") != "pin" {
 				t.Fatalf("staging/ changed (%v)", err)
 			}
 			then(f)
@@ -149,7 +149,7 @@ func TestStashesOutliveThePin(t *testing.T) {
 	f.ok(f.tree.script(t.Context(), []string{"stash"}))
 	f.fails(f.rebaseTo("v1.0.20"), "conflicts with")
 	f.ok(f.assemble(t.Context(), discardEdits))
-	f.write("staging/go.sum", "another pin")
+	f.write("staging/v1.37/go.sum", "another pin")
 	f.ok(f.assemble(t.Context(), keepEdits))
 	f.ok(f.tree.script(t.Context(), []string{"stash", "pop"}))
 	f.holds(inTree(upstreamFile), "stashed")
@@ -167,7 +167,7 @@ func TestRebaseRefuses(t *testing.T) {
 
 // This uses the module cache that assembly has filled.
 func TestDownloadPinReproducesOurs(t *testing.T) {
-	staging, err := filepath.Abs("../../staging")
+	staging, err := filepath.Abs("../../staging/" + defaultMinor)
 	f := fixture{&fork{root: t.TempDir()}, t}
 	f.ok(err)
 	version, err := pinnedVersion(t.Context(), staging)

@@ -28,7 +28,7 @@ func (f *fork) refresh(ctx context.Context, into string) error {
 		return err
 	}
 	if was.Sources == nil {
-		return errors.New("_output/kubernetes does not hold the whole series: run `make assemble` first")
+		return fmt.Errorf("%s does not hold the whole series: run `make assemble` first", f.treeDir)
 	}
 	if err := was.requireNoRebase(); err != nil {
 		return err
@@ -111,14 +111,14 @@ func (f *fork) rewriteSeries(ctx context.Context, into string) (head string, sav
 	}
 	saved = sources{}
 	for name, content := range formatted {
-		saved[path.Join(patchDir, name)] = content
+		saved[path.Join(f.patchDir, name)] = content
 	}
 	for _, file := range own {
 		content, err := os.ReadFile(filepath.Join(f.tree.dir, file))
 		if err != nil {
 			return "", nil, err
 		}
-		saved[repoPath(file)] = string(content)
+		saved[f.repoPath(file)] = string(content)
 	}
 	return head, saved, nil
 }
@@ -166,7 +166,7 @@ func (f *fork) planPatches(ctx context.Context, working string, own []string, in
 		}
 		if len(names) != 1 {
 			return nil, fmt.Errorf("the edit of %s fits %d patches %v: choose one with `make refresh PATCH=0003`, "+
-				"or start a new patch with `git commit` in _output/kubernetes", file, len(names), names)
+				"or start a new patch with `git commit` in %s", file, len(names), names, f.treeDir)
 		}
 	}
 	return patches, nil
@@ -245,8 +245,8 @@ func (f *fork) saveSources(saved sources, base map[string]string) error {
 		}
 	}
 	if len(conflicts) > 0 {
-		return fmt.Errorf("changed both here and in _output/kubernetes; undo one side first:\n  %s",
-			strings.Join(conflicts, "\n  "))
+		return fmt.Errorf("changed both here and in %s; undo one side first:\n  %s",
+			f.treeDir, strings.Join(conflicts, "\n  "))
 	}
 	for _, name := range changed {
 		if content, ok := saved[name]; ok {

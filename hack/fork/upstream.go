@@ -49,7 +49,7 @@ func pinnedVersion(ctx context.Context, staging string) (string, error) {
 			return m.Version, nil
 		}
 	}
-	return "", errors.New("staging/go.mod does not require " + kubernetesModule)
+	return "", fmt.Errorf("the go.mod in %s does not require %s", staging, kubernetesModule)
 }
 
 // download fetches modules into the module cache.
@@ -121,19 +121,15 @@ func dropUnpinned(ctx context.Context, dir string) error {
 
 func checkSum(goSum string, m module) error {
 	if line := m.Path + " " + m.Version + " " + m.Sum; !slices.Contains(strings.Split(goSum, "\n"), line) {
-		return fmt.Errorf("%s %s has checksum %s, which staging/go.sum does not list", m.Path, m.Version, m.Sum)
+		return fmt.Errorf("%s %s has checksum %s, which the pin's go.sum does not list", m.Path, m.Version, m.Sum)
 	}
 	return nil
 }
 
-// stock lays out an unpatched release beside the patched one: the same release, or if minor is set, the one that is
-// pinned in that directory of staging.
-func (f *fork) stock(ctx context.Context, minor string) error {
-	pinDir, dir := filepath.Join(f.staging, minor), filepath.Join(f.output, "stock")
-	if minor != "" {
-		dir += "-" + minor
-	}
-	pin, err := pinDigest(pinDir)
+// stock lays out the unpatched release beside the patched one.
+func (f *fork) stock(ctx context.Context) error {
+	dir := filepath.Join(f.output, "stock"+f.suffix)
+	pin, err := pinDigest(f.staging)
 	if err != nil {
 		return err
 	}
@@ -144,7 +140,7 @@ func (f *fork) stock(ctx context.Context, minor string) error {
 	if err := os.RemoveAll(dir); err != nil {
 		return err
 	}
-	if err := f.upstream(ctx, pinDir, dir); err != nil {
+	if err := f.upstream(ctx, f.staging, dir); err != nil {
 		return err
 	}
 	return writeFile(stamp, pin)

@@ -39,7 +39,7 @@ $(IMAGES)/debian.tar: hack/kind/images.go
 
 offline-image: assemble $(IMAGES)/debian.tar
 	@echo "Building the node's programs (the first build takes several minutes)"
-	@$(LINUX_BUILD) -C $(TREE) -ldflags "$(call server-ldflags,,)" -o $(IMAGES)/bin/ $(addprefix ./cmd/,kubeadm kubelet kubectl $(CONTROL_PLANE))
+	@$(TREE_GO) $(LINUX_BUILD) -C $(TREE) -ldflags "$(call server-ldflags,,)" -o $(IMAGES)/bin/ $(addprefix ./cmd/,kubeadm kubelet kubectl $(CONTROL_PLANE))
 	$(LINUX_BUILD) -C test -ldflags '-s -w' -o $(IMAGES)/bin/etcd go.etcd.io/etcd/server/v3
 	@$(KIND) programs control-plane etcd $(CONTROL_PLANE)
 	@$(KIND) offline $$($(FORK) version)

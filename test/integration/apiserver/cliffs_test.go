@@ -99,11 +99,14 @@ func TestBriefWatchGetsABookmarkAfterWhatItMissed(t *testing.T) {
 	shared(t, "index").namespace(t, "brief", 2)
 	for _, source := range sources {
 		present := shared(t, source).list(t, r).ResourceVersion
-		s := shared(t, source).watch(t, r.with("resourceVersion", from, "allowWatchBookmarks", "true", "timeoutSeconds", "2"))
-		got := []event{Must(s.next())(t), Must(s.next())(t), Must(s.next())(t)}
-		if got[1].Object.Name != "c1" || got[2].Type != "BOOKMARK" ||
-			revision(got[2].Object.ResourceVersion) < revision(present) || len(got[2].Object.Annotations) != 1 {
-			t.Errorf("%s: got %+v, want two objects and a bookmark at %s", source, got, present)
+		brief := r.with("resourceVersion", from, "allowWatchBookmarks", "true", "timeoutSeconds", "2")
+		for _, r := range []request{brief, brief.with("sendInitialEvents", "false", "resourceVersionMatch", "NotOlderThan")} {
+			s := shared(t, source).watch(t, r)
+			got := []event{Must(s.next())(t), Must(s.next())(t), Must(s.next())(t)}
+			if got[1].Object.Name != "c1" || got[2].Type != "BOOKMARK" ||
+				revision(got[2].Object.ResourceVersion) < revision(present) || len(got[2].Object.Annotations) != 1 {
+				t.Errorf("%s, %v: got %+v, want two objects and a bookmark at %s", source, r.query, got, present)
+			}
 		}
 	}
 }
@@ -111,7 +114,8 @@ func TestBriefWatchGetsABookmarkAfterWhatItMissed(t *testing.T) {
 // Far behind, a watch skips whole runs of the history. The scan reads each event, as upstream does.
 func TestWatchFarBehindMissesNothing(t *testing.T) {
 	a := shared(t, "index")
-	r := a.namespace(t, "behind", 0)
+	// A watch of one namespace skips runs only if that has an index, and so enough objects.
+	r := a.namespace(t, "behind", 60)
 	from := shared(t, "scan").list(t, r).ResourceVersion
 	for i := range 300 {
 		a.Apply(t, ConfigMaps, Parse(t,
@@ -124,9 +128,9 @@ func TestWatchFarBehindMissesNothing(t *testing.T) {
 		for _, ranges := range [][][2]uint64{{{0, 1 << 62}}, {{1 << 62, 1 << 63}, {3 << 62, 1<<64 - 1}}} {
 			var got [2][]string
 			for i, source := range []string{"index", "scan"} {
+				r := r.with("shardSelector", shard{key, "xxh64", ranges}.String())
 				shared(t, source).list(t, r) // Its cache has every write then.
-				s := shared(t, source).watch(t, r.with("shardSelector", shard{key, "xxh64", ranges}.String(),
-					"resourceVersion", from, "allowWatchBookmarks", "true", "timeoutSeconds", "2"))
+				s := shared(t, source).watch(t, r.with("resourceVersion", from, "allowWatchBookmarks", "true", "timeoutSeconds", "2"))
 				for e := Must(s.next())(t); e.Type != "BOOKMARK"; e = Must(s.next())(t) {
 					got[i] = append(got[i], e.Type+e.Object.Name+e.Object.ResourceVersion)
 				}
