@@ -52,8 +52,9 @@ func (s *seat) isBounded() bool {
 // bound sets the most load that each bin may have.
 func (p *planning) bound(seats []*seat, bins []*bin) {
 	loads := p.loads()
-	total, heaviest := loads.of(shard.All()), 0.0
+	total, heaviest, isGuess := loads.of(shard.All()), 0.0, false
 	for _, piece := range loads {
+		isGuess = isGuess || piece.guessed
 		if piece.oneKey {
 			heaviest = max(heaviest, piece.load)
 		}
@@ -65,6 +66,9 @@ func (p *planning) bound(seats []*seat, bins []*bin) {
 		}
 		if peer := seats[i].peer; peer != nil && peer.Record.MaxShare > 0 {
 			b.most = min(b.most, peer.Record.MaxShare*total)
+		}
+		if isGuess { // That is no ground for taking anything away.
+			b.most = max(b.most, b.shareLoad)
 		}
 	}
 }

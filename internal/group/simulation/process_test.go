@@ -289,6 +289,7 @@ func (p *process) Call(call replica.Call, ranges shard.Set, done func(error)) (c
 		switch {
 		case cancelled:
 		case call == replica.WaitForSync && !p.hasLoaded(ranges):
+			p.fill() // The objects may have grown.
 			p.later(loadTick, finish)
 		case unreachable, call == replica.WaitForSync && p.sickness == neverSyncs:
 			p.later(time.Second, finish)
