@@ -35,6 +35,8 @@ type suite struct {
 var suites = []suite{
 	{"sync", syncSuite},
 	{"shards", shardsSuite},
+	{"overhead", overheadSuite},
+	{"recipe", recipeSuite},
 	{"cliffs", cliffsSuite},
 	{"writes", writesSuite},
 	{"compaction", compactionSuite},

@@ -65,7 +65,7 @@ func (a *api) installVersions(t *testing.T, plural, kind, conversion string) (ve
 const awkward = `{"<&>":"a \"b\" \\ \n\t\u0001\u007f \u00e9\u2028\ud83d\ude00",` +
 	`"numbers":[0,-1,9007199254740993,0.1,1e21,1e-7],"empty":[[],{},"",false],"Z":1,"z":2}`
 
-// With ShardedWatchCacheIndex off, upstream's code encodes and compresses a sharded response.
+// The server that scans has ShardedResponseEncoding off too, so upstream's code encodes and compresses there.
 func TestShardedBytesAreUpstreams(t *testing.T) {
 	ours, upstream := shared(t, "index"), shared(t, "scan")
 	ours.namespace(t, "bytes", 0)

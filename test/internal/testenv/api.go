@@ -54,7 +54,7 @@ func (k *Kinds) Get(t *testing.T, kind string) *API {
 		return k.started[kind]
 	}
 	flags := map[string][]string{
-		"scan": {"--feature-gates=ShardedWatchCacheIndex=false"},
+		"scan": {"--feature-gates=ShardedWatchCacheIndex=false,ShardedResponseEncoding=false"},
 		"etcd": {"--watch-cache=false"},
 		"off":  {controlplane.GateOff},
 	}[kind]
