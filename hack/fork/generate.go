@@ -26,9 +26,9 @@ const (
 func (g generators) apiPackages() []string {
 	const discovery = "k8s.io/api/apidiscovery"
 	packages := []string{metaPackage}
-	versions, _ := filepath.Glob(filepath.Join(g.tree.dir, "staging", "src", discovery, "v*")) // The pattern is valid.
-	for _, dir := range versions {
-		packages = append(packages, path.Join(discovery, filepath.Base(dir)))
+	files, _ := filepath.Glob(filepath.Join(g.tree.dir, "staging/src", discovery, "v*/types.go")) // The pattern is valid.
+	for _, file := range files {
+		packages = append(packages, path.Join(discovery, filepath.Base(filepath.Dir(file))))
 	}
 	return packages
 }
@@ -210,7 +210,8 @@ func (g generators) openAPI(ctx context.Context) error {
 				".", ":!" + staging + "code-generator", ":!" + staging + "sample-apiserver", ":!" + staging + "sample-controller",
 			}, nil,
 		},
-		{"k8s.io/apiextensions-apiserver", staging + "apiextensions-apiserver", []string{"pkg"},
+		// From v1.38 on, its types are in a module beside it.
+		{"k8s.io/apiextensions-apiserver", staging + "apiextensions-apiserver", []string{"pkg", "../apiextensions-api/pkg"},
 			append([]string{"k8s.io/api/autoscaling/v1"}, machinery...)},
 		{"k8s.io/kube-aggregator", staging + "kube-aggregator", []string{"pkg/apis"}, machinery},
 		{"k8s.io/sample-apiserver", staging + "sample-apiserver", []string{"pkg/apis"}, machinery},

@@ -1,8 +1,11 @@
-// The pin of the stock server that `make stock-v1.38` builds, for the library's tests and benchmarks.
-// To move it: go run ./hack/fork pin v1.38 VERSION
+// The pin: the Kubernetes release that the series applies to. hack/fork downloads
+// these modules, checks them against go.sum and lays them out as one checkout.
+// Nothing is built here, so this file is not kept with go mod tidy.
 module github.com/kubeshard/kubeshard/staging/v1.38
 
 go 1.26.0
+
+ignore ./src
 
 require (
 	k8s.io/api v0.38.0-rc.0
