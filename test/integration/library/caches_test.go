@@ -84,6 +84,7 @@ func TestGainListsOnlyTheGainedRanges(t *testing.T) {
 		for replicas := 3; replicas > 0; replicas-- {
 			s.create(&corev1.ServiceAccount{ObjectMeta: s.meta(fmt.Sprint("moves-the-revision-", replicas))})
 			s.scale(replicas)
+			time.Sleep(time.Minute) // Losses in quick succession would be taken for a restart, and gained in two steps.
 		}
 		seen.await(s, parents, "by=4")
 		lists := map[string]int{}

@@ -455,6 +455,7 @@ func TestRequestOfAnAddedControllerIsNotTakenForARenamedOne(t *testing.T) {
 		}
 		s.scale(1)
 		events.send(s.start(), &corev1.ConfigMap{ObjectMeta: s.meta("absent")})
+		time.Sleep(time.Minute) // The old replica keeps its share for so long, in case more new ones come.
 		second.await(s, 1)
 		first.await(s, 0)
 	})
