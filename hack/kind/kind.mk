@@ -2,8 +2,10 @@
 
 .PHONY: image node-image offline-image kind kind-up kind-down test-e2e controllers-image test-e2e-controllers
 
-# NODE_IMAGE is the node image that our server is put into. "offline" builds one that needs no registry.
-NODE_IMAGE := kindest/node:v1.37.0@sha256:a1ed56cfb0e7b93589bdf97c8cd566405a265939e3620fc4f5de89adff580ae5
+# NODE_IMAGE is the node image that our server is put into. "offline" builds one that needs no registry. That is the
+# default for a minor release whose published image is not pinned here.
+NODE_IMAGE_v1.37 := kindest/node:v1.37.0@sha256:a1ed56cfb0e7b93589bdf97c8cd566405a265939e3620fc4f5de89adff580ae5
+NODE_IMAGE := $(or $(NODE_IMAGE_$(KUBERNETES)),offline)
 # Only make's command line changes this: kind-down deletes the cluster that it names.
 KIND_CLUSTER := kubeshard
 ifeq ($(strip $(KIND_CLUSTER)),)
