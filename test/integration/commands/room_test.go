@@ -50,7 +50,7 @@ func TestWhatHasNoRoomIsLoudUntilThereIsRoom(t *testing.T) {
 		return expectMetric(true)
 	})
 	p.inTerminal(status, "small is full", "No worker: no replica has room for the namespaces team-")
-	p.fails(1, status+" --strict", advice)
+	p.fails(2, status+" --strict", advice)
 
 	fleet.Args = nil
 	Must(fleet.Add(""))(t)

@@ -123,7 +123,7 @@ func (a *app) printNotes(r groupstatus.Replica) {
 	case r.State == groupstatus.Standby:
 		a.out.line(yellow, plain(r.Identity+" is standing by: "+r.Reason))
 	case r.Full:
-		a.out.line(yellow, plain(fmt.Sprintf("%s is full: it needs %.0f%% of its memory limit", r.Identity, 100*r.Memory)))
+		a.out.line(yellow, plain(r.Identity+" is full: it is near its memory limit"))
 	case r.HotKey != "":
 		a.out.line(yellow, plain(fmt.Sprintf("Hot key: %q, on %s, is too much to share a replica", r.HotKey, r.Identity)))
 	}
