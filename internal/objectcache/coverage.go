@@ -38,12 +38,16 @@ func (s *Store) noteWatch(controller string) {
 	if len(c.watches) == 0 {
 		c.counts = map[string]int{}
 	}
-	c.counts[controller]++
-	digest := fmt.Sprintf("%08x", crc32.ChecksumIEEE(fmt.Append(nil, s.form, controller, c.counts[controller])))
-	if c.counts[controller] > maxWatchDigests {
-		c.watches = c.watches[:len(c.watches)-1]
+	digestOf := func(count int) string {
+		return fmt.Sprintf("%08x", crc32.ChecksumIEEE(fmt.Append(nil, s.form, controller, count)))
 	}
-	c.watches = append(c.watches, digest)
+	c.counts[controller]++
+	count := c.counts[controller]
+	if count > maxWatchDigests {
+		c.watches[slices.Index(c.watches, digestOf(count-1))] = digestOf(count)
+	} else {
+		c.watches = append(c.watches, digestOf(count))
+	}
 }
 
 func (s *Store) setRanges(own shard.Set, unwatched leases.Unwatched) {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/http"
 	"path"
+	"slices"
 	"testing"
 	"time"
 
@@ -240,29 +241,46 @@ func TestWatchThatIsAddedAtRunTime(t *testing.T) {
 }
 
 func TestWatchesOfTwoControllersAreNotTakenForOne(t *testing.T) {
-	onShardedTenancy(t, func(t *tenancy) {
-		var seen tally
-		controllers := map[*node][]controller.Controller{}
-		t.wire = func(n *node) error {
-			for _, name := range []string{"first", "second"} {
-				controllers[n] = append(controllers[n], Must(builderOf(n).Named(name).Build(
-					reconcilerOf(func(_ context.Context, r reconcile.Request) error {
-						seen.add(name, r.String())
-						return nil
-					})))(t))
-			}
-			return nil
+	// Each case says, for each of two replicas, which controllers add a watch and in what order.
+	many := slices.Repeat([]int{0}, 32) // As many as a Lease lists for one controller.
+	for name, adders := range map[string][2][]int{
+		"one each":            {{0}, {1}},
+		"one among very many": {slices.Concat(many, []int{1, 0}), slices.Concat(many, []int{2, 0})},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onShardedTenancy(t, func(t *tenancy) { t.watchWithControllers(adders) })
+		})
+	}
+}
+
+func (t *tenancy) watchWithControllers(adders [2][]int) {
+	var seen tally
+	names := []string{"first", "second", "third"}[:slices.Max(adders[1])+1]
+	controllers := map[*node][]controller.Controller{}
+	t.wire = func(n *node) error {
+		for _, name := range names {
+			controllers[n] = append(controllers[n], Must(builderOf(n).Named(name).Build(
+				reconcilerOf(func(_ context.Context, r reconcile.Request) error {
+					seen.add(name, r.String())
+					return nil
+				})))(t))
 		}
-		t.settle(2)
-		for i, n := range t.nodes {
-			Check(t, controllers[n][i].Watch(source.Kind[client.Object](n.GetCache(), &corev1.Secret{}, mapping("", adding{}))))
+		return nil
+	}
+	t.settle(2)
+	for i, n := range t.nodes {
+		for _, adder := range adders[i] {
+			secrets := source.Kind[client.Object](n.GetCache(), &corev1.Secret{}, mapping("", adding{}))
+			Check(t, controllers[n][adder].Watch(secrets))
+			time.Sleep(time.Second) // A source adds its handler in the background.
 		}
-		time.Sleep(4 * settleTime)
-		for _, namespace := range t.namespaces {
-			t.annotate(&corev1.Secret{ObjectMeta: t.in(namespace, "own", "")}, "changed")
-		}
-		seen.await(t, 2*tenants, "/own")
-	})
+	}
+	time.Sleep(4 * settleTime)
+	seen.reset()
+	for _, namespace := range t.namespaces {
+		t.annotate(&corev1.Secret{ObjectMeta: t.in(namespace, "own", "")}, "changed")
+	}
+	seen.await(t, len(names)*tenants, "/own")
 }
 
 // The user lists across namespaces, and its replica has borrowed none of them by itself.
