@@ -12,20 +12,33 @@ var (
 	namespaceForWork = holding.Terms{Reads: 1, Idle: time.Hour, Watched: true}
 	// Any other reader, such as a webhook, may never come back to that namespace.
 	namespaceForOthers = holding.Terms{Reads: 3, Idle: 10 * time.Minute}
+	// A cluster-scoped parent reads one child in each of many namespaces. Keeping those would cache most of the type.
+	namespaceForFanOut = holding.Terms{Reads: 3, Idle: holding.Window}
 	allNamespaces      = holding.Terms{Reads: 3, Idle: holding.Window}
 	// This is for a read that cannot be made live: one by a lister, or a List of a listed type.
 	allAtOnce = holding.Terms{Reads: 1, Idle: 10 * time.Minute}
 )
 
+// fewNamespaces is how many loans of a type are taken to be of namespaces that objects share.
+const fewNamespaces = 4
+
+// termsOfNamespace returns those on which the read may borrow one namespace.
+func (r *read) termsOfNamespace() holding.Terms {
+	switch {
+	case r.scope == nil && r.event == nil:
+		return namespaceForOthers
+	case r.scope != nil && !r.scope.kind.Namespaced && !r.mayMapByState.Load() && r.holding.Loans() >= fewNamespaces:
+		return namespaceForFanOut
+	default:
+		return namespaceForWork
+	}
+}
+
 // borrow notes a read outside the replica's namespaces, which may start a loan. It does not wait for the objects.
 func (r *read) borrow(where holding.Region) {
-	to, terms, why := toNamespace, namespaceForOthers, readElsewhere
-	if r.scope != nil || r.event != nil {
-		terms = namespaceForWork
-	}
-	outcome := holding.Crowded
+	to, why, outcome := toNamespace, readElsewhere, holding.Crowded
 	if where != holding.Anywhere {
-		outcome = r.holding.Read(where, terms)
+		outcome = r.holding.Read(where, r.termsOfNamespace())
 	}
 	if outcome == holding.Crowded && !r.cache.options.RefuseWhole && !r.holding.State().Pinned {
 		if to, why = toWhole, readInMany; where == holding.Anywhere {

@@ -30,6 +30,9 @@ func (s *Store) subscribeByNamespace(sub subscription, withinShard bool) subscri
 		sub.watch = &Watch{Late: !withinShard} // Nothing says when it was added.
 	}
 	w := sub.watch
+	if !w.OwnObjects && !w.Owners {
+		s.mayMapByState.Store(true)
+	}
 	withinShard = (withinShard || w.WithinShard) && !w.Late
 	switch {
 	case w.OwnObjects, withinShard && s.followsShare():

@@ -39,6 +39,9 @@ type Store struct {
 	causesLetters atomic.Bool
 	// missesEchoes is set once it has a handler that hears no echo from a loan of the whole type.
 	missesEchoes atomic.Bool
+	// mayMapByState is set once it has a handler that may find objects by what this process's reconciles have noted. The
+	// event's home cannot stand in for that.
+	mayMapByState atomic.Bool
 	// mayNotGet is set once the server has refused a live Get, for want of the permission.
 	mayNotGet atomic.Bool
 

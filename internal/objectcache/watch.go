@@ -23,6 +23,8 @@ type Watch struct {
 	// OwnObjects is set if each event concerns only its own object, and WithinShard if the program has declared that it
 	// reaches the owner of each object that it concerns.
 	OwnObjects, WithinShard bool
+	// Owners is set if each event concerns only those that its object names as owners.
+	Owners bool
 	// Late is set if other replicas may not have the source. Controller then names its controller, if that is known.
 	Late       bool
 	Controller string

@@ -206,7 +206,8 @@ func (b *Builder) addWatch(g *guarded[reconcile.Request], w watched) error {
 			return err
 		}
 	}
-	if w.handler == nil {
+	isOwns := w.handler == nil
+	if isOwns {
 		var which []handler.OwnerOption
 		if w.need == objectcache.Children {
 			which = append(which, handler.OnlyControllerOwner())
@@ -216,7 +217,7 @@ func (b *Builder) addWatch(g *guarded[reconcile.Request], w watched) error {
 	if w.need == objectcache.Anything || w.need != objectcache.Declared && !g.store.Kind.Namespaced {
 		g.hasMappedWatch.Store(true)
 	}
-	watch := g.addWatch(&objectcache.Watch{Vouched: true, WithinShard: w.need == objectcache.Declared})
+	watch := g.addWatch(&objectcache.Watch{Vouched: true, WithinShard: w.need == objectcache.Declared, Owners: isOwns})
 	b.byObject[w.object] = watch
 	b.inner.Watches(w.object, sharedHandler[client.Object, reconcile.Request]{w.handler, watch},
 		slices.DeleteFunc(slices.Clone(w.options), isOnlyMetadata)...)

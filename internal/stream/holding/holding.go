@@ -115,6 +115,13 @@ func (h *Holding) Read(where Region, terms Terms) Outcome {
 	return outcome
 }
 
+// Loans returns how many regions are borrowed.
+func (h *Holding) Loans() int {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return len(h.ledger.loans)
+}
+
 // sweep ends idle loans, for as long as there are any.
 func (h *Holding) sweep() {
 	for again := true; again; {

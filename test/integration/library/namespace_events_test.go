@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"path"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -18,6 +19,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/source"
 
+	"github.com/kubeshard/kubeshard/pkg/shard"
 	"github.com/kubeshard/kubeshard/pkg/sharded"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
@@ -197,6 +199,93 @@ func TestClusterScopedParentHearsOfChildrenInEveryNamespace(t *testing.T) {
 			}
 		}
 	})
+}
+
+// The parent gets one child in each namespace, as external-secrets' ClusterExternalSecret does.
+func TestClusterScopedParentKeepsOnlyAFewOfItsChildrensNamespaces(t *testing.T) {
+	for name, byTable := range map[string]bool{"Owns": false, "a map function with a table": true} {
+		t.Run(name, func(t *testing.T) {
+			onTenancies(t, func(t *tenancy) { t.fanOut(byTable) })
+		})
+	}
+}
+
+func (t *tenancy) fanOut(byTable bool) {
+	var parent corev1.Namespace
+	Check(t, t.admin.Get(t.Context(), client.ObjectKey{Name: t.shared}, &parent))
+	childIn := func(namespace string) *corev1.ServiceAccount {
+		return &corev1.ServiceAccount{ObjectMeta: t.in(namespace, "child", "1")}
+	}
+	for _, namespace := range t.namespaces {
+		t.create(controlledBy(&parent, childIn(namespace)))
+	}
+	t.wire = func(n *node) error {
+		var hasReconciled atomic.Bool
+		b := sharded.NewControllerManagedBy(n).For(&corev1.Namespace{})
+		if byTable {
+			b.Watches(&corev1.ServiceAccount{},
+				handler.EnqueueRequestsFromMapFunc(func(context.Context, client.Object) []reconcile.Request {
+					if !hasReconciled.Load() {
+						return nil
+					}
+					return requestFor("", t.shared)
+				}))
+		} else {
+			b.Owns(&corev1.ServiceAccount{})
+		}
+		return b.Complete(reconcilerOf(func(ctx context.Context, r reconcile.Request) error {
+			if r.Name != t.shared {
+				return nil
+			}
+			hasReconciled.Store(true)
+			for _, namespace := range t.namespaces {
+				child := childIn(namespace)
+				if err := n.GetClient().Get(ctx, client.ObjectKeyFromObject(child), child); err != nil {
+					return err
+				}
+				t.mu.Lock()
+				t.saw[namespace] = valueOf(child)
+				t.mu.Unlock()
+			}
+			return nil
+		}))
+	}
+	t.settle(3)
+	t.awaitUsers(tenants, "1")
+	owner, _ := t.ownerOf(t.shared)
+	for _, value := range []string{"2", "3"} {
+		time.Sleep(2 * time.Minute)
+		if !t.plain && !byTable {
+			Check(t, expect("namespaces that stay borrowed", t.borrowedBy(owner, "serviceaccounts"), 4))
+		}
+		for _, namespace := range t.namespaces {
+			t.annotate(childIn(namespace), value)
+			Eventually(t, func() error {
+				t.mu.Lock()
+				defer t.mu.Unlock()
+				return expect("the child in "+namespace, t.saw[namespace], value)
+			})
+		}
+	}
+}
+
+// borrowedBy counts the tenants of other replicas that a replica's latest watch of a resource asks for.
+func (t *tenancy) borrowedBy(n *node, resource string) (count int) {
+	var latest string
+	for _, c := range n.net.calls() {
+		if path.Base(c.path) == resource && c.query.Has("watch") {
+			latest = c.query.Get("shardSelector")
+		}
+	}
+	selector := Must(shard.Parse(latest))(t)
+	locator := Must(shard.NewLocator(shard.Namespace, shard.FNV1a))(t)
+	for _, namespace := range t.namespaces {
+		point, _ := locator.PointOfName(namespace, "")
+		if owner, _ := t.ownerOf(namespace); owner != n && selector.Ranges.Contains(point) {
+			count++
+		}
+	}
+	return count
 }
 
 func TestWatchThatIsAddedAtRunTime(t *testing.T) {
