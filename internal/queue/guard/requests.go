@@ -47,7 +47,7 @@ type request struct {
 	shared, initial, local bool
 	// backoff is set if the delay is for a rate limiter to decide, and is not known here.
 	backoff bool
-	// queued is set once the request is in the queue, and gained if that is because its range was gained.
+	// queued is set once the request is in the queue, and gained if it is there because some replica gained a range.
 	queued, gained bool
 	priority       int
 	// due is when the request was made, if it has no delay.
@@ -186,7 +186,7 @@ func (g *Guard[T]) holdLocked(item T, name cache.ObjectName, r request) {
 func (g *Guard[T]) letterOf(name cache.ObjectName, r request) mailbox.Letter {
 	l := mailbox.Letter{
 		Queue: g.config.Name, Namespace: name.Namespace, Name: name.Name, Point: r.point, Unlocated: !r.located,
-		Priority: r.priority, Backoff: r.backoff,
+		Priority: r.priority, Backoff: r.backoff, Gained: r.gained,
 		Siblings: g.set.siblingsOf(g.describe()),
 	}
 	if r.due.After(time.Now()) {
@@ -216,7 +216,8 @@ func (g *Guard[T]) receive(l mailbox.Letter) {
 	name := cache.NewObjectName(l.Namespace, l.Name)
 	item := g.config.ItemOf(name)
 	r := request{
-		place: place{l.Point, !l.Unlocated}, local: true, backoff: l.Backoff, priority: l.Priority, due: time.Now(),
+		place: place{l.Point, !l.Unlocated}, local: true, backoff: l.Backoff, gained: l.Gained, priority: l.Priority,
+		due: time.Now(),
 	}
 	if l.Unlocated {
 		r.place = g.locate(item, name, nil)

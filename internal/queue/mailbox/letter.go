@@ -43,6 +43,8 @@ type Letter struct {
 	Priority  int  `json:"priority,omitempty"`
 	// Backoff leaves the delay to the receiver's rate limiter.
 	Backoff bool `json:"backoff,omitempty"`
+	// Gained is set if a gain of ranges has made the request. Serving it is not load.
+	Gained bool `json:"gained,omitempty"`
 	// Due is by this process's clock, and zero for a request with no delay.
 	Due time.Time `json:"-"`
 }

@@ -201,6 +201,35 @@ func TestClusterScopedParentHearsOfChildrenInEveryNamespace(t *testing.T) {
 	})
 }
 
+// Each replica that gains a child asks for its parent. Were that work load, the parent's replica would shed its share.
+func TestRequestsThatAGainForwardsAreNotLoad(t *testing.T) {
+	onShardedTenancy(t, func(t *tenancy) {
+		var parent corev1.Namespace
+		Check(t, t.admin.Get(t.Context(), client.ObjectKey{Name: t.shared}, &parent))
+		for _, namespace := range t.namespaces {
+			t.create(controlledBy(&parent, &corev1.ServiceAccount{ObjectMeta: t.in(namespace, "child", "")}))
+		}
+		t.wire = func(n *node) error {
+			return sharded.NewControllerManagedBy(n).For(&corev1.Namespace{}).Owns(&corev1.ServiceAccount{}).
+				Complete(reconcilerOf(func(ctx context.Context, r reconcile.Request) error {
+					if r.Name == t.shared {
+						select {
+						case <-time.After(25 * time.Second):
+						case <-ctx.Done():
+						}
+					}
+					return nil
+				}))
+		}
+		t.settle(3)
+		owner, _ := t.ownerOf(t.shared)
+		for range 120 {
+			time.Sleep(time.Second)
+			t.tenantOf(owner)
+		}
+	})
+}
+
 // The parent gets one child in each namespace, as external-secrets' ClusterExternalSecret does.
 func TestClusterScopedParentKeepsOnlyAFewOfItsChildrensNamespaces(t *testing.T) {
 	for name, byTable := range map[string]bool{"Owns": false, "a map function with a table": true} {
