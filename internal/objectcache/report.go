@@ -11,9 +11,10 @@ import (
 )
 
 // CountObjects is a method of guard.Host.
-func (c *Cache) CountObjects(ctx context.Context, add func(point uint64, namespace string)) (err error) {
+func (c *Cache) CountObjects(ctx context.Context, onlyReconciled bool, add func(uint64, string)) (err error) {
 	for _, p := range c.shardedParts() {
-		if from, selected := p.Feed.Source, p.selection.Load(); selected != nil {
+		from, selected := p.Feed.Source, p.selection.Load()
+		if selected != nil && (!onlyReconciled || p.store.IsReconciled()) {
 			client := p.store.in.metadata.Resource(from.Resource).Namespace(selected.namespace)
 			options := metav1.ListOptions{LabelSelector: selected.labels, FieldSelector: selected.fields}
 			err = errors.Join(err, from.Count(ctx, client, options, add))

@@ -175,9 +175,10 @@ func (c *caches) Cached() (all []guard.Cached) {
 	return all
 }
 
-func (c *caches) CountObjects(ctx context.Context, add func(point uint64, namespace string)) (err error) {
+// CountObjects takes the types that have handlers for the reconciled ones, since nothing says which the queues name.
+func (c *caches) CountObjects(ctx context.Context, onlyReconciled bool, add func(uint64, string)) (err error) {
 	for _, i := range c.informers() {
-		if from := i.Feed.Source; i.namespaced {
+		if from := i.Feed.Source; i.namespaced && (!onlyReconciled || i.HasHandlers()) {
 			client := c.metadata.Resource(from.Resource).Namespace(i.selection.Namespace)
 			err = errors.Join(err, from.Count(ctx, client, i.selection.selectors(), add))
 		}

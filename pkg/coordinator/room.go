@@ -25,12 +25,12 @@ func (h *host) collect(ctx context.Context) {
 }
 
 // Survey counts only namespaces. The values of other keys are many and small, so parts of the hash space do as well.
-func (h *host) Survey(cached bool, done func(load.Survey)) {
+func (h *host) Survey(extent load.Extent, done func(load.Survey)) {
 	h.running.Go(func() {
 		survey := load.Survey{}
 		switch adapter := h.guards.Host(); {
 		case h.options.Key != shard.Namespace:
-		case cached:
+		case extent == load.Owned:
 			for _, store := range h.guards.Cached() {
 				for obj, point := range store.In(h.Owned()) {
 					survey.Add(point, obj.GetNamespace())
@@ -39,7 +39,7 @@ func (h *host) Survey(cached bool, done func(load.Survey)) {
 		case adapter != nil:
 			ctx, cancel := context.WithTimeout(h.ctx, h.options.Timings.SyncTimeout)
 			defer cancel()
-			if err := adapter.CountObjects(ctx, survey.Add); err != nil && h.ctx.Err() == nil {
+			if err := adapter.CountObjects(ctx, extent == load.Reconciled, survey.Add); err != nil && h.ctx.Err() == nil {
 				klog.FromContext(ctx).Error(err, "Cannot count all objects, so shares may be uneven for a while")
 			}
 		}

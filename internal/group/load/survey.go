@@ -13,6 +13,17 @@ import (
 // or cannot be counted.
 type Survey map[uint64]Namespace
 
+// Extent says which objects a Survey counts.
+type Extent int
+
+// Owned is those that the replica works on, from its cache. The others are of all shards, and cost a list of metadata:
+// of the types that are Reconciled, or of all that are Sharded.
+const (
+	Owned Extent = iota
+	Reconciled
+	Sharded
+)
+
 // Namespace is an entry of a Survey.
 type Namespace struct {
 	Name    string

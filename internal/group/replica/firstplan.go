@@ -15,14 +15,15 @@ type census struct {
 	// startedAt is zero until the first count starts.
 	startedAt time.Time
 	running   bool
+	extent    load.Extent
 	survey    load.Survey
 	load      leases.Load
 }
 
-func (r *Replica) startCensus() {
+func (r *Replica) startCensus(extent load.Extent) {
 	c := &r.census
-	c.startedAt, c.running = r.now, true
-	r.host.Survey(false, func(survey load.Survey) {
+	c.startedAt, c.running, c.extent = r.now, true, extent
+	r.host.Survey(extent, func(survey load.Survey) {
 		c.running, c.survey, c.load = false, survey, survey.Census()
 		r.session.planner.dueAt = r.host.Now()
 	})
@@ -31,9 +32,12 @@ func (r *Replica) startCensus() {
 // awaitsCensus counts the objects for a first plan, and reports whether that is worth waiting for. Namespaces differ in
 // size, and FNV-1a puts those with similar names side by side, so a plan by hash would give one replica nearly all.
 func (r *Replica) awaitsCensus(c *membership.Snapshot) bool {
-	isDivided := len(c.Members) > 1 || r.MaxShare > 0
-	if r.census.startedAt.IsZero() && isDivided && r.CountsObjects && r.trouble() == nil {
-		r.startCensus()
+	switch {
+	case !r.census.startedAt.IsZero() || !r.CountsObjects || r.trouble() != nil:
+	case r.MaxShare > 0:
+		r.startCensus(load.Sharded) // What nobody holds will be compared with what is measured.
+	case len(c.Members) > 1:
+		r.startCensus(load.Reconciled) // The other types would add much to the bytes of a start.
 	}
 	return r.census.running && r.now.Sub(r.census.startedAt) < 4*r.LeaseDuration
 }

@@ -79,8 +79,8 @@ type Host interface {
 	// Balance returns the replica's latest input for balancing by load, or nil if that is off. The value that it points
 	// to is never modified.
 	Balance() *leases.Balance
-	// Survey counts objects asynchronously: those in the cache, or else those of all shards.
-	Survey(cached bool, done func(load.Survey))
+	// Survey counts objects asynchronously.
+	Survey(extent load.Extent, done func(load.Survey))
 	Memory() memory.Use
 	// Report returns what the replica's Lease should tell people.
 	Report() leases.Report

@@ -63,9 +63,9 @@ func (r *Replica) meetNeed() {
 	case in.busy, need == capacity.Nothing:
 		return
 	case need == capacity.SurveyOfShare:
-		r.host.Survey(true, met)
+		r.host.Survey(load.Owned, met)
 	case need == capacity.SurveyOfAll:
-		r.host.Survey(false, met)
+		r.host.Survey(load.Sharded, met)
 	case !r.session.holdings.Leaving().Intersect(in.Offered()).IsEmpty() && r.now.Sub(in.droppedAt) < r.RenewPeriod:
 		return // The cache still holds what has been dropped. Work that is stuck holds only its own slot.
 	default:

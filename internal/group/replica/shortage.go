@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/kubeshard/kubeshard/internal/group/leases"
+	"github.com/kubeshard/kubeshard/internal/group/load"
 	"github.com/kubeshard/kubeshard/internal/group/membership"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
@@ -18,9 +19,9 @@ func (r *Replica) nameShortage(c *membership.Snapshot, shortage *leases.Shortage
 		return
 	}
 	changed := !shortage.Ranges.Equal(c.Shortage().Ranges.Set)
-	if started := r.census.startedAt; !r.census.running &&
-		(started.IsZero() || changed && r.now.Sub(started) > r.LeaseDuration) {
-		r.startCensus()
+	isOld := r.census.extent != load.Sharded || changed && r.now.Sub(r.census.startedAt) > r.LeaseDuration
+	if isOld && !r.census.running {
+		r.startCensus(load.Sharded)
 	}
 	if r.census.running && !changed {
 		*shortage = c.Shortage()

@@ -100,12 +100,12 @@ func (p *process) fill() {
 	})
 }
 
-func (p *process) Survey(cached bool, done func(load.Survey)) {
+func (p *process) Survey(extent load.Extent, done func(load.Survey)) {
 	var survey load.Survey
 	if p.Key == shard.Namespace {
 		survey = load.Survey{}
 		for i, point := range p.workload.points {
-			if !cached || p.owned().Contains(point) {
+			if extent != load.Owned || p.owned().Contains(point) {
 				survey[point] = load.Namespace{Name: fmt.Sprint("key-", i), Objects: p.workload.loads[i]}
 			}
 		}

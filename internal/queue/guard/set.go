@@ -34,8 +34,9 @@ type Host interface {
 
 	// Cached returns the caches whose objects count as the replica's load.
 	Cached() []Cached
-	// CountObjects asks the API server for those types' objects in all shards. It goes on if one cannot be listed.
-	CountObjects(ctx context.Context, add func(point uint64, namespace string)) error
+	// CountObjects asks the API server for those types' objects in all shards, or only for the reconciled ones. It goes on
+	// if one cannot be listed.
+	CountObjects(ctx context.Context, onlyReconciled bool, add func(point uint64, namespace string)) error
 	// CachesWhole reports whether a type that could be cached in shards is held whole. WholeCaches returns every type that
 	// is held whole, for whatever reason.
 	CachesWhole() bool
