@@ -27,7 +27,7 @@ const (
 // defaultMinor is the minor release whose directories in _output have no suffix.
 const defaultMinor = "v1.37"
 
-// sharedDir holds the files of ours that every minor release gets. Each has a directory of the same layout for the rest.
+// sharedDir holds the files of ours that every minor release gets. Each has a like directory for the rest.
 const sharedDir = "staging/src"
 
 // A mount places a directory of this repository in the tree.

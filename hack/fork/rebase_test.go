@@ -104,7 +104,8 @@ func TestRebaseStopsOnAConflict(t *testing.T) {
 			for _, err := range []error{f.rebaseTo("v1.0.7"), f.refresh(t.Context(), ""), f.export(t.Context(), t.TempDir())} {
 				f.fails(err, "a rebase to v1.0.20 is under way")
 			}
-			if after, err := f.readSources(); err != nil || !maps.Equal(before, after) || f.read("staging/v1.37/go.mod") != "pin" {
+			if after, err := f.readSources(); err != nil || !maps.Equal(before, after) ||
+				f.read("staging/v1.37/go.mod") != "pin" {
 				t.Fatalf("staging/ changed (%v)", err)
 			}
 			then(f)

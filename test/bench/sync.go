@@ -151,7 +151,8 @@ func (c config) addSyncs(ctx context.Context, result *report, m method, theirs, 
 		}
 	}
 	coldIndex, cold := *sweeps[1], *sweeps[2]
-	if err := errors.Join(coldIndex.run(ctx, c.pods), cold.run(ctx, c.pods), c.inTurn(ctx, c.runs+2, sweeps...)); err != nil {
+	err := errors.Join(coldIndex.run(ctx, c.pods), cold.run(ctx, c.pods), c.inTurn(ctx, c.runs+2, sweeps...))
+	if err != nil {
 		return err
 	}
 	add := func(index, s *sweep, shards string, limit float64) {

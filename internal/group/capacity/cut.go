@@ -6,7 +6,8 @@ import (
 )
 
 // firstPart returns about that part of some ranges, from their start. It goes by the objects of the namespaces that the
-// survey has there, and by hash if it has none. It returns all the ranges only if the part is 1 or they are one key value.
+// survey has there, and by hash if it has none. It returns all the ranges only if the part is 1 or they are one key
+// value.
 func firstPart(ranges shard.Set, part float64, survey load.Survey) shard.Set {
 	points := survey.Points(ranges)
 	if _, isOne := onlyKey(ranges, survey); isOne || part >= 1 {

@@ -45,7 +45,8 @@ func TestCutsFollowObjectsAndKeepSlotsWhole(t *testing.T) {
 	}
 	third := shard.NewSet(shard.Range{First: 1365 << 52, Last: 2731<<52 - 1})
 	half := firstPart(third, 0.5, nil)
-	if ratio := half.Fraction() / third.Fraction(); ratio < 0.37 || ratio > 0.63 || !(leases.Ranges{Set: half}).IsWholeSlots() {
+	ratio := half.Fraction() / third.Fraction()
+	if ratio < 0.37 || ratio > 0.63 || !(leases.Ranges{Set: half}).IsWholeSlots() {
 		t.Errorf("half of %v is %v", third, half)
 	}
 }

@@ -130,7 +130,8 @@ func TestWatchFarBehindMissesNothing(t *testing.T) {
 			for i, source := range []string{"index", "scan"} {
 				r := r.with("shardSelector", shard{key, "xxh64", ranges}.String())
 				shared(t, source).list(t, r) // Its cache has every write then.
-				s := shared(t, source).watch(t, r.with("resourceVersion", from, "allowWatchBookmarks", "true", "timeoutSeconds", "2"))
+				s := shared(t, source).watch(t,
+					r.with("resourceVersion", from, "allowWatchBookmarks", "true", "timeoutSeconds", "2"))
 				for e := Must(s.next())(t); e.Type != "BOOKMARK"; e = Must(s.next())(t) {
 					got[i] = append(got[i], e.Type+e.Object.Name+e.Object.ResourceVersion)
 				}

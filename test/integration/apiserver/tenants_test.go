@@ -141,7 +141,8 @@ func TestSelectorOfEverythingTakesTheSeatsOfAnUnshardedList(t *testing.T) {
 	r := a.namespace(t, "uneven", 100)
 	a.addTenant(t)
 	// A sample of a few objects misses this one.
-	a.Apply(t, ConfigMaps, Parse(t, `{apiVersion: v1, kind: ConfigMap, metadata: {name: c1, namespace: uneven}, data: {a: %s}}`,
+	a.Apply(t, ConfigMaps, Parse(t,
+		`{apiVersion: v1, kind: ConfigMap, metadata: {name: c1, namespace: uneven}, data: {a: %s}}`,
 		strings.Repeat("x", 700<<10)))
 	r.headers = asTenant
 	Eventually(t, func() error {
