@@ -93,6 +93,14 @@ func (in *Intake) Offer(share, held shard.Set, kills int) {
 	}
 }
 
+// NoteShortage is called while some objects have no worker for want of room. One death may have had any cause, so it is
+// no reason to leave them so. If it was a kill, there will be a second.
+func (in *Intake) NoteShortage() {
+	if in.toldKills == 1 && in.kills == 1 && !in.NoRoom().IsEmpty() {
+		in.kills, in.tooLarge, in.full, in.retryAt = 0, shard.None(), false, time.Time{}
+	}
+}
+
 // Offered returns the share that the plan last gave.
 func (in *Intake) Offered() shard.Set { return in.offered }
 
@@ -122,11 +130,11 @@ func (in *Intake) Need() Need { return in.need }
 
 // Met is called when the Need has been met, with the Survey if it asked for one.
 func (in *Intake) Met(now time.Time, survey load.Survey) {
-	switch need := in.need; {
-	case need == SurveyOfShare:
+	switch in.need {
+	case SurveyOfShare:
 		in.shed(survey)
 		return
-	case need == SurveyOfAll:
+	case SurveyOfAll:
 		in.survey, in.surveyedAt = survey, now
 	}
 	in.need, in.collected = Nothing, true

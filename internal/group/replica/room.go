@@ -34,6 +34,9 @@ type room struct {
 func (r *Replica) takeIn() {
 	h, in := &r.session.holdings, &r.room
 	in.use = r.host.Memory()
+	if r.noRoom > 0 {
+		in.NoteShortage()
+	}
 	in.Advance(r.now, in.use, h.Warm())
 	h.SetTarget(in.Taken())
 	// What the plan still offers and the Intake has dropped is a danger. It cannot wait for a successor, or for its work.

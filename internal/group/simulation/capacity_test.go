@@ -111,6 +111,22 @@ func TestSurvivorsTakeWhatFitsAndKeepWorking(t *testing.T) {
 	}, byNamespace, byHash)
 }
 
+// Each of them is so near its limit that its death looks like a kill.
+func TestReplicasThatWereLostWhileTightAreNotHeldBackInAShortage(t *testing.T) {
+	eachRecipe(t, func(s scenario, pod func(int, ...change) *process) {
+		for i := range 4 {
+			pod(i, holding(0.3))
+		}
+		s.run(2 * time.Minute)
+		s.processes[0].kill()
+		s.processes[0].kill()
+		s.run(5 * time.Minute)
+		pod(0, holding(0.3))
+		pod(1, holding(0.3))
+		s.expectRoom(20 * time.Second)
+	}, byNamespace, byHash)
+}
+
 func TestLimitThatFitsChangesNothing(t *testing.T) {
 	eachRecipe(t, func(s scenario, pod func(int, ...change) *process) {
 		p := pod(0, holding(1.02))
