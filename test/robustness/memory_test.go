@@ -81,7 +81,7 @@ func TestMemoryOfSurvivorsIsNotExceeded(t *testing.T) {
 	Check(t, r.Start("control", limit, ""))
 	select {
 	case <-r.Running[0].Done():
-		r.Fleet.Kill()
+		r.Kill()
 	case <-time.After(time.Minute):
 		t.Fatal("a plain manager lives within the limit")
 	}

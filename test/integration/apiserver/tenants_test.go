@@ -119,8 +119,8 @@ func TestWatchesFromAFutureRevisionStopAskingEtcd(t *testing.T) {
 		before := received()
 		var bodies []io.ReadCloser
 		for range watches {
-			response := Must(a.open(t.Context(), http.MethodGet, //nolint:bodyclose // It is closed below.
-				r.with("watch", "true", "timeoutSeconds", "2", "shardSelector", shardSelector).uri()))(t)
+			watch := r.with("watch", "true", "timeoutSeconds", "2", "shardSelector", shardSelector)
+			response := Must(a.open(t.Context(), http.MethodGet, watch.uri()))(t) //nolint:bodyclose // It is closed below.
 			bodies = append(bodies, response.Body)
 		}
 		time.Sleep(2 * time.Second)
