@@ -137,7 +137,7 @@ func (a *app) printWholeCaches(replicas []groupstatus.Replica) {
 	largest, holders := map[string]leases.WholeCache{}, map[string]int{}
 	for _, r := range replicas {
 		for _, w := range r.Whole {
-			if holders[w.Resource]++; w.Bytes > largest[w.Resource].Bytes {
+			if holders[w.Resource]++; w.Bytes >= largest[w.Resource].Bytes {
 				largest[w.Resource] = w
 			}
 		}
