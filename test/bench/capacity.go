@@ -14,6 +14,7 @@ import (
 
 	"github.com/kubeshard/kubeshard/internal/group/leases"
 	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
+	"github.com/kubeshard/kubeshard/internal/memory"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 	"github.com/kubeshard/kubeshard/test/internal/sites"
 )
@@ -203,8 +204,8 @@ func capacitySuite(ctx context.Context, c config) (_ *report, err error) {
 	}
 	logf("a replica needs %.0f MB with no Sites, and %.0f MB with all", idle/1e6, all/1e6)
 	result := newReport("case", "result", "target")
-	// At this limit, 45% of the objects fill all that Go may use.
-	if err := l.loseTwoOfFour(ctx, int64((idle+0.45*(all-idle))/0.9), result); err != nil {
+	// At this limit, 45% of the objects are the most that a replica takes.
+	if err := l.loseTwoOfFour(ctx, int64((idle+0.45*(all-idle))/0.9/memory.Ceiling), result); err != nil {
 		return nil, err
 	}
 	return result, errors.Join(l.restartEight(ctx, result), l.startSixteen(ctx, result))
