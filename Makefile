@@ -36,7 +36,7 @@ EXAMPLE_LDFLAGS := -ldflags '-s -w -X main.version=$(RELEASE)'
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: help build server server-v1.38 clients replica stock stock-v1.38 kubectl envtest install dist up demo \
+.PHONY: help build server clients replica stock stock-v1.38 kubectl envtest install dist up demo \
 	test test-unit test-integration test-upstream test-stock test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-memory test-series \
 	fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
 
@@ -45,13 +45,9 @@ help: ## List the targets
 
 build: server clients ## Build the server, the commands and the examples into _output/bin; KUBERNETES=v1.38 for that release
 
-SERVER := kube-apiserver
 server: assemble
-	@echo "Building $(SERVER) (the first build takes several minutes)"
-	@$(TREE_GO) $(CROSS) go build -C $(TREE) -ldflags "$(call server-ldflags,+kubeshard.$(RELEASE),$$(git -C $(TREE) rev-parse HEAD))" -o $(BIN)/$(SERVER) ./cmd/kube-apiserver
-
-server-v1.38:
-	@$(MAKE) --no-print-directory server KUBERNETES=v1.38 SERVER=kube-apiserver-v1.38
+	@echo "Building kube-apiserver (the first build takes several minutes)"
+	@$(TREE_GO) $(CROSS) go build -C $(TREE) -ldflags "$(call server-ldflags,+kubeshard.$(RELEASE),$$(git -C $(TREE) rev-parse HEAD))" -o $(BIN)/kube-apiserver ./cmd/kube-apiserver
 
 clients:
 	$(CROSS) go build -C cmd/kubectl-shard -ldflags '-s -w' -o $(BIN)/ .
@@ -171,7 +167,7 @@ fuzz: assemble ## Fuzz each parser, and the selector's and the encoder against u
 	$(IN_TREE) go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardselector
 	$(IN_TREE) go test -run '^$$' -fuzz FuzzShard $(FUZZ) k8s.io/apiserver/pkg/sharding/shardwire
 
-bench: build server-v1.38 stock stock-v1.38 replica controllers stock-controllers state-metrics ## Measure beside stock; ARGS go to test/bench
+bench: build stock stock-v1.38 replica controllers stock-controllers state-metrics ## Measure beside stock; ARGS go to test/bench
 	go run -C test ./bench -root $(CURDIR) $(ARGS)
 
 verify: vet lint apidiff test-alerts ## Linter, vet, the released Go API, the alerts, and a series and generated code that are up to date

@@ -35,8 +35,6 @@ type suite struct {
 var suites = []suite{
 	{"sync", syncSuite},
 	{"shards", shardsSuite},
-	{"overhead", overheadSuite},
-	{"recipe", recipeSuite},
 	{"cliffs", cliffsSuite},
 	{"writes", writesSuite},
 	{"compaction", compactionSuite},
