@@ -82,8 +82,6 @@ type Host interface {
 	// Survey counts objects asynchronously.
 	Survey(extent load.Extent, done func(load.Survey))
 	Memory() memory.Use
-	// Reserve keeps garbage out of a part of the memory limit.
-	Reserve(part float64)
 	// Report returns what the replica's Lease should tell people.
 	Report() leases.Report
 	// Record must not block.

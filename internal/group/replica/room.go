@@ -21,8 +21,6 @@ const (
 type room struct {
 	capacity.Intake
 	use memory.Use
-	// reserved is what the host was last told to Reserve.
-	reserved float64
 	// busy is set while the host is meeting the Intake's Need.
 	busy bool
 	// droppedAt is when the replica last stopped work for want of memory.
@@ -40,10 +38,6 @@ func (r *Replica) takeIn() {
 		in.NoteShortage()
 	}
 	in.Advance(r.now, in.use, h.Warm())
-	if part := in.Reserved(); part != in.reserved {
-		in.reserved = part
-		r.host.Reserve(part)
-	}
 	h.SetTarget(in.Taken())
 	// What the plan still offers and the Intake has dropped is a danger. It cannot wait for a successor, or for its work.
 	if dropped := in.Offered().Difference(in.Taken()).Intersect(h.Active()); !dropped.IsEmpty() {
