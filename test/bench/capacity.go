@@ -34,8 +34,7 @@ type capacityLab struct {
 
 // replace ends the group, and starts n replicas of a new one.
 func (l *capacityLab) replace(ctx context.Context, n int, limit int64, flags ...string) error {
-	err := errors.Join(l.pods.Close(), l.client.CoordinationV1().Leases(sites.Account.LeaseNamespace).
-		DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}))
+	err := errors.Join(l.pods.Close(), l.forgetGroup(ctx, sites.Account.LeaseNamespace))
 	l.pods, l.fleet.Args = sites.NewPods(l.fleet, l.client), flags
 	for i := range n {
 		err = errors.Join(err, l.pods.Start(fmt.Sprint("pod-", i), limit, ""))

@@ -10,7 +10,6 @@ import (
 	"syscall"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/dynamic"
 
 	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
@@ -77,8 +76,7 @@ func (l *controllerLab) write(ctx context.Context, i, message int) error {
 // some parents. It returns the CPU seconds and the megabytes of heap of each replica.
 func (l *controllerLab) cost(ctx context.Context, n, changes int) (cpu, heap []float64, err error) {
 	l.fleet.Kill()
-	leases := l.client.CoordinationV1().Leases(bundles.LeaseNamespace)
-	if err := errors.Join(leases.DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}), l.forget(),
+	if err := errors.Join(l.forgetGroup(ctx, bundles.LeaseNamespace), l.forget(),
 		l.fleet.Grow(n), l.quiet(ctx)); err != nil {
 		return nil, nil, err
 	}

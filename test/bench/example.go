@@ -7,8 +7,6 @@ import (
 	"slices"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
 	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
 	"github.com/kubeshard/kubeshard/internal/devcluster/controlplane"
 	"github.com/kubeshard/kubeshard/test/internal/workload"
@@ -81,8 +79,7 @@ func (l *exampleLab) counts(ctx context.Context, addresses []string) (reads, rec
 // start replaces the group with one of n replicas, and returns the addresses of their metrics and profiles.
 func (l *exampleLab) start(ctx context.Context, n, parents int) (metrics, profiles []string, err error) {
 	l.fleet.Kill()
-	if err := l.client.CoordinationV1().Leases(bundles.LeaseNamespace).
-		DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}); err != nil {
+	if err := l.forgetGroup(ctx, bundles.LeaseNamespace); err != nil {
 		return nil, nil, err
 	}
 	for i := range n {

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
 	"github.com/kubeshard/kubeshard/internal/devcluster/bundles"
 	"github.com/kubeshard/kubeshard/test/internal/cgroup"
 	"github.com/kubeshard/kubeshard/test/internal/history"
@@ -18,8 +16,7 @@ import (
 func (l *controllerLab) firstReconcile(ctx context.Context, binary string, wrapper []string) (float64, error) {
 	defer l.fleet.Kill()
 	l.fleet.Binary = binary
-	err := errors.Join(l.forget(), l.client.CoordinationV1().Leases(bundles.LeaseNamespace).
-		DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}))
+	err := errors.Join(l.forget(), l.forgetGroup(ctx, bundles.LeaseNamespace))
 	began := time.Now()
 	_, startErr := l.fleet.AddAs("only", "", wrapper)
 	var started []history.Event

@@ -20,8 +20,7 @@ import (
 func (l *controllerLab) heapAlone(ctx context.Context, objects int, flags ...string) (float64, error) {
 	l.fleet.Kill()
 	l.fleet.Args = slices.Concat([]string{"--history", l.file, "--childless"}, flags)
-	group := l.client.CoordinationV1().Leases(bundles.LeaseNamespace)
-	if err := errors.Join(group.DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}), l.forget(),
+	if err := errors.Join(l.forgetGroup(ctx, bundles.LeaseNamespace), l.forget(),
 		l.fleet.Grow(1)); err != nil {
 		return 0, err
 	}

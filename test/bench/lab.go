@@ -72,6 +72,11 @@ type server struct {
 	prefix string // in etcd
 }
 
+// forgetGroup makes the next replicas a new group.
+func (s *server) forgetGroup(ctx context.Context, namespace string) error {
+	return s.client.CoordinationV1().Leases(namespace).DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{})
+}
+
 // serverFlags turn off the periodic work that would land in random samples.
 func serverFlags(prefix string) []string {
 	return []string{

@@ -66,8 +66,7 @@ func (l *sitesLab) start(ctx context.Context, replicas int, flags ...string) err
 	if replicas == plainProcess {
 		flags = append(flags, "--plain")
 	}
-	err := l.client.CoordinationV1().Leases(sites.Account.LeaseNamespace).
-		DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{})
+	err := l.forgetGroup(ctx, sites.Account.LeaseNamespace)
 	for range max(replicas, 1) {
 		err = errors.Join(err, l.addReplica(ctx, flags...))
 	}
