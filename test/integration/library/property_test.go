@@ -225,12 +225,9 @@ func (w *world) epoch(expires bool, restart func()) {
 	ctx, cancel := context.WithTimeout(w.t.Context(), time.Minute)
 	defer cancel()
 	Check(w.t, w.shard.WaitForSync(ctx, w.shard.Ranges()))
-	exact := !expires && restart == nil
-	w.relists = !exact
-	if exact {
-		w.checkNotListed(always, w.net.calls()[firstCall:])
-	}
 	Check(w.t, w.shard.CatchUp(ctx, w.shard.Ranges()))
+	exact := !expires && restart == nil && !w.fellBack(always, w.net.calls()[firstCall:])
+	w.relists = !exact
 	want := w.checkStore()
 	w.checkNotices(want, ever, always, w.changes[firstChange:], exact)
 }
@@ -256,13 +253,26 @@ func (w *world) checkStore() (want []string) {
 	return want
 }
 
-func (w *world) checkNotListed(kept shard.Set, calls []call) {
+// fellBack reports whether a kept range was listed again, and fails unless that was the last resort. A stock server's
+// cache sends a bookmark only after a read has made it catch up, and a load balancer may keep sending that read to
+// another server than the watch.
+func (w *world) fellBack(kept shard.Set, calls []call) bool {
+	briefWatches := 0
 	for _, c := range calls {
-		if text := c.query.Get("shardSelector"); c.isList() && text != "" &&
-			!Must(shard.Parse(text))(w.t).Ranges.Intersect(kept).IsEmpty() {
-			w.t.Fatalf("a kept range was listed again: %s", text)
+		if timeout := c.query.Get("timeoutSeconds"); timeout == "1" || timeout == "3" {
+			briefWatches++
 		}
+		text := c.query.Get("shardSelector")
+		if !c.isList() || text == "" || Must(shard.Parse(text))(w.t).Ranges.Intersect(kept).IsEmpty() {
+			continue
+		}
+		if len(w.net.servers) == 1 || briefWatches < 3 {
+			w.t.Fatalf("a kept range was listed again, after %d brief watches: %s", briefWatches, text)
+		}
+		w.t.Logf("a kept range was listed again after %d brief watches", briefWatches)
+		return true
 	}
+	return false
 }
 
 // checkNotices waits for the handler to reach the final state, checking each notice on the way.
