@@ -23,10 +23,12 @@ const cgroupPart = 0.9
 // limit is in bytes. It is zero if there is none, or if Adopt has not been called.
 var limit atomic.Int64
 
-// soft is the runtime's memory limit: as the program or its user set it, and as Adopt left it.
+// soft is the runtime's memory limit: as the program or its user set it, and as this package left it.
 var soft struct {
 	sync.Mutex
 	own, left int64
+	// reserved is the part of the limit that the runtime is not to use.
+	reserved float64
 }
 
 // Adopt finds the limit, which is the lower of GOMEMLIMIT and most of the cgroup's. It makes that the runtime's own, or
@@ -46,9 +48,18 @@ func Adopt() error {
 	if err == nil && bytes > 0 {
 		soft.left = min(soft.own, int64(cgroupPart*float64(bytes)))
 	}
-	debug.SetMemoryLimit(soft.left)
 	limit.Store(soft.left % math.MaxInt64) // The runtime's value for no limit becomes zero.
+	soft.left -= int64(soft.reserved * float64(limit.Load()))
+	debug.SetMemoryLimit(soft.left)
 	return err
+}
+
+// Reserve sets a part of the limit aside for memory that Go does not know of, so that garbage does not fill it. It takes
+// effect at the next Adopt. A Use stays a fraction of the whole limit.
+func Reserve(part float64) {
+	soft.Lock()
+	defer soft.Unlock()
+	soft.reserved = part
 }
 
 // Use is the process's memory in fractions of its limit. It is zero if there is no limit.

@@ -39,6 +39,19 @@ func TestUseCountsWhatIsLiveAndNotGarbage(t *testing.T) {
 	}
 }
 
+func TestReserveLowersTheRuntimesLimitAndCanBeUndone(t *testing.T) {
+	adoptLimit(t)
+	for _, part := range []float64{0.25, 0.25, 0.5, 0} {
+		Reserve(part)
+		if err := Adopt(); err != nil {
+			t.Fatal(err)
+		}
+		if got := debug.SetMemoryLimit(-1); got != int64((1-part)*testLimit) || limit.Load() != testLimit {
+			t.Errorf("with %v reserved, the runtime may use %d of %d", part, got, limit.Load())
+		}
+	}
+}
+
 func TestBrakeHoldsAListOnlyInDangerAndNotForEver(t *testing.T) {
 	adoptLimit(t)
 	synctest.Test(t, func(t *testing.T) {

@@ -15,6 +15,11 @@ import (
 
 func (h *host) Memory() memory.Use { return memory.Read() }
 
+func (h *host) Reserve(part float64) {
+	memory.Reserve(part)
+	_ = memory.Adopt() // An error has been logged at the start.
+}
+
 func (h *host) collect(ctx context.Context) {
 	if h.guards.AwaitHandovers(ctx) == nil {
 		ctx, cancel := context.WithTimeout(ctx, h.options.Timings.SyncTimeout)

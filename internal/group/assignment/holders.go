@@ -31,7 +31,7 @@ func (p *planning) chooseHolders() []*seat {
 		p.Memory.RecoveryFor = p.LeaseDuration
 	}
 
-	trusted, doubtful := p.sortByTrust(fit, unreachable)
+	trusted, doubtful := p.sortByTrust(p.withKnownKills(fit), unreachable)
 	trusted = append(trusted, p.lastResort(doubtful, trusted, sick)...)
 	var holders, newcomers []*seat
 	for _, s := range withOneScope(p.withAllDuties(trusted)) {

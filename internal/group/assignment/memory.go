@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/kubeshard/kubeshard/internal/group/leases"
+	"github.com/kubeshard/kubeshard/internal/group/membership"
 )
 
 // These are in Lease durations.
@@ -70,15 +71,8 @@ func (p *planning) noteCrashes() {
 			p.Memory.Crashes[i].Kills = 0 // That process had only lost its Lease. It knows of any earlier kills itself.
 		}
 	}
-	var expired []string
-	for name := range p.Planned() {
-		if peer := p.Peers[name]; peer != nil && peer.Err == nil && !p.Present[name] && !p.Ended[name] && !p.afterOutage {
-			expired = append(expired, name)
-		}
-	}
-	slices.Sort(expired)
-	for _, name := range expired {
-		identity := p.Peers[name].Record.Identity
+	for _, peer := range p.expired() {
+		name, identity := peer.Lease.Name, peer.Record.Identity
 		// Identities need not be unique. If a live holder has this one too, it does not identify the replica that
 		// crashed.
 		if slices.ContainsFunc(p.seats, func(s *seat) bool {
@@ -87,10 +81,10 @@ func (p *planning) noteCrashes() {
 			continue
 		}
 		crashes := p.crashesOf(identity)
-		if crashes.Last == name {
-			continue
+		if last := p.Peers[crashes.Last]; last != nil && peer.Compare(last) <= 0 {
+			continue // It has been counted.
 		}
-		if mayHaveRunOut(p.Peers[name].Record, p.Planned()[name]) {
+		if p.mayHaveRunOut(peer) {
 			crashes.Kills++
 		}
 		others := slices.DeleteFunc(p.Memory.Crashes, func(c leases.Crashes) bool { return c.Identity == identity })
@@ -101,10 +95,48 @@ func (p *planning) noteCrashes() {
 	}
 }
 
+// expired returns, oldest first, the members that have expired and that the plan lists. Before the first plan, any
+// member may have been syncing a share.
+func (p *planning) expired() (peers []*membership.Peer) {
+	for name, peer := range p.Peers {
+		_, planned := p.Planned()[name]
+		if (planned || !p.HasPlan()) && peer.Err == nil && !p.Present[name] && !p.Ended[name] && !p.afterOutage {
+			peers = append(peers, peer)
+		}
+	}
+	slices.SortFunc(peers, (*membership.Peer).Compare)
+	return peers
+}
+
 // mayHaveRunOut reports whether a member that crashed may have been killed for its memory: it was near its limit, or
 // had one and was caching a gain. Only its pod's status would tell, and replicas have no right to read that.
-func mayHaveRunOut(last leases.Member, share leases.Share) bool {
-	return last.Memory == leases.Tight || last.Memory == leases.Limited && !last.Claims.Covers(share.Slots.Set)
+func (p *planning) mayHaveRunOut(peer *membership.Peer) bool {
+	gaining := !p.HasPlan() || !peer.Record.Claims.Covers(p.Planned()[peer.Lease.Name].Slots.Set)
+	return peer.Record.Memory == leases.Tight || peer.Record.Memory == leases.Limited && gaining
+}
+
+// withKnownKills leaves out the members whose previous process may have just been killed. A kill is counted when that
+// process expires, and until then its successor would take a share without allowing for it.
+func (p *planning) withKnownKills(fit []*seat) []*seat {
+	lastHeard := lastHeardByIdentity(slices.DeleteFunc(slices.Clone(p.seats), func(s *seat) bool {
+		return s.peer == nil || !p.mayHaveRunOut(s.peer)
+	}))
+	return slices.DeleteFunc(fit, func(s *seat) bool {
+		if s.holds() || !s.mayBeRestart(lastHeard) {
+			return false
+		}
+		s.Standby = unexpired
+		return true
+	})
+}
+
+// unexpired is the Standby reason of a member for which mayBeRestart holds.
+const unexpired = "it may be the restart of a replica that has not expired yet"
+
+// mayBeRestart reports whether a member of the seat's identity has been silent since the seat's own first appeared.
+func (s *seat) mayBeRestart(lastHeard map[string]uint64) bool {
+	revision, found := lastHeard[s.peer.Record.Identity]
+	return found && revision < s.peer.FirstRevision
 }
 
 func (p *planning) crashesOf(identity string) leases.Crashes {
@@ -145,8 +177,8 @@ func (p *planning) distrust(s *seat, lastHeard map[string]uint64, moving bool) s
 	if record.Replaces != "" {
 		return "" // It only lost its Lease. Its process did not restart.
 	}
-	if revision, found := lastHeard[record.Identity]; found && revision < s.peer.FirstRevision {
-		return "it may be the restart of a replica that has not expired yet"
+	if s.mayBeRestart(lastHeard) {
+		return unexpired
 	}
 	count := p.crashesOf(record.Identity).Count
 	if count > 1 && p.Now.Sub(s.peer.FirstSeenAt) < min(p.LeaseDuration<<min(count-1, 8),

@@ -114,6 +114,9 @@ func (in *Intake) Full() bool { return in.full }
 // Kills returns how many earlier processes the limit has been lowered for.
 func (in *Intake) Kills() int { return in.kills }
 
+// Reserved returns the part of the limit that those kills have shown not to be there.
+func (in *Intake) Reserved() float64 { return 1 - 1/in.scaled(1) }
+
 // Unbounded reports whether the replica has given up keeping within its limit.
 func (in *Intake) Unbounded() bool { return in.unbounded }
 

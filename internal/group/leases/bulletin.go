@@ -105,6 +105,7 @@ type Order struct {
 	Refused bool   `json:"refused,omitempty"`
 	Kills   int    `json:"kills,omitempty"`
 	// Prepare is the share that a new group's first plan is likely to give. The member may cache it, but not claim it.
+	// Kills then comes from the same draft.
 	Prepare Ranges `json:"prepare,omitzero"`
 	// Give is the ranges that the member should stop working on, usually because their next owner is ready for them.
 	Give Ranges `json:"give,omitzero"`

@@ -85,14 +85,18 @@ func (r *Replica) draftPlan(c *membership.Snapshot, end time.Time) {
 	}
 	p := &r.session.planner
 	p.draft, _ = assignment.Next(r.input(c))
-	r.obey(leases.Order{Prepare: p.draft.Members[c.Name].Slots})
+	r.obey(preparation(p.draft.Members[c.Name]))
+}
+
+func preparation(share leases.Share) leases.Order {
+	return leases.Order{Prepare: share.Slots, Kills: share.Kills}
 }
 
 // addPreparations tells the members of the draft to sync their shares.
 func (r *Replica) addPreparations(orders map[string]leases.Order) {
 	for name, share := range r.session.planner.draft.Members {
 		if !share.Slots.IsEmpty() {
-			orders[name] = leases.Order{Prepare: share.Slots}
+			orders[name] = preparation(share)
 		}
 	}
 }

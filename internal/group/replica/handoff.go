@@ -34,7 +34,7 @@ func (r *Replica) obey(order leases.Order) {
 		r.offer(order.Share.Set, order.Kills)
 	} else if s.plan == 0 && !order.Prepare.IsEmpty() {
 		s.preparing = true
-		r.offer(order.Prepare.Set, 0)
+		r.offer(order.Prepare.Set, order.Kills)
 	}
 	r.stopWork(order.Give.Difference(s.holdings.Target()).Difference(s.admitter.Busy()), r.now.Add(r.DrainTimeout))
 	s.holdings.Cleared(order.Clear.Set, order.AsOf)

@@ -72,7 +72,7 @@ type Host interface {
 	Call(call Call, ranges shard.Set, done func(error)) (cancel func())
 	// Duties returns a name for each of the program's guarded work queues, sorted.
 	Duties() []string
-	// Scopes returns, for some of the duties, a digest of which objects the program would work on.
+	// Scopes returns the leases.Member.Scopes, which say which objects the program would work on.
 	Scopes() map[string]string
 	// Watches returns a digest for each of the program's watches that other replicas may lack, sorted.
 	Watches() []string
@@ -82,6 +82,8 @@ type Host interface {
 	// Survey counts objects asynchronously.
 	Survey(extent load.Extent, done func(load.Survey))
 	Memory() memory.Use
+	// Reserve keeps garbage out of a part of the memory limit.
+	Reserve(part float64)
 	// Report returns what the replica's Lease should tell people.
 	Report() leases.Report
 	// Record must not block.

@@ -21,6 +21,8 @@ const (
 type room struct {
 	capacity.Intake
 	use memory.Use
+	// reserved is what the host was last told to Reserve.
+	reserved float64
 	// busy is set while the host is meeting the Intake's Need.
 	busy bool
 	// droppedAt is when the replica last stopped work for want of memory.
@@ -38,6 +40,10 @@ func (r *Replica) takeIn() {
 		in.NoteShortage()
 	}
 	in.Advance(r.now, in.use, h.Warm())
+	if part := in.Reserved(); part != in.reserved {
+		in.reserved = part
+		r.host.Reserve(part)
+	}
 	h.SetTarget(in.Taken())
 	// What the plan still offers and the Intake has dropped is a danger. It cannot wait for a successor, or for its work.
 	if dropped := in.Offered().Difference(in.Taken()).Intersect(h.Active()); !dropped.IsEmpty() {
@@ -82,10 +88,11 @@ func (r *Replica) describeRoom(record *leases.Member) {
 	in := &r.room
 	record.MaxShare, record.Full = r.MaxShare, in.Full()
 	record.NoRoom.Set = in.NoRoom().Difference(r.session.holdings.Active())
-	switch {
-	case in.use.Live > tight:
+	// This is read afresh, so that the Lease shows a limit before the first share can lead to a kill.
+	switch live := r.host.Memory().Live; {
+	case live > tight:
 		record.Memory = leases.Tight
-	case in.use.Live > 0:
+	case live > 0:
 		record.Memory = leases.Limited
 	}
 }

@@ -209,6 +209,18 @@ func TestKilledReplicaIsNotGivenTheSameAgain(t *testing.T) {
 	}, byNamespace, byHash)
 }
 
+// It is first killed while it syncs, before its group has a plan.
+func TestLoneReplicaLearnsFromEachKill(t *testing.T) {
+	eachRecipe(t, func(s scenario, pod func(int, ...change) *process) {
+		pod(0, holding(0.8), func(p *process, _ *replica.Config) { p.hidden = 0.7 })
+		s.run(10 * time.Minute)
+		// One kill may have had any cause, so in a shortage it takes a second.
+		if s.kills != 2 || s.part(s.worked()) < 0.25 {
+			s.Errorf("%d kills, and %.2f has a worker", s.kills, s.part(s.worked()))
+		}
+	}, byNamespace, byHash)
+}
+
 func TestReplicaThatCrashedIsUsedWhenOthersAreFull(t *testing.T) {
 	eachRecipe(t, func(s scenario, pod func(int, ...change) *process) {
 		pod(0, holding(0.45))

@@ -48,6 +48,9 @@ func (p *process) objectMemory() (used float64) {
 	return used
 }
 
+// Reserve has nothing to do, since only live memory kills a simulated process.
+func (*process) Reserve(float64) {}
+
 func (p *process) Memory() memory.Use {
 	if p.limit == 0 {
 		return memory.Use{}
