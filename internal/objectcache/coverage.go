@@ -2,7 +2,6 @@ package objectcache
 
 import (
 	"fmt"
-	"hash/crc32"
 	"slices"
 	"time"
 
@@ -38,9 +37,7 @@ func (s *Store) noteWatch(controller string) {
 	if len(c.watches) == 0 {
 		c.counts = map[string]int{}
 	}
-	digestOf := func(count int) string {
-		return fmt.Sprintf("%08x", crc32.ChecksumIEEE(fmt.Append(nil, s.form, controller, count)))
-	}
+	digestOf := func(count int) string { return leases.Digest(fmt.Sprint(s.form, controller, count)) }
 	c.counts[controller]++
 	count := c.counts[controller]
 	if count > maxWatchDigests {

@@ -15,6 +15,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/kubeshard/kubeshard/internal/stream/capability"
 	"github.com/kubeshard/kubeshard/internal/stream/holding"
 )
 
@@ -24,7 +25,7 @@ type instance struct {
 	inner     cache.Cache
 	scheme    *runtime.Scheme
 	mapper    meta.RESTMapper
-	discovery rest.Interface
+	discovery *capability.Directory
 	server    client.Reader
 	metadata  metadata.Interface
 	// started is kept only for a further cache.
@@ -51,7 +52,7 @@ func (c *Cache) Wrap(config *rest.Config, options cache.Options, newCache cache.
 	if err != nil {
 		return View{}, err
 	}
-	in.discovery = discoveryClient.RESTClient()
+	in.discovery = capability.NewDirectory(discoveryClient.RESTClient())
 	in.server, err = client.New(config,
 		client.Options{HTTPClient: options.HTTPClient, Scheme: in.scheme, Mapper: in.mapper})
 	if err != nil {

@@ -50,7 +50,7 @@ func (r *Replica) newInformer(
 	example runtime.Object, resync time.Duration, selection Selection, connect connector,
 ) *informer {
 	// The resource is found when the informer runs.
-	from := &source.Source{Locator: byNamespace, Discovery: r.unthrottled.Discovery().RESTClient()}
+	from := &source.Source{Locator: byNamespace, Discovery: r.discovery}
 	i := &informer{
 		Informer: mirror.New(feed.New(from), example, resync,
 			cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc}),

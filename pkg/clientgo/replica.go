@@ -30,6 +30,7 @@ import (
 	"github.com/kubeshard/kubeshard/internal/group/leases"
 	"github.com/kubeshard/kubeshard/internal/memory"
 	"github.com/kubeshard/kubeshard/internal/pod"
+	"github.com/kubeshard/kubeshard/internal/stream/capability"
 	"github.com/kubeshard/kubeshard/internal/stream/feed"
 	"github.com/kubeshard/kubeshard/internal/stream/source"
 	"github.com/kubeshard/kubeshard/pkg/coordinator"
@@ -56,6 +57,7 @@ type Replica struct {
 	httpClient *http.Client
 	// unthrottled is for the Leases and for discovery, which must not wait behind the program's requests.
 	unthrottled *kubernetes.Clientset
+	discovery   *capability.Directory
 	mapper      meta.ResettableRESTMapper
 	modes       source.Modes
 	timings     coordinator.Timings
@@ -104,6 +106,7 @@ func NewReplica(config *rest.Config, options Options) (_ *Replica, err error) {
 	if r.unthrottled, err = kubernetes.NewForConfig(unthrottled); err != nil {
 		return nil, err
 	}
+	r.discovery = capability.NewDirectory(r.unthrottled.Discovery().RESTClient())
 	r.mapper = restmapper.NewDeferredDiscoveryRESTMapper(discoverycache.NewMemCacheClient(r.unthrottled.Discovery()))
 	r.lifetime, r.end = context.WithCancelCause(context.Background())
 	r.caches = &caches{untilBroken: feed.UntilBroken(cmp.Or(r.timings.RenewDeadline, defaultRenewDeadline) + time.Second)}

@@ -42,6 +42,8 @@ func (h *link) request(
 	case replica.Create:
 		return h.client.Create(ctx, lease, metav1.CreateOptions{})
 	case replica.Update:
+		// One empty entry clears the managed fields, which would otherwise be sent with each renewal to each watcher.
+		lease.ManagedFields = []metav1.ManagedFieldsEntry{{}}
 		return h.client.Update(ctx, lease, metav1.UpdateOptions{})
 	case replica.Delete:
 		unchanged := &metav1.Preconditions{UID: &lease.UID, ResourceVersion: &lease.ResourceVersion}

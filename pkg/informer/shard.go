@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/rest"
 
+	"github.com/kubeshard/kubeshard/internal/stream/capability"
 	"github.com/kubeshard/kubeshard/internal/stream/feed"
 	"github.com/kubeshard/kubeshard/internal/stream/mirror"
 	"github.com/kubeshard/kubeshard/internal/stream/source"
@@ -35,7 +36,7 @@ type Options struct {
 // Shard is the ranges that one replica holds, for all the informers made with it.
 // It is safe for concurrent use.
 type Shard struct {
-	discovery rest.Interface
+	discovery *capability.Directory
 	options   Options
 	modes     source.Modes
 
@@ -50,7 +51,7 @@ func NewShard(discovery Discovery, ranges shard.Set, options Options) *Shard {
 		options: options, modes: source.NewModes(options.Metrics), ranges: ranges, feeds: map[*feed.Feed]*mirror.Informer{},
 	}
 	if discovery != nil {
-		s.discovery = discovery.RESTClient()
+		s.discovery = capability.NewDirectory(discovery.RESTClient())
 	}
 	return s
 }

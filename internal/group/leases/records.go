@@ -1,8 +1,10 @@
 package leases
 
 import (
+	"hash/crc32"
 	"maps"
 	"slices"
+	"strconv"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -55,7 +57,7 @@ type Member struct {
 	Slow bool `json:"slow,omitempty"`
 	// Duties says which controllers the member runs: a name for each guarded work queue, sorted. A name may repeat.
 	Duties []string `json:"duties,omitempty"`
-	// Scopes holds, by duty, a digest of the namespaces and selectors that limit the objects which the member works on.
+	// Scopes holds, by the Digest of a duty, that of the namespaces and selectors which limit the objects it works on.
 	Scopes map[string]string `json:"scopes,omitempty"`
 	// Watches holds a digest for each watch of the member's that others may lack, sorted.
 	Watches []string `json:"watches,omitempty"`
@@ -74,6 +76,11 @@ type Member struct {
 	// MaxShare, if set, is the most of the group's load that it may be given.
 	MaxShare float64  `json:"maxShare,omitempty"`
 	Memory   Pressure `json:"memory,omitempty"`
+}
+
+// Digest is a short stand-in for a text that members only compare. Each renewal repeats the whole record.
+func Digest(text string) string {
+	return strconv.FormatUint(uint64(crc32.ChecksumIEEE([]byte(text))), 36)
 }
 
 // IsObsolete reports whether release 0.1.0 wrote the record. Such a replica follows another protocol, so it cannot be a

@@ -25,13 +25,13 @@ func Lacks(member, other leases.Member) []string {
 // Differs returns the duties for which the two members would not work on the same objects. A member that does not say
 // is taken to agree.
 func Differs(member, other leases.Member) (duties []string) {
-	for duty, scope := range member.Scopes {
-		if theirs, says := other.Scopes[duty]; says && theirs != scope {
+	for _, duty := range member.Duties {
+		key := leases.Digest(duty)
+		if own, theirs := member.Scopes[key], other.Scopes[key]; own != "" && theirs != "" && own != theirs {
 			duties = append(duties, duty)
 		}
 	}
-	slices.Sort(duties)
-	return duties
+	return slices.Compact(duties)
 }
 
 func placedResources(m leases.Member) (resources []string) {

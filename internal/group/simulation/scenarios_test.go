@@ -519,7 +519,7 @@ func TestAnswersThatLeaderElectionWouldWaitForCostNothing(t *testing.T) {
 
 func TestScopeChangesByRollingUpdate(t *testing.T) {
 	selecting := func(tier string) func(*process, *replica.Config) {
-		return func(p *process, _ *replica.Config) { p.scopes = map[string]string{"a": tier} }
+		return func(p *process, _ *replica.Config) { p.scopes = map[string]string{leases.Digest("a"): tier} }
 	}
 	eachSeed(t, 3, func(s scenario) {
 		olds := slices.Clone(s.processes)

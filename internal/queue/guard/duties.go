@@ -2,15 +2,16 @@ package guard
 
 import (
 	"fmt"
-	"hash/crc32"
 	"slices"
 	"time"
+
+	"github.com/kubeshard/kubeshard/internal/group/leases"
 )
 
 const (
 	// lateStart is how long a controller that is added to a working replica may take to start.
 	lateStart = 30 * time.Second
-	// maxDutyBytes bounds the names of a replica's duties, which its Lease holds twice.
+	// maxDutyBytes bounds the names of a replica's duties, which its Lease holds.
 	maxDutyBytes = 48 << 10
 )
 
@@ -39,18 +40,19 @@ func (s *Set) Duties() (duties []string) {
 	return duties
 }
 
-// Scopes returns a digest of the Config.Scope of each duty, as far as those are known.
+// Scopes returns the leases.Member.Scopes of the guards whose Config.Scope is known.
 func (s *Set) Scopes() map[string]string {
 	byDuty := map[string][]string{}
 	for _, g := range s.members() {
 		if d := g.describe(); d.scope != nil {
-			byDuty[d.duty] = append(byDuty[d.duty], d.scope())
+			duty := leases.Digest(d.duty)
+			byDuty[duty] = append(byDuty[duty], d.scope())
 		}
 	}
 	digests := map[string]string{}
 	for duty, scopes := range byDuty {
 		if slices.Sort(scopes); scopes[0] != "" {
-			digests[duty] = fmt.Sprintf("%08x", crc32.ChecksumIEEE(fmt.Appendf(nil, "%q", slices.Compact(scopes))))
+			digests[duty] = leases.Digest(fmt.Sprintf("%q", slices.Compact(scopes)))
 		}
 	}
 	return digests

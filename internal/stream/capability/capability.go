@@ -41,6 +41,18 @@ func (s Sharding) Supports(locator shard.Locator) bool {
 
 // Discover returns the advertised resources of a group version, by name.
 func Discover(ctx context.Context, client rest.Interface, gv schema.GroupVersion) (map[string]Sharding, error) {
+	all, err := read(ctx, client, gv)
+	advertised := map[string]Sharding{}
+	for name, entry := range all {
+		if entry != nil {
+			advertised[name] = *entry
+		}
+	}
+	return advertised, err
+}
+
+// read returns all resources of a group version, with nil for those that are not advertised.
+func read(ctx context.Context, client rest.Interface, gv schema.GroupVersion) (map[string]*Sharding, error) {
 	path := []string{"/apis", gv.Group, gv.Version}
 	if gv.Group == "" {
 		path = []string{"/api", gv.Version}
@@ -58,11 +70,9 @@ func Discover(ctx context.Context, client rest.Interface, gv schema.GroupVersion
 	if err != nil {
 		return nil, fmt.Errorf("reading discovery for %s: %w", gv, err)
 	}
-	entries := map[string]Sharding{}
+	entries := map[string]*Sharding{}
 	for _, resource := range document.Resources {
-		if resource.Sharding != nil {
-			entries[resource.Name] = *resource.Sharding
-		}
+		entries[resource.Name] = resource.Sharding
 	}
 	return entries, nil
 }

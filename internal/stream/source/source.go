@@ -9,25 +9,18 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"sync"
 	"sync/atomic"
-	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/kubeshard/kubeshard/internal/keyspace"
 	"github.com/kubeshard/kubeshard/internal/stream/capability"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
-
-// discoveryLifetime bounds how long it takes a new request to notice an upgraded server.
-const discoveryLifetime = time.Minute
 
 // Mode says who filtered the latest response.
 type Mode string
@@ -52,7 +45,7 @@ type Source struct {
 	Resource  schema.GroupVersionResource
 	Locator   shard.Locator
 	// Discovery is nil for a fake client. No selector is then sent.
-	Discovery rest.Interface
+	Discovery *capability.Directory
 	Tweak     func(*metav1.ListOptions)
 	// Selectors describes what Tweak sets, for comparing replicas.
 	Selectors     string
@@ -64,12 +57,8 @@ type Source struct {
 
 	// ignoresSelectors is set while the latest response was filtered here.
 	ignoresSelectors atomic.Bool
-
-	// mu guards what discovery said. No other lock is taken under it.
-	mu           sync.Mutex
-	sharding     capability.Sharding
-	advertised   bool
-	discoveredAt time.Time
+	// advertised is set if discovery last described sharding, as only a patched server's does.
+	advertised atomic.Bool
 }
 
 // Item is an object with what was read from it before any transform.
@@ -165,39 +154,23 @@ func coarsen(set shard.Set, limit int) shard.Set {
 }
 
 func (s *Source) discover(ctx context.Context) (capability.Sharding, error) {
-	s.mu.Lock()
-	sharding, fresh := s.sharding, time.Since(s.discoveredAt) < discoveryLifetime
-	s.mu.Unlock()
-	if fresh || s.Discovery == nil {
-		return sharding, nil
+	if s.Discovery == nil {
+		return capability.Sharding{}, nil
 	}
-	entries, err := capability.Discover(ctx, s.Discovery, s.Resource.GroupVersion())
-	if err != nil && !isDenied(err) {
-		return sharding, err
+	entry, err := s.Discovery.Lookup(ctx, s.Resource)
+	if err != nil {
+		return capability.Sharding{}, err
 	}
-	sharding, advertised := entries[s.Resource.Resource]
-	if !advertised {
-		// Assume what a stock server supports. If its gate is off it ignores the selector, which is harmless.
-		sharding = capability.Upstream
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.sharding, s.advertised, s.discoveredAt = sharding, advertised, time.Now()
-	return sharding, nil
-}
-
-// isAdvertised reports whether discovery last described sharding, as only a patched server's does.
-func (s *Source) isAdvertised() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.advertised
+	s.advertised.Store(entry != nil)
+	// With no entry, assume what a stock server supports. If its gate is off it ignores the selector, which is harmless.
+	return *cmp.Or(entry, &capability.Upstream), nil
 }
 
 // ForgetServer drops the cached discovery. It is called when the next request may reach a different server.
 func (s *Source) ForgetServer() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.discoveredAt = time.Time{}
+	if s.Discovery != nil {
+		s.Discovery.Forget(s.Resource.GroupVersion())
+	}
 }
 
 // note records who filtered a response. It fails if that was the client and RequireServer is set.
@@ -240,5 +213,3 @@ func send[T any](
 
 // FiltersLocally reports whether the latest response had to be filtered in this process.
 func (s *Source) FiltersLocally() bool { return s.ignoresSelectors.Load() }
-
-func isDenied(err error) bool { return apierrors.IsForbidden(err) || apierrors.IsNotFound(err) }

@@ -47,7 +47,7 @@ func (s *Source) Watch(ctx context.Context, ranges shard.Set, resourceVersion st
 	}
 	if length == Briefest {
 		// Even a watch of the whole hash space needs a selector to be answered promptly.
-		if sharded, err := s.planSelector(ctx, ranges); err == nil && !sharded.local && s.isAdvertised() {
+		if sharded, err := s.planSelector(ctx, ranges); err == nil && !sharded.local && s.advertised.Load() {
 			r, timeout = sharded, promptTimeout
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/tools/cache"
 
+	"github.com/kubeshard/kubeshard/internal/stream/capability"
 	"github.com/kubeshard/kubeshard/internal/stream/feed"
 	"github.com/kubeshard/kubeshard/internal/stream/source"
 )
@@ -54,8 +55,9 @@ func (a *app) read(ctx context.Context, s slice, o getOptions) (r reading, err e
 		return r, err
 	}
 	r.feed = feed.New(&source.Source{
-		ListWatch: listWatch, Resource: s.Resource, Locator: s.locator, Discovery: client.Discovery().RESTClient(),
-		Tweak: func(options *metav1.ListOptions) { o.narrow(s, options) },
+		ListWatch: listWatch, Resource: s.Resource, Locator: s.locator,
+		Discovery: capability.NewDirectory(client.Discovery().RESTClient()),
+		Tweak:     func(options *metav1.ListOptions) { o.narrow(s, options) },
 		OnMode: func(_ context.Context, mode source.Mode) {
 			if mode == source.Local {
 				a.noteOnce(fmt.Sprintf("The server does not shard by %s: filtering locally.", describe(s.locator)))
