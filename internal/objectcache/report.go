@@ -44,7 +44,7 @@ func (c *Cache) WholeCaches() (all []leases.WholeCache) {
 	return all
 }
 
-// Failures returns the errors of the informers whose requests are failing.
+// Failures is a method of guard.Host.
 func (c *Cache) Failures() (err error) {
 	for _, p := range c.parts() {
 		err = errors.Join(err, p.Feed.Trouble().Err)

@@ -137,6 +137,13 @@ func (c *caches) Check(ctx context.Context) (failure error) {
 	return failure
 }
 
+func (c *caches) Failures() (err error) {
+	for _, i := range c.informers() {
+		err = errors.Join(err, i.Feed.Trouble().Err)
+	}
+	return err
+}
+
 func (c *caches) Causes() map[string]uint64 {
 	causes := map[string]uint64{}
 	for _, i := range c.informers() {

@@ -2,6 +2,7 @@ package coordinator
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/kubeshard/kubeshard/internal/group/leases"
@@ -107,8 +108,15 @@ func (h *host) check(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := h.options.Check(ctx); err != nil {
-		return err
+	err := h.options.Check(ctx)
+	if err == nil {
+		err = h.guards.Check()
 	}
-	return h.guards.Check()
+	// A program that has not started is most often waiting for an informer, and cannot tell why that has not synced.
+	if adapter := h.guards.Host(); err != nil && adapter != nil {
+		if failures := adapter.Failures(); failures != nil {
+			return fmt.Errorf("%w: %w", err, failures)
+		}
+	}
+	return err
 }

@@ -32,8 +32,9 @@ type ownLease struct {
 	// nextRenewal follows a fixed schedule that other writes do not reset. Otherwise a handoff, which makes many
 	// members write at once, would synchronise their renewals.
 	nextRenewal time.Time
-	// retryAt is set while the last write has failed.
+	// retryAt is set while the last write has failed, and failure if that was with an error.
 	retryAt time.Time
+	failure error
 }
 
 type attempt struct {
@@ -239,6 +240,7 @@ func (r *Replica) confirm(sent attempt, stored *coordinationv1.Lease) {
 	}
 	// Any other attempt was based on the version that this one has replaced, and so will fail.
 	l.stored, l.record, l.attempts, l.retryAt, l.writing = stored, sent.record, nil, time.Time{}, false
+	l.failure = nil
 	_, r.drained = stored.Annotations[leases.DrainAnnotation]
 	l.writes.add(revision, sent.sentAt, r.RenewPeriod)
 	s.admitter.Extend(sent.sentAt.Add(r.RenewDeadline))
@@ -250,7 +252,7 @@ func (r *Replica) confirm(sent attempt, stored *coordinationv1.Lease) {
 func (r *Replica) retry(verb Verb, sent *coordinationv1.Lease, err error) {
 	s, l := r.session, &r.session.lease
 	r.logFailure(err, "Writing the replica's Lease failed; trying again")
-	l.retryAt = l.lastSent.Add(r.RenewPeriod / 4)
+	l.retryAt, l.failure = l.lastSent.Add(r.RenewPeriod/4), err
 	if verb == Create || l.reading {
 		return
 	}

@@ -168,6 +168,9 @@ func (r *Replica) noticeLoss() {
 	case s.lost != nil:
 	case s.admitter.Expired():
 		s.lost = fmt.Errorf("%w: there was no renewal for %v", ownership.ErrLeaseLost, r.RenewDeadline)
+		if s.lease.failure != nil {
+			s.lost = fmt.Errorf("%w: %w", s.lost, s.lease.failure)
+		}
 	case r.watchesHaveStalled():
 		// Without a working watch the replica would never learn that it should hand a range over, so it gives up its
 		// Lease.

@@ -70,7 +70,7 @@ type Replica struct {
 	Identity string `json:"identity"`
 	Lease    string `json:"lease"`
 	State    string `json:"state"`
-	// Reason explains the states unable and standby.
+	// Reason explains the states unable and standby, and stale if an Event does.
 	Reason  string    `json:"reason,omitempty"`
 	Renewed time.Time `json:"renewed"`
 	Owns    Part      `json:"owns"`
@@ -104,6 +104,9 @@ func (r Replica) Live() bool { return r.State != Stale && r.State != Left }
 func (r Replica) hasCurrentReport() bool {
 	return r.Live() && r.report != nil && r.report.Share == r.Owns.Share
 }
+
+// IsCounting reports whether a live replica has yet to say what its present share holds.
+func (r Replica) IsCounting() bool { return r.Live() && r.report != nil && !r.hasCurrentReport() }
 
 // HasItsShare reports whether the replica works on exactly what the plan gives it.
 func (r Replica) HasItsShare() bool { return r.Owns.Points.Equal(r.planned) }

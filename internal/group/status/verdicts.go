@@ -53,7 +53,7 @@ func (g Group) Unsettled(replicas int) string {
 		}
 	}
 	for _, r := range g.Replicas {
-		if r.Live() && r.report != nil && !r.hasCurrentReport() {
+		if r.IsCounting() {
 			return "replicas are counting their objects"
 		}
 	}

@@ -32,6 +32,8 @@ type Host interface {
 	Causes() map[string]uint64
 	Reach(context.Context, map[string]uint64) error
 
+	// Failures returns the errors of the informers whose requests are failing.
+	Failures() error
 	// Cached returns the caches whose objects count as the replica's load.
 	Cached() []Cached
 	// CountObjects asks the API server for those types' objects in all shards, or only for the reconciled ones. It goes on

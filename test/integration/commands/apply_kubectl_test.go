@@ -3,7 +3,6 @@ package commands
 import (
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -98,7 +97,7 @@ func TestApplyGivesWhatKubectlGives(t *testing.T) {
 	for _, line := range []string{
 		"apply -k crd", "wait crd --all --for condition=Established", "apply -n shop -f samples -f -",
 	} {
-		kubectl := exec.CommandContext(t.Context(), tool("kubectl"), strings.Fields(line)...)
+		kubectl := control.other(tool("kubectl"), strings.Fields(line)...)
 		kubectl.Stdin = strings.NewReader(project["stdin"])
 		if output, err := kubectl.CombinedOutput(); err != nil {
 			t.Fatalf("kubectl %s: %v\n%s", line, err, output)

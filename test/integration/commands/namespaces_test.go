@@ -16,6 +16,7 @@ import (
 )
 
 func TestExampleThatOwnsNamespaces(t *testing.T) {
+	t.Parallel()
 	const count, status = 2 * sites.Teams, "status sites -n site-system"
 	ctx, p := t.Context(), pluginOn(t, NewAPI(t, Server(t, Cluster(t))))
 	world, client := Must(sites.Install(ctx, p.Config(), Root()))(t), Must(kubernetes.NewForConfig(p.Config()))(t)

@@ -75,7 +75,7 @@ func (d *deployment) logOf(r *bundles.Replica) string {
 	return string(Must(os.ReadFile(filepath.Join(d.fleet.Dir, r.Identity+".log")))(d.t))
 }
 
-var colours = regexp.MustCompile("\x1b\\[\\d+m")
+var controls = regexp.MustCompile("\x1b\\[\\d*[mK]")
 
 // inTerminal runs a command in a terminal of 80 columns, and expects each line to fit.
 func (p plugin) inTerminal(line string, want ...string) string {
@@ -87,7 +87,7 @@ func (p plugin) inTerminal(line string, want ...string) string {
 	defer terminal.Close()
 	output, _ := io.ReadAll(terminal) // Reading a terminal ends with an error.
 	_ = cmd.Wait()                    // The output is what counts here.
-	screen := strings.ReplaceAll(colours.ReplaceAllString(string(output), ""), "\r", "")
+	screen := strings.ReplaceAll(controls.ReplaceAllString(string(output), ""), "\r", "")
 	tooLong := slices.ContainsFunc(strings.Split(screen, "\n"), func(line string) bool {
 		return utf8.RuneCountInString(line) > 80
 	})
@@ -127,6 +127,9 @@ func TestPluginServesSomeoneOnCall(t *testing.T) {
 		t.Errorf("the replicas' Bundles are not all Bundles, once each:\n%s", diff)
 	}
 	d.inTerminal(status+" --as on-call", first+" active 50.0%", second, "OBJECTS LOAD VERSION FILTER", "server")
+	d.inTerminal(status+" -o wide", "VERSION FILTER", "WAITING", "HASH SPACE", "█")
+	d.inTerminal("plan bundles -A --shards 3", "0x5555555555555555", "'START', 'END'", "xxh64")
+	d.run("plan bundles -A --shards 3", "SELECTOR", "'0x5555555555555555', '0xaaaaaaaaaaaaaaaa'")
 	d.fails(1, "drain -n bundle-system --as on-call "+first, "forbidden")
 	d.fails(1, "get pods --replica "+first, "does not shard pods")
 	d.fails(2, status+" --wait --replicas 3 --timeout 1s", "2 of 3 replicas are active")
@@ -167,7 +170,23 @@ func TestPluginServesSomeoneOnCall(t *testing.T) {
 		return nil
 	})
 	d.fails(2, status+" --strict", "is stale")
-	d.inTerminal(status+" --strict", "(nobody)", "100.0%", long)
+	d.inTerminal(status+" --strict", "(nobody)", "100.0%", long, "logs why")
+}
+
+func TestStatusSaysThatAReplicaHasLostItsRightsOnLeases(t *testing.T) {
+	d := deploy(t)
+	d.start("a")
+	d.settle(1)
+	roles := d.client.RbacV1().Roles(bundles.LeaseNamespace)
+	role := Must(roles.Get(t.Context(), "bundle-controller-leases", metav1.GetOptions{}))(t)
+	role.Rules = role.Rules[1:]
+	Must(roles.Update(t.Context(), role, metav1.UpdateOptions{}))(t)
+	Eventually(t, func() error {
+		if output := d.run("status -A"); !containsAll(output, []string{"stale", "is forbidden", `resource "leases"`}) {
+			return fmt.Errorf("the cause is not in:\n%s", output)
+		}
+		return nil
+	})
 }
 
 func TestRefusalIsInTheLogAndAnEvent(t *testing.T) {

@@ -55,8 +55,7 @@ func TestPluginHasKubectlsHabits(t *testing.T) {
 			t.Errorf("get %s printed %q, want %q", args, words, want)
 		}
 		if *withTools {
-			control := Must(exec.CommandContext(t.Context(), tool("kubectl"),
-				strings.Fields("get -n habits "+args)...).Output())(t)
+			control := Must(p.other(tool("kubectl"), strings.Fields("get -n habits "+args)...).Output())(t)
 			if diff := cmp.Diff(ages.ReplaceAllString(string(control), ""), got); diff != "" {
 				t.Errorf("get %s (-kubectl +ours):\n%s", args, diff)
 			}

@@ -29,6 +29,8 @@ import (
 type plugin struct {
 	*API
 	t *testing.T
+	// env holds the variables that point a command at the server.
+	env []string
 }
 
 func newPlugin(t *testing.T, source string) plugin {
@@ -38,19 +40,27 @@ func newPlugin(t *testing.T, source string) plugin {
 
 func pluginOn(t *testing.T, server *API) plugin {
 	t.Helper()
-	p, dir := plugin{server, t}, t.TempDir()
-	Check(t, clientcmd.WriteToFile(*p.Kubeconfig(), filepath.Join(dir, "kubeconfig")))
-	t.Setenv("KUBECONFIG", filepath.Join(dir, "kubeconfig"))
-	t.Setenv("KUBECACHEDIR", dir)
-	t.Setenv("PATH", Binary("")+":"+os.Getenv("PATH"))
-	return p
+	dir := t.TempDir()
+	kubeconfig := filepath.Join(dir, "kubeconfig")
+	Check(t, clientcmd.WriteToFile(*server.Kubeconfig(), kubeconfig))
+	return plugin{server, t, []string{
+		"KUBECONFIG=" + kubeconfig, "KUBECACHEDIR=" + dir, "PATH=" + Binary("") + ":" + os.Getenv("PATH"),
+	}}
 }
 
-func (plugin) command(line string) (string, []string) {
+func (p plugin) command(line string) (string, []string) {
+	program := []string{Binary("kubectl-shard")}
 	if *withTools {
-		return tool("kubectl"), strings.Fields("shard " + line)
+		program = []string{tool("kubectl"), "shard"}
 	}
-	return Binary("kubectl-shard"), strings.Fields(line)
+	return "env", slices.Concat(p.env, program, strings.Fields(line))
+}
+
+// other prepares another program for the same server.
+func (p plugin) other(name string, args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(p.t.Context(), name, args...)
+	cmd.Env = append(os.Environ(), p.env...)
+	return cmd
 }
 
 func (p plugin) try(line string) (stdout, stderr string, err error) {
@@ -307,7 +317,7 @@ func TestPluginShowsAGroup(t *testing.T) {
 }
 
 func TestPluginCompletes(t *testing.T) {
-	newPlugin(t, "index")
+	p := newPlugin(t, "index")
 	for line, want := range map[string]string{
 		"get ":             "configmaps",
 		"plan pods --key ": "owner.uid",
@@ -318,7 +328,7 @@ func TestPluginCompletes(t *testing.T) {
 		if *withTools {
 			name, args = tool("kubectl"), append([]string{"__complete", "shard"}, args...)
 		}
-		if output, err := exec.CommandContext(t.Context(), name, args...).Output(); err != nil ||
+		if output, err := p.other(name, args...).Output(); err != nil ||
 			!slices.Contains(strings.Fields(string(output)), want) {
 			t.Errorf("completing %q: %v, %s; want %s", line, err, output, want)
 		}

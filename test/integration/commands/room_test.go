@@ -19,6 +19,7 @@ import (
 
 // The limit is GOMEMLIMIT, which needs no privilege. `make test-memory` uses cgroups.
 func TestWhatHasNoRoomIsLoudUntilThereIsRoom(t *testing.T) {
+	t.Parallel()
 	const status, advice = "status sites -n site-system", "add replicas or memory"
 	ctx, p := t.Context(), pluginOn(t, NewAPI(t, Server(t, Cluster(t))))
 	world, client := Must(sites.Install(ctx, p.Config(), Root()))(t), Must(kubernetes.NewForConfig(p.Config()))(t)

@@ -90,7 +90,7 @@ func TestOnlyReplicaThatMayNotListExits(t *testing.T) {
 func TestReplicaThatCannotStartTakesNothing(t *testing.T) {
 	t.Parallel()
 	for resource, reason := range map[string]string{
-		"configmaps": "failed to list configmaps", "serviceaccounts": "has not started",
+		"configmaps": "failed to list configmaps", "serviceaccounts": "failed to list serviceaccounts",
 	} {
 		t.Run(resource, func(t *testing.T) {
 			t.Parallel()

@@ -3,13 +3,17 @@ package cli
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/util/validation"
+	corev1client "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/kubeshard/kubeshard/internal/group/leases"
 	groupstatus "github.com/kubeshard/kubeshard/internal/group/status"
@@ -51,7 +55,31 @@ func (a *app) groups(ctx context.Context, choice groupChoice) ([]groupstatus.Gro
 	} else if err != nil {
 		return nil, err
 	}
-	return groupstatus.Describe(list.Items, time.Now()), nil
+	groups := groupstatus.Describe(list.Items, time.Now())
+	for _, g := range groups {
+		explainStale(ctx, client.CoreV1().Events(g.Namespace), g)
+	}
+	return groups, nil
+}
+
+// explainStale gives each stale replica its latest warning since its last renewal. A replica that cannot write its
+// Lease may still be able to write Events.
+func explainStale(ctx context.Context, events corev1client.EventInterface, g groupstatus.Group) {
+	if !slices.ContainsFunc(g.Replicas, func(r groupstatus.Replica) bool { return r.State == groupstatus.Stale }) {
+		return
+	}
+	selector := fields.Set{"involvedObject.name": leases.PlanName(g.Name), "type": corev1.EventTypeWarning}
+	warnings, err := events.List(ctx, metav1.ListOptions{FieldSelector: selector.String()})
+	if err != nil {
+		return // The status is of use without them, and the user may not have the right.
+	}
+	for _, event := range warnings.Items { // Their names put them in order of time.
+		for i, r := range g.Replicas {
+			if r.State == groupstatus.Stale && r.Identity == event.Source.Host && event.LastTimestamp.After(r.Renewed) {
+				g.Replicas[i].Reason = strings.TrimPrefix(event.Message, r.Identity+" ")
+			}
+		}
+	}
 }
 
 // findReplica returns the one replica with an identity, with a Lease of that name, or with an identity that

@@ -6,7 +6,6 @@ import (
 	"math"
 	"slices"
 	"sort"
-	"strings"
 
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -218,39 +217,4 @@ func (a *app) count(
 		}
 		return nil
 	})
-}
-
-func (a *app) printPlan(result planResult) {
-	const width = 40
-	fmt.Fprintf(a.out, "%d %s, by %s with %s\n\n", result.Objects, result.Collection, shortKey(result.Key), result.Hash)
-	most := max(1, slices.MaxFunc(result.Shards, func(x, y plannedShard) int { return x.Objects - y.Objects }).Objects)
-	bars, selectors := []row{{cells: []string{"SHARD", "OBJECTS", "SHARE"}}}, []row{{cells: []string{"SHARD", "SELECTOR"}}}
-	for i, s := range result.Shards {
-		name := fmt.Sprintf("%d/%d", i, len(result.Shards))
-		bar := row{
-			cells: []string{
-				name, fmt.Sprint(s.Objects), percent(float64(s.Objects) / float64(max(1, result.Objects))),
-				strings.Repeat("█", (s.Objects*width+most-1)/most),
-			},
-		}
-		if result.Skewed && s.Objects == most {
-			bar.colour = yellow
-		}
-		bars, selectors = append(bars, bar), append(selectors, row{cells: []string{name, s.Selector}})
-	}
-	a.out.table(bars)
-	fmt.Fprintln(a.out)
-	a.out.table(selectors)
-	if b := result.ByLoad; b != nil {
-		fmt.Fprintf(a.out, "\nThe largest share has %.2f times the mean by hash, and would have %.2f by load.\n",
-			result.Largest, b.Largest)
-	}
-	if result.Skewed {
-		a.out.line(yellow, fmt.Sprintf("Warning: skewed. The largest shard has %.1f times the mean.", result.Largest))
-	}
-	if b := result.Better; b != nil {
-		fmt.Fprintf(a.out, "With --key %s --hash %s it would have %.2f times the mean.\n", shortKey(b.Key), b.Hash, b.Largest)
-		fmt.Fprintf(a.out, "It keeps %s.\n", keepsTogether(b.Key))
-	}
-	a.printRecipe(result.Recipe)
 }

@@ -112,6 +112,12 @@ func align(rows []row, gap int) (lines []string, width int) {
 	return lines, width
 }
 
+// fits reports whether no row of a table would wrap. Any table fits a pipe.
+func (p *printer) fits(rows []row) bool {
+	_, width := align(rows, 2)
+	return !p.terminal || width <= p.width()
+}
+
 func (p *printer) table(rows []row) { p.tableWithGap(rows, 2) }
 
 func (p *printer) tableWithGap(rows []row, gap int) {

@@ -52,13 +52,17 @@ func (a *app) printGroup(g groupstatus.Group, wide bool) {
 		title += fmt.Sprintf(", by %s with %s", shortKey(g.Key), g.Hash)
 	}
 	a.out.line(normal, plain(title))
-	if wide {
-		a.out.table(replicaRows(g, true))
-	} else {
-		a.out.narrowTable(replicaRows(g, false))
-	}
+	a.printReplicas(g, wide)
 	for _, r := range g.Replicas {
 		a.printNotes(r)
+	}
+	if slices.ContainsFunc(g.Replicas, func(r groupstatus.Replica) bool {
+		return r.State == groupstatus.Stale && r.Reason == ""
+	}) {
+		a.out.line(red, "A stale replica that still runs logs why. It may have lost its rights on Leases.")
+	}
+	if slices.ContainsFunc(g.Replicas, groupstatus.Replica.IsCounting) {
+		a.out.line(normal, "Shares have just changed. A - is filled in within a few seconds.")
 	}
 	a.printWholeCaches(g.Replicas)
 	for i, h := range g.Handoffs {
@@ -76,12 +80,28 @@ func (a *app) printGroup(g groupstatus.Group, wide bool) {
 	}
 }
 
-func replicaRows(g groupstatus.Group, wide bool) (rows []row) {
+// printReplicas prints one table, or two if the wide one does not fit the terminal.
+func (a *app) printReplicas(g groupstatus.Group, wide bool) {
+	usual, more := replicaRows(g)
+	var joined []row
+	for i, r := range usual {
+		joined = append(joined, row{r.colour, slices.Concat(r.cells, more[i].cells[1:])})
+	}
+	if wide && a.out.fits(joined) {
+		a.out.table(joined)
+		return
+	}
+	a.out.narrowTable(usual)
+	if wide {
+		fmt.Fprintln(a.out)
+		a.out.narrowTable(more)
+	}
+}
+
+// replicaRows returns the usual columns, and those that -o wide adds. Both begin with the replica's name.
+func replicaRows(g groupstatus.Group) (usual, more []row) {
 	add := func(c colour, cells []string, wideCells ...string) {
-		if wide {
-			cells = append(cells, wideCells...)
-		}
-		rows = append(rows, row{c, cells})
+		usual, more = append(usual, row{c, cells}), append(more, row{c, slices.Concat(cells[:1], wideCells)})
 	}
 	add(normal, []string{"REPLICA", "STATE", "SHARE", "OBJECTS", "LOAD", "VERSION", "FILTER"},
 		"WAITING", "RENEWED", "HASH SPACE")
@@ -102,7 +122,7 @@ func replicaRows(g groupstatus.Group, wide bool) (rows []row) {
 	if !g.Gaps.Points.IsEmpty() {
 		add(red, []string{"(nobody)", "gap", percent(g.Gaps.Share), "", "", "", ""}, "", "", drawSlots(g.Gaps.Slots))
 	}
-	return rows
+	return usual, more
 }
 
 func count(n *int) string {
@@ -117,7 +137,11 @@ func age(t time.Time) string { return duration.HumanDuration(max(0, time.Since(t
 func (a *app) printNotes(r groupstatus.Replica) {
 	switch {
 	case r.State == groupstatus.Stale:
-		a.out.line(red, plain(r.Identity+" last renewed its Lease "+age(r.Renewed)+" ago"))
+		note := r.Identity + " last renewed its Lease " + age(r.Renewed) + " ago"
+		if r.Reason != "" {
+			note += ", and " + r.Reason
+		}
+		a.out.line(red, plain(note))
 	case r.State == groupstatus.Unable:
 		a.out.line(red, plain(r.Identity+" is unable to work: "+r.Reason))
 	case r.State == groupstatus.Standby:
