@@ -64,7 +64,7 @@ func readPath(path string) ([]Object, error) {
 		}
 		return Parse("the standard input", data)
 	case errors.Is(err, fs.ErrNotExist):
-		return build(newBuilder().FilenameParam(false, &resource.FilenameOptions{Filenames: []string{path}}))
+		return build(path, newBuilder().FilenameParam(false, &resource.FilenameOptions{Filenames: []string{path}}))
 	case err != nil:
 		return nil, err
 	case info.IsDir() && hasKustomization(path):
@@ -115,7 +115,7 @@ func filesUnder(dir string) (files []string, err error) {
 
 // Kustomize builds a kustomization, as kubectl's -k does.
 func Kustomize(dir string) ([]Object, error) {
-	objects, err := build(newBuilder().FilenameParam(false, &resource.FilenameOptions{Kustomize: dir}))
+	objects, err := build(dir, newBuilder().FilenameParam(false, &resource.FilenameOptions{Kustomize: dir}))
 	if err != nil {
 		return nil, fmt.Errorf("the kustomization %s: %w", dir, err)
 	}
@@ -129,14 +129,14 @@ func Parse(name string, data []byte) ([]Object, error) {
 		return nil, fmt.Errorf("%s: %w", name, err)
 	}
 	warnOfRepeatedKeys(name, data)
-	return build(newBuilder().Stream(bytes.NewReader(data), name))
+	return build(name, newBuilder().Stream(bytes.NewReader(data), name))
 }
 
 func newBuilder() *resource.Builder {
 	return resource.NewLocalBuilder().Unstructured().ContinueOnError()
 }
 
-func build(builder *resource.Builder) (objects []Object, err error) {
+func build(name string, builder *resource.Builder) (objects []Object, err error) {
 	err = builder.Do().Visit(func(info *resource.Info, _ error) error {
 		more, err := objectsIn(info.Object.(runtime.Unstructured), info.Source)
 		objects = append(objects, more...)
@@ -144,6 +144,9 @@ func build(builder *resource.Builder) (objects []Object, err error) {
 	})
 	if several := utilerrors.Aggregate(nil); errors.As(err, &several) {
 		err = errors.Join(utilerrors.Flatten(several).Errors()...) // That gives each a line.
+	}
+	if err == nil && len(objects) == 0 {
+		fmt.Fprintf(os.Stderr, "Warning: %s holds no objects\n", name)
 	}
 	return objects, err
 }

@@ -96,6 +96,16 @@ func TestUpExplainsBadInput(t *testing.T) {
 	expectRefusal(t, "go after --", "--watch-cache=false")
 }
 
+func TestUpWarnsOfManifestsThatHoldNothing(t *testing.T) {
+	dir := writeFiles(t, map[string]string{
+		"empty.yaml": "", "comments.yaml": "\ufeff# to do\r\n---\r\n", "bad.yaml": "kind: ConfigMap",
+	})
+	for _, name := range []string{"empty.yaml", "comments.yaml"} {
+		// The bad file ends the command before it starts a server.
+		expectRefusal(t, "Warning: "+filepath.Join(dir, name)+" holds no objects", "--apply", dir)
+	}
+}
+
 func TestDemoVerifies(t *testing.T) {
 	output, err := exec.CommandContext(t.Context(), Binary("kubeshard-up"),
 		"demo", "--pods=300", "--shards=4", "--bundles=30").CombinedOutput()
