@@ -1,4 +1,4 @@
-# Prometheus rules for any controller that uses kubeshard, and for the patched API server.
+# Prometheus rules for any controller that uses kubeshard, for the workload controllers, and for the patched API server.
 # They expect the label "namespace" on each replica's metrics. docs/troubleshooting.md says what to do about each.
 groups:
 - name: kubeshard-groups
@@ -60,6 +60,14 @@ groups:
     annotations:
       summary: "{{ $value }} requests of {{ $labels.shard_group }} cannot be passed to their owners."
       command: kubectl events -n {{ $labels.namespace }} --for lease/{{ $labels.shard_group }}.plan
+- name: kubeshard-workloads
+  rules:
+  - alert: KubeshardRivalController
+    expr: sum by (namespace) (increase(kubeshard_rival_writes_total[10m])) > 0
+    labels: {severity: critical}
+    annotations:
+      summary: A kube-controller-manager runs the workload controllers too, so workloads have two owners.
+      command: kubectl logs -n {{ $labels.namespace }} -l app=kubeshard-controller-manager
 - name: kubeshard-server
   rules:
   - alert: KubeshardServerScanning

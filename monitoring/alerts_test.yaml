@@ -136,3 +136,19 @@ tests:
       exp_annotations:
         summary: Each sharded read of replicasets costs the API server the whole collection.
         command: kubectl shard check replicasets
+
+- name: one write by a rival is loud, until ten minutes after the last
+  interval: 1m
+  input_series:
+  - {series: 'kubeshard_rival_writes_total{namespace="kube-system", pod="a"}', values: 0x10 1x20}
+  - {series: 'kubeshard_rival_writes_total{namespace="kube-system", pod="b"}', values: 0x31}
+  alert_rule_test:
+  - {alertname: KubeshardRivalController, eval_time: 10m}
+  - alertname: KubeshardRivalController
+    eval_time: 12m
+    exp_alerts:
+    - exp_labels: {severity: critical, namespace: kube-system}
+      exp_annotations:
+        summary: A kube-controller-manager runs the workload controllers too, so workloads have two owners.
+        command: kubectl logs -n kube-system -l app=kubeshard-controller-manager
+  - {alertname: KubeshardRivalController, eval_time: 25m}

@@ -39,10 +39,16 @@ func metricsIn(query string) []string {
 // monitoringQueries returns the queries of the alerts and of the dashboard.
 func monitoringQueries(t *testing.T) (queries []string) {
 	var alerts struct {
-		Groups []struct{ Rules []struct{ Expr string } }
+		Groups []struct {
+			Name  string
+			Rules []struct{ Expr string }
+		}
 	}
 	Check(t, yaml.Unmarshal(Must(os.ReadFile(filepath.Join(Root(), "monitoring", "alerts.yaml")))(t), &alerts))
 	for _, group := range alerts.Groups {
+		if group.Name == "kubeshard-workloads" {
+			continue // That program's own tests check it.
+		}
 		for _, rule := range group.Rules {
 			queries = append(queries, rule.Expr)
 		}

@@ -1,0 +1,5 @@
+# Has the Prometheus Operator scrape each replica.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources:
+- service-monitor.yaml
