@@ -10,6 +10,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
 	"testing"
 
@@ -131,6 +132,45 @@ func TestShardedBytesAreUpstreams(t *testing.T) {
 			}
 		}
 	}
+}
+
+// Only reads of all namespaces have their encodings kept, and the third is the first to use them.
+func TestRepeatedReadsFollowEveryChange(t *testing.T) {
+	ours, upstream := shared(t, "index"), shared(t, "scan")
+	ours.namespace(t, "repeated", 0)
+	versions := ours.installVersions(t, "repeats", "Repeat", `{strategy: None}`)
+	client := ours.Dynamic.Resource(versions[0]).Namespace("repeated")
+	create := func(name, colour string) *unstructured.Unstructured {
+		return Must(client.Create(t.Context(), Parse(t,
+			`{apiVersion: test.example.com/v1, kind: Repeat, metadata: {name: %s}, spec: {colour: %s}}`, name, colour),
+			metav1.CreateOptions{}))(t)
+	}
+	create("a", "red")
+	revisions := []string{create("b", "red").GetResourceVersion()}
+	compare := func() {
+		for _, resource := range slices.Repeat(versions, 3) {
+			upstream.awaitServed(t, request{resource: resource})
+			r := request{resource: resource}.with("shardSelector", wholeLine)
+			for _, revision := range revisions {
+				exact := r.with("resourceVersion", revision, "resourceVersionMatch", "Exact")
+				got, want := ours.do(t, exact), upstream.do(t, exact)
+				if got.code != http.StatusOK || !bytes.Equal(got.body, want.body) {
+					t.Errorf("%s:\n got %s\nwant %s", exact.uri(), got.body, want.body)
+				}
+			}
+			r = r.with(watchList...)
+			if got, want := ours.firstEvents(t, r, asJSON, 2), upstream.firstEvents(t, r, asJSON, 2); !bytes.Equal(got, want) {
+				t.Errorf("%s:\n got %s\nwant %s", r.uri(), got, want)
+			}
+		}
+	}
+	compare()
+	revisions = append(revisions, Must(client.Patch(t.Context(), "a", types.MergePatchType,
+		[]byte(`{"spec":{"colour":"blue"}}`), metav1.PatchOptions{}))(t).GetResourceVersion())
+	compare()
+	Check(t, client.Delete(t.Context(), "b", metav1.DeleteOptions{}))
+	revisions = append(revisions, create("b", "green").GetResourceVersion())
+	compare()
 }
 
 const (
