@@ -1,4 +1,4 @@
-// Command dist writes an archive for each platform, and their checksums, to _output/dist.
+// Command dist writes the archives for each platform, their checksums and a krew manifest to _output/dist.
 // The Makefile runs it from the root of the repository, with the platforms as arguments.
 package main
 
@@ -7,12 +7,15 @@ import (
 	"compress/gzip"
 	"context"
 	"crypto/sha256"
+	"encoding/hex"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/kubeshard/kubeshard/internal/version"
@@ -27,13 +30,16 @@ var manual = []string{
 }
 
 func main() {
-	if err := run(context.Background(), os.Args[1:]); err != nil {
+	url := flag.String("url", "", "where the archives are going to be published")
+	onlyPlugin := flag.Bool("plugin", false, "leave out the archives that have the server")
+	flag.Parse()
+	if err := run(context.Background(), flag.Args(), *url, *onlyPlugin); err != nil {
 		fmt.Fprintln(os.Stderr, "dist:", err)
 		os.Exit(1)
 	}
 }
 
-func run(ctx context.Context, platforms []string) error {
+func run(ctx context.Context, platforms []string, url string, onlyPlugin bool) error {
 	if len(platforms) == 0 {
 		return errors.New("PLATFORMS is empty; name one such as linux/amd64")
 	}
@@ -46,38 +52,72 @@ func run(ctx context.Context, platforms []string) error {
 		return err
 	}
 	var checksums []byte
-	for _, platform := range platforms {
-		line, err := release(ctx, platform)
-		if err != nil {
-			return fmt.Errorf("%s: %w", platform, err)
+	var plugins []artifact
+	for _, text := range platforms {
+		goos, goarch, _ := strings.Cut(text, "/")
+		p := platform{goos, goarch}
+		plugin, err := p.release(ctx, "kubectl-shard", fillPlugin)
+		plugins, checksums = append(plugins, plugin), append(checksums, plugin.sumLine()...)
+		if err == nil && !onlyPlugin {
+			var whole artifact
+			whole, err = p.release(ctx, "kubeshard", fillWhole)
+			checksums = append(checksums, whole.sumLine()...)
 		}
-		checksums = append(checksums, line...)
+		if err != nil {
+			return fmt.Errorf("%s: %w", text, err)
+		}
 	}
-	return os.WriteFile(filepath.Join(output, "SHA256SUMS"), checksums, 0o644)
+	return errors.Join(os.WriteFile(filepath.Join(output, "SHA256SUMS"), checksums, 0o644),
+		writeKrewManifest(filepath.Join(output, "shard.yaml"), url, plugins))
 }
 
-// release writes one platform's archive, and returns its line for SHA256SUMS.
-func release(ctx context.Context, platform string) (string, error) {
-	goos, goarch, _ := strings.Cut(platform, "/")
-	name := fmt.Sprintf("kubeshard-%s-%s-%s", version.Release, goos, goarch)
+type platform struct{ os, arch string }
+
+// An artifact is one archive. It holds one directory, which has its name.
+type artifact struct {
+	platform
+	name, checksum string
+}
+
+func (a artifact) file() string    { return a.name + ".tar.gz" }
+func (a artifact) sumLine() string { return a.checksum + "  " + a.file() + "\n" }
+
+// A filler puts an archive's files into dir. It may use scratch.
+type filler func(ctx context.Context, p platform, dir, scratch string) error
+
+func fillPlugin(ctx context.Context, p platform, dir, _ string) error {
+	if err := p.make(ctx, "plugin", "BIN="+dir); err != nil {
+		return err
+	}
+	return command(ctx, "cp", "LICENSE", "NOTICE", dir)
+}
+
+func fillWhole(ctx context.Context, p platform, dir, scratch string) error {
+	if err := p.make(ctx, "install", "BIN="+scratch, "DESTDIR=", "PREFIX="+dir); err != nil {
+		return err
+	}
+	return command(ctx, "cp", slices.Concat([]string{"-R"}, manual, []string{dir})...)
+}
+
+func (p platform) make(ctx context.Context, args ...string) error {
+	return command(ctx, "make", append(args, "--no-print-directory", "CROSS=GOOS="+p.os+" GOARCH="+p.arch)...)
+}
+
+// release writes one archive.
+func (p platform) release(ctx context.Context, program string, fill filler) (artifact, error) {
+	a := artifact{platform: p, name: strings.Join([]string{program, version.Release, p.os, p.arch}, "-")}
 	scratch, err := filepath.Abs(filepath.Join(output, "scratch"))
 	if err != nil {
-		return "", err
+		return a, err
 	}
 	defer os.RemoveAll(scratch)
 	contents := filepath.Join(scratch, "contents")
-	prefix := filepath.Join(contents, name)
-
-	err = command(ctx, "make", "--no-print-directory", "install", "CROSS=GOOS="+goos+" GOARCH="+goarch,
-		"BIN="+filepath.Join(scratch, "bin"), "DESTDIR=", "PREFIX="+prefix)
-	if err != nil {
-		return "", err
+	if err := fill(ctx, p, filepath.Join(contents, a.name), filepath.Join(scratch, "bin")); err != nil {
+		return a, err
 	}
-	if err := command(ctx, "cp", append(append([]string{"-R"}, manual...), prefix)...); err != nil {
-		return "", err
-	}
-	checksum, err := archive(contents, filepath.Join(output, name+".tar.gz"))
-	return fmt.Sprintf("%x  %s.tar.gz\n", checksum, name), err
+	checksum, err := archive(contents, filepath.Join(output, a.file()))
+	a.checksum = hex.EncodeToString(checksum)
+	return a, err
 }
 
 // archive writes what is in dir to a compressed tar file, and returns that file's SHA-256.
