@@ -13,7 +13,8 @@ var (
 	// Any other reader, such as a webhook, may never come back to that namespace.
 	namespaceForOthers = holding.Terms{Reads: 3, Idle: 10 * time.Minute}
 	// A cluster-scoped parent reads one child in each of many namespaces. Keeping those would cache most of the type.
-	namespaceForFanOut = holding.Terms{Reads: 3, Idle: holding.Window}
+	// It is reconciled several times in a row when it is created or gained, and that must not be enough.
+	namespaceForFanOut = holding.Terms{Reads: 10, Idle: holding.Window}
 	allNamespaces      = holding.Terms{Reads: 3, Idle: holding.Window}
 	// This is for a read that cannot be made live: one by a lister, or a List of a listed type.
 	allAtOnce = holding.Terms{Reads: 1, Idle: 10 * time.Minute}

@@ -284,10 +284,10 @@ func (t *tenancy) fanOut(byTable bool) {
 	owner, _ := t.ownerOf(t.shared)
 	for _, value := range []string{"2", "3"} {
 		time.Sleep(2 * time.Minute)
-		if !t.plain && !byTable {
-			Check(t, expect("namespaces that stay borrowed", t.borrowedBy(owner, "serviceaccounts"), 4))
-		}
-		for _, namespace := range t.namespaces {
+		for changes, namespace := range t.namespaces {
+			if !t.plain && !byTable && changes <= 4 {
+				Check(t, expect("borrowed namespaces", t.borrowedBy(owner, "serviceaccounts"), 4))
+			}
 			t.annotate(childIn(namespace), value)
 			Eventually(t, func() error {
 				t.mu.Lock()
