@@ -54,8 +54,8 @@ func Adopt() error {
 	return err
 }
 
-// Reserve sets a part of the limit aside for memory that Go does not know of, so that garbage does not fill it. It takes
-// effect at the next Adopt. A Use stays a fraction of the whole limit.
+// Reserve sets a part of the limit aside for memory that Go does not know of, so that garbage does not fill it. It
+// takes effect at the next Adopt. A Use stays a fraction of the whole limit.
 func Reserve(part float64) {
 	soft.Lock()
 	defer soft.Unlock()

@@ -74,8 +74,8 @@ func (p *planning) noteCrashes() {
 	for _, peer := range p.expired() {
 		name, identity := peer.Lease.Name, peer.Record.Identity
 		// Identities need not be unique. If a live holder has this one too, it does not identify the replica that
-		// crashed.
-		if slices.ContainsFunc(p.seats, func(s *seat) bool {
+		// crashed. A share in a draft shows nothing, since the successor is given one too.
+		if p.HasPlan() && slices.ContainsFunc(p.seats, func(s *seat) bool {
 			return s.holds() && s.peer != nil && s.peer.Record.Identity == identity
 		}) {
 			continue
@@ -95,12 +95,12 @@ func (p *planning) noteCrashes() {
 	}
 }
 
-// expired returns, oldest first, the members that have expired and that the plan lists. Before the first plan, any
-// member may have been syncing a share.
+// expired returns, oldest first, the members that have expired and that the plan lists, or that were preparing for it.
 func (p *planning) expired() (peers []*membership.Peer) {
 	for name, peer := range p.Peers {
 		_, planned := p.Planned()[name]
-		if (planned || !p.HasPlan()) && peer.Err == nil && !p.Present[name] && !p.Ended[name] && !p.afterOutage {
+		planned = planned || !p.HasPlan() && peer.Record.Preparing
+		if planned && peer.Err == nil && !p.Present[name] && !p.Ended[name] && !p.afterOutage {
 			peers = append(peers, peer)
 		}
 	}
@@ -111,7 +111,7 @@ func (p *planning) expired() (peers []*membership.Peer) {
 // mayHaveRunOut reports whether a member that crashed may have been killed for its memory: it was near its limit, or
 // had one and was caching a gain. Only its pod's status would tell, and replicas have no right to read that.
 func (p *planning) mayHaveRunOut(peer *membership.Peer) bool {
-	gaining := !p.HasPlan() || !peer.Record.Claims.Covers(p.Planned()[peer.Lease.Name].Slots.Set)
+	gaining := peer.Record.Preparing || !peer.Record.Claims.Covers(p.Planned()[peer.Lease.Name].Slots.Set)
 	return peer.Record.Memory == leases.Tight || peer.Record.Memory == leases.Limited && gaining
 }
 

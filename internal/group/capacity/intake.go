@@ -114,8 +114,14 @@ func (in *Intake) Full() bool { return in.full }
 // Kills returns how many earlier processes the limit has been lowered for.
 func (in *Intake) Kills() int { return in.kills }
 
-// Reserved returns the part of the limit that those kills have shown not to be there.
-func (in *Intake) Reserved() float64 { return 1 - 1/in.scaled(1) }
+// Reserved returns the part of the limit that those kills have shown not to be there. With no share it is zero: the
+// replica could free nothing, and would only collect garbage without a pause.
+func (in *Intake) Reserved() float64 {
+	if in.taken.IsEmpty() {
+		return 0
+	}
+	return 1 - 1/in.scaled(1)
+}
 
 // Unbounded reports whether the replica has given up keeping within its limit.
 func (in *Intake) Unbounded() bool { return in.unbounded }

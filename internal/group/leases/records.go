@@ -76,6 +76,8 @@ type Member struct {
 	// MaxShare, if set, is the most of the group's load that it may be given.
 	MaxShare float64  `json:"maxShare,omitempty"`
 	Memory   Pressure `json:"memory,omitempty"`
+	// Preparing is set while a member that has a memory limit caches a share that no plan has given it yet.
+	Preparing bool `json:"preparing,omitempty"`
 }
 
 // Digest is a short stand-in for a text that members only compare. Each renewal repeats the whole record.

@@ -95,4 +95,5 @@ func (r *Replica) describeRoom(record *leases.Member) {
 	case live > 0:
 		record.Memory = leases.Limited
 	}
+	record.Preparing = record.Memory != "" && r.session.preparing && r.session.plan == 0
 }

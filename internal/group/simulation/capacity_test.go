@@ -221,6 +221,18 @@ func TestLoneReplicaLearnsFromEachKill(t *testing.T) {
 	}, byNamespace, byHash)
 }
 
+func TestCrashesBeforeAnyShareAreNoKills(t *testing.T) {
+	eachRecipe(t, func(s scenario, pod func(int, ...change) *process) {
+		for range 4 {
+			p := pod(0, holding(1.1))
+			s.run(leaseDuration / 3)
+			p.kill()
+		}
+		pod(0, holding(1.1))
+		s.expectRoom(leaseDuration + 5*time.Second)
+	}, byNamespace, byHash)
+}
+
 func TestReplicaThatCrashedIsUsedWhenOthersAreFull(t *testing.T) {
 	eachRecipe(t, func(s scenario, pod func(int, ...change) *process) {
 		pod(0, holding(0.45))
