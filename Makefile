@@ -37,7 +37,7 @@ EXAMPLE_LDFLAGS := -ldflags '-s -w -X main.version=$(RELEASE)'
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: help build server server-v1.38 plugin clients replica stock stock-v1.38 kubectl envtest install dist dist-plugin up demo \
-	test test-library test-unit test-integration test-upstream test-stock test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-memory test-series \
+	test test-unit test-server test-server-unit test-integration test-upstream test-stock test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-memory test-series \
 	fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
 
 help: ## List the targets
@@ -107,13 +107,18 @@ demo: build ## Show sharding at work, and verify the result
 
 test: test-unit test-integration ## Unit and integration tests
 
-test-unit: controllers-workspace
+test-unit: controllers-workspace test-server-unit
 	$(RACE_TEST) $$(go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /simulation$$)
 	go test -vet=off ./internal/group/simulation
 	go test -C cmd/kubectl-shard -vet=off ./...
 	go test -C devcluster -vet=off ./...
 	$(IN_WORKSPACE) go test -C controllers -vet=off ./...
+
+test-server-unit: assemble
 	$(IN_TREE) $(RACE_TEST) -run '^(Test|Fuzz)Shard' $$(cd $(CURDIR) && $(FORK) packages tested)
+
+test-server: server test-server-unit ## The part of make test that is about the server
+	go test -C test -vet=off -count=1 -parallel 4 -timeout 20m ./integration/apiserver $(ARGS)
 
 # One package at a time: the tests of Leases need their share of the processor.
 # On fake time, Go 1.26's race detector can crash unless it has one processor (go.dev/issue/78156).
