@@ -143,7 +143,7 @@ func measureRestarts(ctx context.Context, c config, s *server, informers int) (c
 
 func cliffsSuite(ctx context.Context, c config) (*report, error) {
 	result := newReport("server CPU for", "ours", "baseline", "baseline's", "ratio", "target")
-	return result, withPair(ctx, c, false, func(theirs, mine *server) error {
+	return result, withPair(ctx, c, defaultPair, false, func(theirs, mine *server) error {
 		byLabel := &sweep{server: mine, method: podPages, split: split{shard.Label("app"), 64}}
 		byUID := &sweep{server: mine, method: podPages, split: split{shard.UID, 64}}
 		if err := c.inTurn(ctx, c.runs+2, byLabel, byUID); err != nil {

@@ -39,7 +39,7 @@ var (
 func listPods(limit int64) func(context.Context, *server, string) (int, error) {
 	return func(ctx context.Context, s *server, selector string) (pods int, err error) {
 		for options := (metav1.ListOptions{ShardSelector: selector, Limit: limit}); ; {
-			page, err := s.client.CoreV1().Pods("").List(ctx, options)
+			page, err := s.client.CoreV1().Pods(s.namespace).List(ctx, options)
 			if err != nil {
 				return 0, err
 			}
@@ -54,7 +54,7 @@ func listPods(limit int64) func(context.Context, *server, string) (int, error) {
 var errEarlyEnd = errors.New("the watch ended before its initial events did")
 
 func watchListPods(ctx context.Context, s *server, selector string) (pods int, err error) {
-	stream, err := s.client.CoreV1().Pods("").Watch(ctx, metav1.ListOptions{
+	stream, err := s.client.CoreV1().Pods(s.namespace).Watch(ctx, metav1.ListOptions{
 		ShardSelector: selector, SendInitialEvents: new(true), AllowWatchBookmarks: true,
 		ResourceVersionMatch: metav1.ResourceVersionMatchNotOlderThan,
 	})
@@ -156,6 +156,8 @@ func (s *server) under(c conditions) (*server, error) {
 	if c.ownConnection {
 		config.Dial = new(net.Dialer).DialContext // client-go shares no transport between clients that dial.
 	}
-	client, err := workload.Client(config)
-	return &server{s.Server, client, s.prefix}, err
+	other := *s
+	var err error
+	other.client, err = workload.Client(config)
+	return &other, err
 }

@@ -13,7 +13,7 @@ import (
 // compactionSuite pages through 16 shards of pods that nobody has written since etcd was compacted.
 func compactionSuite(ctx context.Context, c config) (*report, error) {
 	result := newReport(versusHeader...)
-	return result, withPair(ctx, c, false, func(theirs, mine *server) error {
+	return result, withPair(ctx, c, defaultPair, false, func(theirs, mine *server) error {
 		if err := errors.Join(awaitCompaction(ctx, theirs), awaitCompaction(ctx, mine)); err != nil {
 			return err
 		}

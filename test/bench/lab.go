@@ -23,6 +23,13 @@ import (
 // stock is the version that ours is made from, and stockNext the first whose gate is on by default.
 const ours, stock, stockNext = "kube-apiserver", "kube-apiserver-stock", "kube-apiserver-stock-v1.38"
 
+const oursNext = "kube-apiserver-v1.38"
+
+// A pair is a stock server, and ours of the same version.
+type pair [2]string
+
+var defaultPair, nextPair = pair{stock, ours}, pair{stockNext, oursNext}
+
 // lab is one etcd, in which each server has a prefix of its own with the same pods.
 type lab struct {
 	config
@@ -70,6 +77,14 @@ type server struct {
 	*controlplane.Server
 	client *kubernetes.Clientset
 	prefix string // in etcd
+	// namespace limits the methods that fetch pods.
+	namespace string
+	lab       *lab
+}
+
+func (s server) in(namespace string) *server {
+	s.namespace = namespace
+	return &s
 }
 
 // forgetGroup makes the next replicas a new group.
@@ -87,7 +102,7 @@ func serverFlags(prefix string) []string {
 // start runs a server on that many pods.
 func (l *lab) start(ctx context.Context, binary string, pods int, flags ...string) (s *server, err error) {
 	l.servers++
-	s = &server{prefix: fmt.Sprintf("/server-%d", l.servers)}
+	s = &server{lab: l, prefix: fmt.Sprintf("/server-%d", l.servers)}
 	encoder := scheme.Codecs.EncoderForVersion(protobuf.NewSerializer(scheme.Scheme, scheme.Scheme),
 		corev1.SchemeGroupVersion)
 	if err := l.seed(ctx, pods, func(i int) (string, []byte, error) {

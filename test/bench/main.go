@@ -35,6 +35,8 @@ type suite struct {
 var suites = []suite{
 	{"sync", syncSuite},
 	{"shards", shardsSuite},
+	{"overhead", overheadSuite},
+	{"recipe", recipeSuite},
 	{"cliffs", cliffsSuite},
 	{"writes", writesSuite},
 	{"compaction", compactionSuite},
@@ -71,7 +73,7 @@ func main() {
 	flag.StringVar(&c.root, "root", "..", "the root of the repository")
 	flag.IntVar(&c.pods, "pods", 50000, "the size of the collection")
 	flag.IntVar(&c.runs, "runs", 3, "the runs that each median is taken over")
-	flag.BoolVar(&c.updateDocs, "update-docs", false, "write the results into docs/")
+	flag.BoolVar(&c.updateDocs, "update-docs", false, "write the results into docs/ and the README")
 	flag.BoolVar(&c.profiles, "profile", false, "also write the server's CPU profiles in the sync suite to _output/bench")
 	only := flag.String("only", strings.Join(names, ","), "the suites to run")
 	flag.Parse()

@@ -138,6 +138,17 @@ func namespacesSuite(ctx context.Context, c config) (*report, error) {
 	for i, row := range rows {
 		result.add(row[0], columns[0][i], columns[1][i], columns[2][i], row[1])
 	}
+	result.headline = newReport("all replicas together, beside one plain process", "stock v1.38",
+		"a server that cannot filter")
+	for _, row := range []struct {
+		name  string
+		index int
+	}{
+		{"memory of 16 replicas", 1}, {"bytes that they receive for the same changes", 5},
+		{"changes that 5 replicas serve in a second", 7},
+	} {
+		result.headline.add(row.name, columns[0][row.index], columns[2][row.index])
+	}
 	return result, nil
 }
 
@@ -155,4 +166,44 @@ func measureNamespaces(ctx context.Context, c config, binary string, flags ...st
 	}
 	defer l.close()
 	return namespacesColumn(ctx, l, c)
+}
+
+// recipeSuite measures what the start of the example costs the server.
+func recipeSuite(ctx context.Context, c config) (*report, error) {
+	result := newReport("server CPU for a start", "one plain process", "16 replicas", "ratio")
+	for i, binary := range nextPair {
+		cpu, err := measureStarts(ctx, c, binary)
+		if err != nil {
+			return nil, err
+		}
+		result.add([]string{"stock v1.38", "ours"}[i], seconds(cpu[plainProcess]), seconds(cpu[16]),
+			fmt.Sprintf("%.1f×", median(cpu[16])/median(cpu[plainProcess])))
+	}
+	return result, nil
+}
+
+// measureStarts returns the seconds of CPU, by the number of replicas.
+func measureStarts(ctx context.Context, c config, binary string) (map[int][]float64, error) {
+	base, err := newLab(ctx, c)
+	if err != nil {
+		return nil, err
+	}
+	defer base.close()
+	l, err := newSitesLab(ctx, base, binary)
+	if err != nil {
+		return nil, err
+	}
+	defer l.close()
+	if err := errors.Join(l.world.Populate(ctx, c.pods/10), l.start(ctx, plainProcess)); err != nil {
+		return nil, err
+	}
+	samples := map[int][]float64{}
+	for _, replicas := range slices.Repeat([]int{plainProcess, 16}, c.runs) {
+		cpu, err := l.cpuDuring(func() error { return l.start(ctx, replicas) })
+		if err != nil {
+			return nil, err
+		}
+		samples[replicas] = append(samples[replicas], cpu)
+	}
+	return samples, nil
 }

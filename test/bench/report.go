@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -8,10 +9,11 @@ import (
 	"strings"
 )
 
-// report is a suite's table, and its plot if it has one.
+// report is a suite's table. It may have a plot, and a shorter table for the README.
 type report struct {
-	rows [][]string
-	svg  string
+	rows     [][]string
+	svg      string
+	headline *report
 }
 
 func newReport(header ...string) *report {
@@ -28,35 +30,52 @@ func (r *report) markdown() string {
 	return text.String()
 }
 
-// save writes to _output/bench, and on request between the suite's markers in docs/benchmarks.md.
+// withoutTargets leaves out the last column if it holds the project's own targets, which are no part of the manual.
+func (r *report) withoutTargets() *report {
+	last := len(r.rows[0]) - 1
+	if !strings.HasPrefix(r.rows[0][last], "target") {
+		return r
+	}
+	figures := &report{}
+	for _, row := range r.rows {
+		figures.add(row[:last]...)
+	}
+	return figures
+}
+
+// save writes to _output/bench, and on request between the suite's markers in the manual.
 func (r *report) save(c config, suite string) error {
-	files := map[string]string{"_output/bench/" + suite + ".md": r.markdown()}
-	if r.svg != "" {
-		files["_output/bench/"+suite+".svg"] = r.svg
-	}
-	if c.updateDocs {
-		const page = "docs/benchmarks.md"
-		old, err := os.ReadFile(filepath.Join(c.root, page))
-		if err != nil {
-			return err
-		}
-		files[page], err = replaceSection(string(old), suite, r.markdown())
-		if err != nil {
-			return err
-		}
-		if r.svg != "" {
-			files["docs/"+suite+".svg"] = r.svg
-		}
-	}
-	if err := os.MkdirAll(filepath.Join(c.root, "_output", "bench"), 0o755); err != nil {
+	dir := filepath.Join(c.root, "_output", "bench")
+	err := errors.Join(os.MkdirAll(dir, 0o755), os.WriteFile(filepath.Join(dir, suite+".md"), []byte(r.markdown()), 0o644),
+		r.savePlot(dir, suite))
+	if err != nil || !c.updateDocs {
 		return err
 	}
-	for name, content := range files {
-		if err := os.WriteFile(filepath.Join(c.root, name), []byte(content), 0o644); err != nil {
-			return err
-		}
+	docs := filepath.Join(c.root, "docs")
+	err = errors.Join(r.withoutTargets().saveSection(filepath.Join(docs, "benchmarks.md"), suite), r.savePlot(docs, suite))
+	if r.headline != nil {
+		err = errors.Join(err, r.headline.saveSection(filepath.Join(c.root, "README.md"), suite))
 	}
-	return nil
+	return err
+}
+
+func (r *report) savePlot(dir, suite string) error {
+	if r.svg == "" {
+		return nil
+	}
+	return os.WriteFile(filepath.Join(dir, suite+".svg"), []byte(r.svg), 0o644)
+}
+
+func (r *report) saveSection(path, suite string) error {
+	old, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	page, err := replaceSection(string(old), suite, r.markdown())
+	if err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	return os.WriteFile(path, []byte(page), 0o644)
 }
 
 func replaceSection(page, suite, table string) (string, error) {

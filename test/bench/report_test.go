@@ -20,3 +20,16 @@ func TestReplaceSectionLeavesTheRest(t *testing.T) {
 		t.Error("a missing section was not reported")
 	}
 }
+
+func TestOnlyTargetsAreLeftOutOfTheManual(t *testing.T) {
+	for last, want := range map[string]string{
+		"target on stock": "| case |\n| --- |\n| a |\n",
+		"result":          "| case | result |\n| --- | --- |\n| a | b |\n",
+	} {
+		r := newReport("case", last)
+		r.add("a", "b")
+		if got := r.withoutTargets().markdown(); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}

@@ -92,73 +92,96 @@ func seconds(values []float64) string { return fmt.Sprintf("%.2f s", median(valu
 
 // withPair runs a suite on stock and ours, which have the same pods, and custom resources too if asked.
 func withPair(
-	ctx context.Context, c config, withRecords bool, measure func(theirs, mine *server) error, flags ...string,
+	ctx context.Context, c config, binaries pair, withRecords bool, measure func(theirs, mine *server) error,
+	flags ...string,
 ) error {
 	l, err := newLab(ctx, c)
 	if err != nil {
 		return err
 	}
 	defer l.close()
-	var pair [2]*server
-	for i, binary := range []string{stock, ours} {
-		pair[i], err = l.start(ctx, binary, l.pods, flags...)
+	var servers [2]*server
+	for i, binary := range binaries {
+		servers[i], err = l.start(ctx, binary, l.pods, flags...)
 		if err == nil && withRecords {
-			err = l.addRecords(ctx, pair[i])
+			err = l.addRecords(ctx, servers[i])
 		}
 		if err != nil {
 			return err
 		}
 	}
-	return measure(pair[0], pair[1])
+	return measure(servers[0], servers[1])
 }
 
-// syncLimits are the targets, in times one unsharded sync on stock. Every row also has the project's aim of 1.
+// syncLimits are the targets, in times one unsharded sync on stock.
 var syncLimits = map[string]float64{
-	"custom resources paged LIST 64": 0.33, "custom resources WatchList 64": 0.33,
-	"custom resources paged LIST 1024": 0.5, "custom resources WatchList 1024": 0.5,
-	"pods paged LIST 64": 0.7, "pods WatchList 64": 0.7, "pods paged LIST 1024": 1,
+	"custom resources 64": 0.25, "custom resources 1024": 0.5, "pods 64": 0.7, "pods 1024": 1,
 }
+
+// encodingsKeptFor is the longest that our server keeps the encoding of a custom resource that nobody reads.
+const encodingsKeptFor = time.Minute
 
 func syncSuite(ctx context.Context, c config) (*report, error) {
-	result := newReport("objects", "method", "shards", "stock, unsharded", "ours, all shards", "ours ÷ stock", "target")
-	return result, withPair(ctx, c, true, func(theirs, mine *server) error {
-		heapBefore, err := mine.LiveHeap(ctx)
+	result := newReport("objects", "method", "shards", "stock, unsharded", "the index alone", "with our encoder",
+		"ours ÷ stock", "target")
+	result.headline = newReport("server CPU to fetch everything", "stock v1.38, one client",
+		"ours, 64 shards, first read", "64 shards, read again", "1,024 shards, read again")
+	return result, withPair(ctx, c, nextPair, true, func(theirs, mine *server) error {
+		indexOnly, err := mine.lab.start(ctx, oursNext, c.pods, "--feature-gates=ShardedResponseEncoding=false")
 		if err != nil {
 			return err
 		}
-		for _, m := range []method{recordPages, recordWatchList, podPages, podWatchList} {
-			sweeps := []*sweep{{server: theirs, method: m}}
-			for _, shards := range []int{64, 1024} {
-				sweeps = append(sweeps, &sweep{server: mine, method: m, split: split{shard.NamespacedName, shards}})
-			}
-			cold := *sweeps[1]
-			if err := errors.Join(cold.run(ctx, c.pods), c.inTurn(ctx, c.runs+2, sweeps...)); err != nil {
+		if err := mine.lab.addRecords(ctx, indexOnly); err != nil {
+			return err
+		}
+		for _, methods := range [][2]method{{recordPages, podPages}, {recordWatchList, podWatchList}} {
+			err := c.addSyncs(ctx, result, methods[0], theirs, indexOnly, mine)
+			forgotten := time.After(encodingsKeptFor)
+			if err := errors.Join(err, c.addSyncs(ctx, result, methods[1], theirs, indexOnly, mine)); err != nil {
 				return err
 			}
-			add := func(s *sweep, shards string, limit float64) {
-				ratio := median(s.cpu) / median(sweeps[0].cpu)
-				target := verdict("the aim, 1×", ratio <= 1)
-				if limit > 0 {
-					target = verdict(fmt.Sprintf("%v×", limit), ratio <= limit)
-				}
-				result.add(m.kind, m.name, shards, seconds(sweeps[0].cpu), seconds(s.cpu), fmt.Sprintf("%.2f×", ratio), target)
-			}
-			if m.name == podPages.name {
-				add(&cold, "64, building the index (one run)", 0)
-			}
-			for _, s := range sweeps[1:] {
-				add(s, fmt.Sprint(s.shards), syncLimits[fmt.Sprint(m.kind, " ", m.name, " ", s.shards)])
-				if err := c.profile(ctx, *s); err != nil {
-					return err
-				}
-			}
+			<-forgotten // The next first read is then cold, and the heap at rest.
 		}
+		stockHeap, stockErr := theirs.LiveHeap(ctx)
 		heap, err := mine.LiveHeap(ctx)
-		result.add("both", "our live heap, before and after", "", fmt.Sprintf("%.0f MB", heapBefore/1e6),
-			fmt.Sprintf("%.0f MB", heap/1e6),
-			fmt.Sprintf("%+.1f%%", 100*(heap/heapBefore-1)), verdict("+5%", heap <= 1.05*heapBefore))
-		return err
+		result.add("both", "live heap afterwards", "", fmt.Sprintf("%.0f MB", stockHeap/1e6), "",
+			fmt.Sprintf("%.0f MB", heap/1e6), fmt.Sprintf("%.3f×", heap/stockHeap), verdict("1.05×", heap <= 1.05*stockHeap))
+		return errors.Join(stockErr, err)
 	})
+}
+
+func (c config) addSyncs(ctx context.Context, result *report, m method, theirs, indexOnly, mine *server) error {
+	control := &sweep{server: theirs, method: m}
+	sweeps := []*sweep{control}
+	for _, shards := range []int{64, 1024} {
+		for _, s := range []*server{indexOnly, mine} {
+			sweeps = append(sweeps, &sweep{server: s, method: m, split: split{shard.NamespacedName, shards}})
+		}
+	}
+	coldIndex, cold := *sweeps[1], *sweeps[2]
+	err := errors.Join(coldIndex.run(ctx, c.pods), cold.run(ctx, c.pods), c.inTurn(ctx, c.runs+2, sweeps...))
+	if err != nil {
+		return err
+	}
+	add := func(index, s *sweep, shards string, limit float64) {
+		ratio, target := median(s.cpu)/median(control.cpu), ""
+		if limit > 0 {
+			target = verdict(fmt.Sprintf("%v×", limit), ratio <= limit)
+		}
+		result.add(m.kind, m.name, shards, seconds(control.cpu), seconds(index.cpu), seconds(s.cpu),
+			fmt.Sprintf("%.2f×", ratio), target)
+	}
+	add(&coldIndex, &cold, "64, the first read (one run)", 0)
+	result.headline.add(m.kind+", "+m.name, seconds(control.cpu), seconds(cold.cpu), seconds(sweeps[2].cpu),
+		seconds(sweeps[4].cpu))
+	for i := 2; i < len(sweeps); i += 2 {
+		s := sweeps[i]
+		add(sweeps[i-1], s, fmt.Sprint(s.shards), syncLimits[fmt.Sprint(m.kind, " ", s.shards)])
+		if err := c.profile(ctx, *s); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 var versusHeader = []string{"stock CPU", "our CPU", "stock ÷ ours", "stock latency", "our latency"}
@@ -183,7 +206,7 @@ func (c config) versus(
 
 func shardsSuite(ctx context.Context, c config) (*report, error) {
 	result := newReport(append([]string{"objects", "method", "shards"}, versusHeader...)...)
-	return result, withPair(ctx, c, true, func(theirs, mine *server) error {
+	return result, withPair(ctx, c, nextPair, true, func(theirs, mine *server) error {
 		var panels []panel
 		for _, m := range []method{recordPages, podPages} {
 			p := panel{title: m.kind}

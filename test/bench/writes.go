@@ -124,7 +124,7 @@ func writesSuite(ctx context.Context, c config) (*report, error) {
 	}
 	defer l.close()
 	var writers []*writer
-	for _, binary := range []string{stock, ours, ours} {
+	for _, binary := range []string{stockNext, oursNext, oursNext} {
 		s, err := l.start(ctx, binary, c.pods)
 		if err != nil {
 			return nil, err
@@ -157,12 +157,17 @@ func writesSuite(ctx context.Context, c config) (*report, error) {
 	}
 
 	stopSharing()
-	if err := errors.Join(awaitWatches(ctx, sharded.server, 0),
-		sharded.watch(ctx, 1024, conditions{uncompressed: true, ownConnection: true})); err != nil {
-		return nil, err
+	instead := func(shards int, under conditions) ([]phase, error) {
+		ctx, stop := context.WithCancel(ctx)
+		defer stop()
+		if err := errors.Join(awaitWatches(ctx, sharded.server, 0), sharded.watch(ctx, shards, under)); err != nil {
+			return nil, err
+		}
+		return churn(ctx, rounds/2, plain, sharded)
 	}
-	connected, err := churn(ctx, rounds/2, plain, sharded)
-	if err != nil {
+	connected, connectedErr := instead(1024, conditions{uncompressed: true, ownConnection: true})
+	many, err := instead(10000, conditions{})
+	if err := errors.Join(connectedErr, err); err != nil {
 		return nil, err
 	}
 
@@ -185,6 +190,7 @@ func writesSuite(ctx context.Context, c config) (*report, error) {
 		{"index in use", "ours without", indexed[0], indexed[1], 3, 5},
 		{"1,024 sharded watchers", "ours, one unsharded watcher", watched[1], watched[2], 15, 0},
 		{"the same, with a connection each", "ours, one unsharded watcher", connected[0], connected[1], 15, 0},
+		{"10,000 sharded watchers", "ours, one unsharded watcher", many[0], many[1], 15, 0},
 		{"1,024 sharded watchers", "stock, the same watchers", watched[0], watched[2], 0, 0},
 	} {
 		add(row.name, row.baseline, "CPU per write", "%.3f ms", 1e3, row.base.cpu, row.value.cpu, row.cpuLimit)

@@ -11,7 +11,7 @@ import (
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
-// This follows the recipe in docs/controllers.md.
+// This follows the recipe in docs/manager.md.
 func TestEnvtestRunsThePatchedServer(t *testing.T) {
 	if !*withTools {
 		t.Skip("needs -tools")
