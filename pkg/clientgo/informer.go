@@ -11,19 +11,12 @@ import (
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/klog/v2"
 
 	"github.com/kubeshard/kubeshard/internal/stream/feed"
 	"github.com/kubeshard/kubeshard/internal/stream/holding"
 	"github.com/kubeshard/kubeshard/internal/stream/mirror"
 	"github.com/kubeshard/kubeshard/internal/stream/source"
 	"github.com/kubeshard/kubeshard/pkg/shard"
-)
-
-// A lister can only wait, so its first read borrows.
-var (
-	oneNamespace  = holding.Terms{Reads: 1, Idle: time.Hour, Watched: true}
-	allNamespaces = holding.Terms{Reads: 1, Idle: holding.Window}
 )
 
 // informer is one type of a factory. Every type is registered before the program asks for any, so an informer sleeps
@@ -41,6 +34,7 @@ type informer struct {
 	// namespaced is set before the informer is among its replica's caches.
 	namespaced bool
 	logWhole   sync.Once
+	catchUps   rounds
 }
 
 // A connector finds a type on the server. It returns the means to list and watch it.
@@ -154,7 +148,9 @@ func (i *informer) AddEventHandlerWithOptions(
 	h cache.ResourceEventHandler, options cache.HandlerOptions,
 ) (cache.ResourceEventHandlerRegistration, error) {
 	i.use()
-	l, err := i.Listen(h, mirror.ListenerOptions{HandlerOptions: options, Lists: mirror.Own, Changes: mirror.Followed})
+	l, err := i.Listen(h, mirror.ListenerOptions{
+		HandlerOptions: options, Lists: mirror.Own, Changes: mirror.Followed, BeforeChanges: i.awaitWholeLoans,
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -166,18 +162,4 @@ func (i *informer) GetStore() cache.Store { return i.GetIndexer() }
 func (i *informer) GetIndexer() cache.Indexer {
 	i.use()
 	return i.holding.Indexer(i.Informer, i.borrow)
-}
-
-func (i *informer) borrow(where holding.Region) error {
-	if !i.namespaced || where != holding.Anywhere && i.holding.Read(where, oneNamespace) != holding.Crowded {
-		return nil
-	}
-	if i.holding.Read(holding.Anywhere, allNamespaces) == holding.Lent {
-		i.logWhole.Do(func() {
-			klog.Background().Info("Caching every object of a sharded type", "type", i.resource(),
-				"cause", "a lister's read across namespaces, or in very many",
-				"fix", "list in one namespace; if this replica's own objects are enough, read through clientgo.ShardOnly")
-		})
-	}
-	return nil
 }

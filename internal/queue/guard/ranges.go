@@ -9,9 +9,9 @@ import (
 )
 
 const (
-	// catchUpTimeout bounds the catch-up of a range that is being dropped, and handlerTimeout the wait for event handlers
-	// that are behind.
-	catchUpTimeout, handlerTimeout = 5 * time.Second, time.Minute
+	// finishTimeout is how long a replica that has ended waits for its last events. A handover waits for as long as it
+	// takes, and is logged after slowHandover.
+	finishTimeout, slowHandover = 5 * time.Second, time.Minute
 	// A shared request for another replica's object is parked in case that replica has failed. It is forgotten once the
 	// group has had a worker for every range sharedLeases Lease durations later, and after sharedLifetime in any case.
 	sharedLeases, sharedLifetime = 2, time.Hour
@@ -113,9 +113,10 @@ func (s *Set) cacheLocked() {
 func (s *Set) handOver(dropped shard.Set, lingering *shard.Set) {
 	s.forward(dropped)
 	if !lingering.IsEmpty() {
-		ctx, cancel := context.WithTimeout(s.ctx, catchUpTimeout)
-		defer cancel()
-		_ = s.catchUp(ctx, *lingering) // If the server cannot be reached, forward what is known.
+		defer time.AfterFunc(slowHandover, func() {
+			s.logger().Info("Ranges that have left are still cached, since a watch or an event handler is far behind")
+		}).Stop()
+		_ = s.catchUp(s.ctx, *lingering) // If the server cannot be reached, forward what is known.
 		s.forward(dropped)
 		s.awaitHandlers()
 		s.forward(dropped)
@@ -166,10 +167,8 @@ func (s *Set) awaitHandlers() {
 	if !canWait {
 		return
 	}
-	ctx, cancel := context.WithTimeout(s.ctx, handlerTimeout)
-	defer cancel()
-	if err := cache.WaitForHandlers(ctx); err != nil {
-		s.logger().Error(err, "An event handler is far behind; objects deleted just before a handoff may get no reconcile")
+	if err := cache.WaitForHandlers(s.ctx); err != nil {
+		s.logger().Error(err, "An event handler is behind at shutdown; objects that were just deleted may get no reconcile")
 	}
 }
 

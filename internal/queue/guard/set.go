@@ -116,7 +116,7 @@ func (s *Set) logger() klog.Logger { return *s.log.Load() }
 
 // Finish posts all requests that other replicas do not have, for a replica that has ended.
 func (s *Set) Finish() {
-	defer time.AfterFunc(catchUpTimeout, s.stop).Stop()
+	defer time.AfterFunc(finishTimeout, s.stop).Stop()
 	defer s.stop()
 	s.SetRanges(shard.None())
 	s.handing.Wait()

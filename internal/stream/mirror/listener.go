@@ -33,6 +33,12 @@ type notification struct {
 	reached     func() // of a mark; it is called even if the listener stops first
 }
 
+// isChange is false for an initial list, a resync and an eviction.
+func (n notification) isChange() bool {
+	return n.kind == added && !n.initial || n.kind == updated && n.old != n.object ||
+		n.kind == deleted || n.kind == vanished
+}
+
 // Listener gives one handler its notifications, on a goroutine of its own. It is the handler's registration.
 type Listener struct {
 	handler cache.ResourceEventHandler
@@ -41,6 +47,8 @@ type Listener struct {
 	wakeUp  chan struct{}
 	stop    chan struct{}
 	stopped chan struct{}
+	// cleared counts the next notifications that BeforeChanges has been called for. Only run uses it.
+	cleared int
 
 	mu sync.Mutex // guards the queues; no other lock is taken under it
 	// live holds the notifications in order. repeats holds calls that take turns with them, so that a long series of
@@ -57,6 +65,13 @@ func (q *queue[T]) push(value T) {
 		q.ring = buffer.NewTypedRingGrowing[T](buffer.RingGrowingOptions{InitialSize: 2})
 	}
 	q.ring.WriteOne(value)
+}
+
+func (q *queue[T]) len() int {
+	if q.ring == nil {
+		return 0
+	}
+	return q.ring.Len()
 }
 
 func (q *queue[T]) pop() (value T, ok bool) {
@@ -115,6 +130,7 @@ func (l *Listener) run(period time.Duration, resync func(*Listener)) {
 		}
 		n, hasLive, repeat := l.next()
 		if hasLive {
+			l.prepare(n)
 			l.protect(func() { l.deliver(n) })
 		}
 		if repeat != nil {
@@ -129,6 +145,19 @@ func (l *Listener) run(period time.Duration, resync func(*Listener)) {
 		case <-resyncs:
 			resync(l)
 		}
+	}
+}
+
+// prepare calls BeforeChanges, if a notification that has just left the queue needs that.
+func (l *Listener) prepare(n notification) {
+	switch {
+	case l.cleared > 0:
+		l.cleared--
+	case l.options.BeforeChanges != nil && n.isChange():
+		l.mu.Lock()
+		l.cleared = l.live.len()
+		l.mu.Unlock()
+		l.options.BeforeChanges()
 	}
 }
 

@@ -23,6 +23,9 @@ type ListenerOptions struct {
 	// Lists is the view whose objects the handler gets in initial lists, resyncs and evictions. Changes is the view in
 	// which it hears of changes, and must include Lists.
 	Lists, Changes View
+	// BeforeChanges, if set, is called between the arrival of each change and the handler's call for it. One call serves
+	// all changes that have arrived by then.
+	BeforeChanges func()
 }
 
 // AddEventHandler implements cache.SharedInformer.
@@ -94,7 +97,7 @@ func (i *Informer) resyncListener(l *Listener) {
 	i.mu.Lock()
 	defer i.mu.Unlock()
 	l.mu.Lock()
-	isBehind := l.live.ring != nil && l.live.ring.Len() > i.size
+	isBehind := l.live.len() > i.size
 	l.mu.Unlock()
 	if !isBehind && slices.Contains(i.listeners, l) {
 		i.pushEachLocked(l, i.views.of(l.options.Lists), notification{kind: updated})

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -23,6 +24,7 @@ import (
 	"k8s.io/client-go/metadata"
 	toolscache "k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/util/workqueue"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kubeshard/kubeshard/pkg/clientgo"
 	"github.com/kubeshard/kubeshard/pkg/coordinator"
@@ -46,16 +48,39 @@ type issuer struct {
 	factory informers.SharedInformerFactory
 	worked  *tally
 	ended   chan error
+	read    readCA
+}
+
+// readCA is how a user reads the shared Secret.
+type readCA func(context.Context, *issuer) (*corev1.Secret, error)
+
+func getCA(_ context.Context, i *issuer) (*corev1.Secret, error) {
+	return i.factory.Core().V1().Secrets().Lister().Secrets(i.shared).Get("ca")
+}
+
+func getCALive(ctx context.Context, i *issuer) (*corev1.Secret, error) {
+	ca := i.ca()
+	return ca, i.admin.Get(ctx, client.ObjectKeyFromObject(ca), ca)
+}
+
+func findCAInAllNamespaces(_ context.Context, i *issuer) (*corev1.Secret, error) {
+	all, err := i.factory.Core().V1().Secrets().Lister().List(labels.Everything())
+	if at := slices.IndexFunc(all, func(s *corev1.Secret) bool { return s.Name == "ca" }); at >= 0 {
+		return all[at], nil
+	}
+	return nil, errors.Join(errors.New("no Secret is named ca"), err)
 }
 
 func (t *tenancy) selection() clientgo.Selection {
 	return clientgo.Selection{TweakListOptions: func(o *metav1.ListOptions) { o.LabelSelector = t.labels.String() }}
 }
 
-func (t *tenancy) startIssuer(worked *tally) *issuer {
+func (t *tenancy) startIssuer(worked *tally) *issuer { return t.startIssuerWith(worked, getCA) }
+
+func (t *tenancy) startIssuerWith(worked *tally, read readCA) *issuer {
 	t.started++
 	n := &node{id: t.started, net: newNetwork(t.T, *usual), registry: prometheus.NewRegistry()}
-	i := &issuer{tenancy: t, node: n, worked: worked, ended: make(chan error, 1)}
+	i := &issuer{tenancy: t, node: n, worked: worked, ended: make(chan error, 1), read: read}
 	i.factory = informers.NewSharedInformerFactoryWithOptions(Must(kubernetes.NewForConfig(n.net.config()))(t), 0,
 		informers.WithTweakListOptions(t.selection().TweakListOptions))
 	run := i.work
@@ -71,7 +96,7 @@ func (t *tenancy) startIssuer(worked *tally) *issuer {
 
 func (i *issuer) work(ctx context.Context) error {
 	core := i.factory.Core().V1()
-	users, secrets := core.ConfigMaps().Lister(), core.Secrets().Lister()
+	users := core.ConfigMaps().Lister()
 	userQueue, namespaceQueue := newNameQueue(), newNameQueue()
 	on := func(informer toolscache.SharedIndexInformer, do func(toolscache.ObjectName)) error {
 		hear := func(obj any) { do(Must(toolscache.DeletionHandlingObjectToName(obj))(i.T)) }
@@ -101,7 +126,7 @@ func (i *issuer) work(ctx context.Context) error {
 		workers.Go(func() {
 			for item, done := queue.Get(); !done; item, done = queue.Get() {
 				i.worked.add(name, item.String(), fmt.Sprint("by ", i.id))
-				if ca, err := secrets.Secrets(i.shared).Get("ca"); name == "users" && ctx.Err() == nil {
+				if ca, err := i.read(ctx, i); name == "users" && ctx.Err() == nil {
 					i.noteRead(item, ca, err)
 				}
 				queue.Done(item)
@@ -167,6 +192,54 @@ func TestClientGoProgramOwnsNamespaces(t *testing.T) {
 		if count, _ := worked.with("namespaces"); count == 0 {
 			t.Error("no cluster-scoped object was worked on by its next owner")
 		}
+	})
+}
+
+// onTwoIssuers runs a test with the replica that owns the shared Secret, another, and a namespace of that other one.
+// In the control they are the same.
+func onTwoIssuers(t *testing.T, test func(t *tenancy, home, other *issuer, tenant string)) {
+	for name, read := range map[string]readCA{"get": getCA, "live": getCALive, "list": findCAInAllNamespaces} {
+		t.Run(name, func(t *testing.T) {
+			onTenancies(t, func(t *tenancy) {
+				var worked tally
+				home := t.startIssuerWith(&worked, read)
+				other := home
+				if !t.plain {
+					other = t.startIssuerWith(&worked, read)
+				}
+				time.Sleep(10 * settleTime)
+				t.awaitUsers(tenants, "1")
+				if !t.plain && other.replica.Owns(t.shared, "ca") {
+					home, other = other, home
+				}
+				at := slices.IndexFunc(t.namespaces, func(name string) bool { return t.plain || other.replica.Owns(name, "") })
+				test(t, home, other, t.namespaces[at])
+			})
+		})
+	}
+}
+
+// The user's replica has an old copy of the Secrets, and the Secret's owner has looked for its users already.
+func TestClientGoUserThatIsCreatedJustAfterAChangeSeesIt(t *testing.T) {
+	onTwoIssuers(t, func(t *tenancy, _, other *issuer, tenant string) {
+		Must(other.read(t.Context(), other))(t)
+		other.net.setLag(20*time.Second, "secrets")
+		t.annotate(t.ca(), "2")
+		time.Sleep(2 * settleTime)
+		t.create(&corev1.ConfigMap{ObjectMeta: t.in(tenant, "new", "ca")})
+		t.awaitUsers(tenants+1, "2")
+	})
+}
+
+// The Secret's owner would look for its users in an old copy of them.
+func TestClientGoUserThatIsCreatedJustBeforeAChangeSeesIt(t *testing.T) {
+	onTwoIssuers(t, func(t *tenancy, home, _ *issuer, tenant string) {
+		Must(home.factory.Core().V1().ConfigMaps().Lister().List(labels.Everything()))(t)
+		home.net.setLag(5*time.Second, "configmaps")
+		t.create(&corev1.ConfigMap{ObjectMeta: t.in(tenant, "new", "ca")})
+		t.awaitUsers(tenants+1, "1")
+		t.annotate(t.ca(), "2")
+		t.awaitUsers(tenants+1, "2")
 	})
 }
 

@@ -201,8 +201,22 @@ func TestDeletionThatAHandlerIsLateToSeeIsReconciled(t *testing.T) {
 		s.deleteParents()
 		s.awaitNoParents(s.nodes[0])
 		s.scale(2)
-		time.Sleep(2 * settleTime) // The old owner has forwarded what it knew of.
+		time.Sleep(2 * time.Minute) // The old owner has forwarded what it knew of, and has logged that it waits.
 		release()
+		seen.await(s, parents, "gone=true")
+	})
+}
+
+func TestDeletionThatAWatchIsLateToBringIsReconciled(t *testing.T) {
+	onBothModels(t, func(s *scene) {
+		var seen tally
+		s.wire = func(n *node) error { return n.controlNotingGone(&seen) }
+		s.createParents("p")
+		s.scale(1)
+		seen.await(s, parents, "gone=false")
+		s.nodes[0].net.setLag(20*time.Second, "configmaps")
+		s.deleteParents()
+		s.scale(2)
 		seen.await(s, parents, "gone=true")
 	})
 }

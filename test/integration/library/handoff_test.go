@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -287,7 +288,19 @@ func TestHandlerHearsOfEvictionsThatAWideningOvertakes(t *testing.T) {
 		var stuck, shown tally
 		widened, goOn := context.WithCancel(s.Context())
 		defer goOn()
-		s.wire = func(n *node) error { return n.control(func(context.Context, reconcile.Request) error { return nil }) }
+		isStuck, letGo := context.WithCancel(s.Context())
+		defer letGo()
+		s.wire = func(n *node) error {
+			// The first replica keeps what it has lost until this predicate has returned.
+			late := predicate.NewPredicateFuncs(func(client.Object) bool {
+				if n.id == 1 {
+					<-isStuck.Done()
+				}
+				return true
+			})
+			return n.control(func(context.Context, reconcile.Request) error { return nil },
+				func(b *sharded.Builder) { b.WithEventFilter(late) })
+		}
 		s.managerOptions.Cache.DefaultTransform = func(obj any) (any, error) {
 			if valueOf(obj.(client.Object)) == "slow" && stuck.change(1) == 1 {
 				<-widened.Done()
@@ -301,15 +314,19 @@ func TestHandlerHearsOfEvictionsThatAWideningOvertakes(t *testing.T) {
 		events.EvictFunc = func(obj runtime.Object) { shown.change(-1, obj.(client.Object).GetName()) }
 		events.AddFunc = func(obj any) { shown.add(obj.(client.Object).GetName()) }
 		Must(accounts.AddEventHandler(events))(s)
-		var account *corev1.ServiceAccount
+		var all []client.Object
 		for i := range parents {
-			account = &corev1.ServiceAccount{ObjectMeta: s.meta(fmt.Sprint("s", i))}
-			s.create(account)
+			all = append(all, &corev1.ServiceAccount{ObjectMeta: s.meta(fmt.Sprint("s", i))})
+			s.create(all[i])
 		}
 		shown.await(s, parents)
-		s.annotate(account, "slow")
-		stuck.await(s, 1)
+		s.createParents("p")
 		s.scale(2)
+		time.Sleep(2 * settleTime)
+		stays := slices.IndexFunc(all, func(account client.Object) bool { return Must(sharded.Owns(old, account))(s) })
+		s.annotate(all[stays], "slow")
+		stuck.await(s, 1)
+		letGo()
 		time.Sleep(2 * settleTime) // The old owner's cache has been told to drop half, and has not got to that.
 		brief, cancel := context.WithTimeout(s.Context(), 300*time.Millisecond)
 		defer cancel()
