@@ -3,8 +3,11 @@
 package e2e
 
 import (
+	"errors"
 	"flag"
 	"fmt"
+	"os/exec"
+	"slices"
 	"testing"
 
 	appsv1 "k8s.io/api/apps/v1"
@@ -41,6 +44,36 @@ func threeManagers(t *testing.T) (scaled string) {
 	return scaled
 }
 
+// installBeforeThePodNetwork applies the manifests while the kind node has no configuration for its network.
+func installBeforeThePodNetwork(t *testing.T) {
+	nodes := client.CoreV1().Nodes()
+	name := Must(nodes.List(t.Context(), metav1.ListOptions{}))(t).Items[0].Name
+	inNode := func(script string) {
+		if output, err := exec.CommandContext(t.Context(), "docker", "exec", name, "sh", "-ec", script).
+			CombinedOutput(); err != nil {
+			t.Fatalf("%v: %s", err, output)
+		}
+	}
+	inNode("mkdir /etc/cni/aside; mv /etc/cni/net.d/*.conflist /etc/cni/aside")
+	eventually(t, func() error {
+		taints := Must(nodes.Get(t.Context(), name, metav1.GetOptions{}))(t).Spec.Taints
+		if !slices.ContainsFunc(taints, func(taint corev1.Taint) bool { return taint.Key == corev1.TaintNodeNotReady }) {
+			return errors.New("the node is still ready")
+		}
+		return nil
+	})
+	Check(t, manifest.Apply(t.Context(), config, Must(manifest.Read(workloads.Manifest(Root(), "")))(t), 1))
+	eventually(t, func() error {
+		scaled := Must(client.CoreV1().Pods(metav1.NamespaceSystem).List(t.Context(),
+			metav1.ListOptions{LabelSelector: "part=scaled,app=" + workloads.Sharded}))(t)
+		if len(scaled.Items) == 0 {
+			return errors.New("the anchor has not made the Deployment's pods")
+		}
+		return nil
+	})
+	inNode("mv /etc/cni/aside/* /etc/cni/net.d; rmdir /etc/cni/aside")
+}
+
 func podTemplate(restart corev1.RestartPolicy, args ...string) corev1.PodTemplateSpec {
 	return corev1.PodTemplateSpec{
 		ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{"restart": string(restart)}},
@@ -57,8 +90,7 @@ func TestWorkloadsRunWhileAReplicaIsDeleted(t *testing.T) {
 	if !*withControllers {
 		t.Skip("run `make test-e2e-controllers`")
 	}
-	// Nothing makes the Deployment's pods until the anchor runs.
-	Check(t, manifest.Apply(t.Context(), config, Must(manifest.Read(workloads.Manifest(Root(), "")))(t), 1))
+	installBeforeThePodNetwork(t)
 	victim := threeManagers(t)
 
 	const completions = 4
