@@ -4,9 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -61,31 +58,6 @@ func (c config) inTurn(ctx context.Context, runs int, sweeps ...*sweep) error {
 		logf("%s, %s, %d shards: %.2f", s.kind, s.name, s.shards, s.cpu)
 	}
 	return nil
-}
-
-// profile repeats a sweep while the server records a CPU profile, if -profile asks for that.
-func (c config) profile(ctx context.Context, s sweep) error {
-	if !c.profiles {
-		return nil
-	}
-	var profile []byte
-	done := make(chan error, 1)
-	go func() {
-		var err error
-		profile, err = s.Get(ctx, "/debug/pprof/profile?seconds=5")
-		done <- err
-	}()
-	for len(done) == 0 {
-		if err := workload.Parallel(ctx, 4, s.shards, func(ctx context.Context, i int) error {
-			_, err := s.fetch(ctx, s.server, s.selector(i))
-			return err
-		}); err != nil {
-			return err
-		}
-	}
-	dir, name := filepath.Join(c.root, "_output", "bench"),
-		strings.ReplaceAll(fmt.Sprintf("%s-%s-%d.pprof", s.kind, s.name, s.shards), " ", "-")
-	return errors.Join(<-done, os.MkdirAll(dir, 0o755), os.WriteFile(filepath.Join(dir, name), profile, 0o644))
 }
 
 func seconds(values []float64) string { return fmt.Sprintf("%.2f s", median(values)) }
@@ -177,7 +149,12 @@ func (c config) addSyncs(ctx context.Context, result *report, m method, theirs, 
 	for i := 2; i < len(sweeps); i += 2 {
 		s := sweeps[i]
 		add(sweeps[i-1], s, fmt.Sprint(s.shards), syncLimits[fmt.Sprint(m.kind, " ", s.shards)])
-		if err := c.profile(ctx, *s); err != nil {
+		if err := s.profile(ctx, fmt.Sprint(s.kind, " ", s.name, " ", s.shards), func() error {
+			return workload.Parallel(ctx, 4, s.shards, func(ctx context.Context, i int) error {
+				_, err := s.fetch(ctx, s.server, s.selector(i))
+				return err
+			})
+		}); err != nil {
 			return err
 		}
 	}

@@ -115,6 +115,19 @@ func churn(ctx context.Context, rounds int, writers ...*writer) ([]phase, error)
 	return phases, nil
 }
 
+// warmChurn is churn twice, with a stretch between. New watchers make the heap grow, and until the collector has made a
+// round or two, writes pay for touching new memory.
+func warmChurn(ctx context.Context, rounds int, writers ...*writer) (first, warm []phase, err error) {
+	if first, err = churn(ctx, rounds, writers...); err != nil {
+		return nil, nil, err
+	}
+	if _, err = churn(ctx, rounds, writers...); err != nil {
+		return nil, nil, err
+	}
+	warm, err = churn(ctx, rounds, writers...)
+	return first, warm, err
+}
+
 func writesSuite(ctx context.Context, c config) (*report, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -151,22 +164,26 @@ func writesSuite(ctx context.Context, c config) (*report, error) {
 		sharded.watch(sharing, 1024, conditions{})); err != nil {
 		return nil, err
 	}
-	watched, err := churn(ctx, rounds/2, writers...)
+	_, watched, err := warmChurn(ctx, rounds/2, writers...)
 	if err != nil {
 		return nil, err
 	}
 
 	stopSharing()
-	instead := func(shards int, under conditions) ([]phase, error) {
+	instead := func(shards int, under conditions) (first, warm []phase, err error) {
 		ctx, stop := context.WithCancel(ctx)
 		defer stop()
 		if err := errors.Join(awaitWatches(ctx, sharded.server, 0), sharded.watch(ctx, shards, under)); err != nil {
-			return nil, err
+			return nil, nil, err
 		}
-		return churn(ctx, rounds/2, plain, sharded)
+		if first, warm, err = warmChurn(ctx, rounds/2, plain, sharded); err != nil {
+			return nil, nil, err
+		}
+		defer func() { sharded.cpu, sharded.latency = nil, nil }()
+		return first, warm, sharded.profile(ctx, fmt.Sprint("writes ", shards), func() error { return sharded.round(ctx) })
 	}
-	connected, connectedErr := instead(1024, conditions{uncompressed: true, ownConnection: true})
-	many, err := instead(10000, conditions{})
+	_, connected, connectedErr := instead(1024, conditions{uncompressed: true, ownConnection: true})
+	manyAtFirst, many, err := instead(10000, conditions{})
 	if err := errors.Join(connectedErr, err); err != nil {
 		return nil, err
 	}
@@ -191,6 +208,7 @@ func writesSuite(ctx context.Context, c config) (*report, error) {
 		{"1,024 sharded watchers", "ours, one unsharded watcher", watched[1], watched[2], 15, 0},
 		{"the same, with a connection each", "ours, one unsharded watcher", connected[0], connected[1], 15, 0},
 		{"10,000 sharded watchers", "ours, one unsharded watcher", many[0], many[1], 15, 0},
+		{"the same, just after they have connected", "ours, one unsharded watcher", manyAtFirst[0], manyAtFirst[1], 15, 0},
 		{"1,024 sharded watchers", "stock, the same watchers", watched[0], watched[2], 0, 0},
 	} {
 		add(row.name, row.baseline, "CPU per write", "%.3f ms", 1e3, row.base.cpu, row.value.cpu, row.cpuLimit)
