@@ -32,6 +32,8 @@ const (
 	// the group is changing, and by crashTime if its owner has died.
 	promptTime, mailTime   = time.Second / 2, 3500 * time.Millisecond
 	handoffTime, crashTime = 8 * time.Second, 30 * time.Second
+	// When several replicas stop, a part of their shares waits restartTime for replacements.
+	restartTime = 10 * time.Second
 	// For repeatTime, a replica that gains an object may serve a request again that its last owner has served.
 	repeatTime = time.Minute
 )
@@ -150,6 +152,11 @@ func (r *run) allowance(want *visit) (late time.Duration, mayBeLost bool) {
 	// A newcomer may be made to stand by for a while, in case it replaces another.
 	if len(r.upsetIn(cause.at.Add(-crashTime), want.at.Add(late))) > 0 {
 		late += handoffTime + 4*r.Lag
+	}
+	leaves := slices.DeleteFunc(r.upsetIn(want.at.Add(-2*restartTime), want.at.Add(late)),
+		func(u upset) bool { return u.kind != "leave" })
+	if len(leaves) > 1 {
+		late += restartTime
 	}
 	from := cause.at.Add(-crashTime)
 	if cause.kind == "an alarm" {
