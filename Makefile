@@ -37,7 +37,7 @@ EXAMPLE_LDFLAGS := -ldflags '-s -w -X main.version=$(RELEASE)'
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: help build server server-v1.38 plugin clients replica stock stock-v1.38 kubectl envtest install dist dist-plugin up demo \
-	test test-unit test-server test-server-unit test-integration test-upstream test-stock test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-memory test-series \
+	test test-library test-unit test-server test-server-unit test-integration test-upstream test-stock test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-memory test-series \
 	fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
 
 help: ## List the targets
@@ -106,6 +106,10 @@ demo: build ## Show sharding at work, and verify the result
 	@$(BIN)/kubeshard-up demo $(ARGS)
 
 test: test-unit test-integration ## Unit and integration tests
+
+test-library: ## The library's unit and in-memory tests, shortened; they need no Kubernetes tree and no server
+	go test -C test -vet=off -short ./integration/library -only model -wirings 2 $(ARGS) & model=$$!; \
+		go test -vet=off -short ./internal/... ./pkg/... $(ARGS); unit=$$?; wait $$model && exit $$unit
 
 test-unit: controllers-workspace test-server-unit
 	$(RACE_TEST) $$(go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /simulation$$)

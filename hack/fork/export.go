@@ -187,8 +187,9 @@ func (f *fork) buildSteps(ctx context.Context, also []string) error {
 		if err != nil {
 			return err
 		}
-		// With -export, go list compiles what it lists, and links nothing.
-		args := slices.Concat([]string{"list", "-test", "-export"}, packagesOf(files), also)
+		// With -export, go list compiles what it lists, and links nothing. Nothing runs, so nothing is optimized.
+		args := slices.Concat([]string{"list", "-test", "-export", "-gcflags=all=-N -l -dwarf=false"},
+			packagesOf(files), also)
 		if err := goCommand(ctx, checkout.dir, args...).Run(); err != nil {
 			return fmt.Errorf("%q does not compile, as you can see in _output/steps: %w", subject, err)
 		}

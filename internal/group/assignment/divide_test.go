@@ -55,10 +55,14 @@ func (e *extremes) change(t *testing.T, sets []slots.Set, leaver int) []slots.Se
 
 func TestAssignmentThroughJoinsAndLeaves(t *testing.T) {
 	worst := extremes{smallest: math.Inf(1)}
-	// Each walk of 1,000 changes heads for each of its sizes in turn, straying one step in four.
+	changes := 1000
+	if testing.Short() {
+		changes = 50
+	}
+	// Each walk heads for each of its sizes in turn, straying one step in four.
 	for seed, sizes := range [][]int{{256, 1}, {256, 256}, {70, 50}, {128, 20}, {12, 2}} {
 		rng, sets, leg := rand.New(rand.NewPCG(uint64(seed), 1)), byHash([]slots.Set{{}}), 0
-		for range 1000 {
+		for range changes {
 			if len(sets) == sizes[leg%2] {
 				leg++
 			}

@@ -101,7 +101,7 @@ func even(seed uint64, keys int) *workload {
 func eachLoad(
 	t *testing.T, n int, of func(seed uint64) *workload, test func(scenario), changes ...func(*leases.Balance),
 ) {
-	for seed := range uint64(max(1, 60/(n+7))) {
+	for seed := range seedCount(60 / (n + 7)) {
 		t.Run(fmt.Sprintf("%d replicas, seed %d", n, *firstSeed+seed), func(t *testing.T) {
 			s := newScenario(t, *firstSeed+seed)
 			s.workload = of(*firstSeed + seed)
@@ -189,6 +189,7 @@ func TestHotSpotIsFollowed(t *testing.T) {
 
 // Noise can hide a real imbalance for some minutes, so now and then one is corrected late. The limit is on the mean.
 func TestSteadyOrNoisyLoadMovesNothing(t *testing.T) {
+	skipIfShort(t)
 	const seeds = 10
 	for noise, limit := range map[float64]float64{0: 0, 0.2: 0.01} {
 		var moved []float64
@@ -214,6 +215,7 @@ func TestSteadyOrNoisyLoadMovesNothing(t *testing.T) {
 
 // Half of the keys peak when the others are quiet. A day takes two hours here.
 func TestDailyWaves(t *testing.T) {
+	skipIfShort(t)
 	eachLoad(t, 24, func(seed uint64) *workload { return even(seed, 600) }, func(s scenario) {
 		worst := 0.0
 		moved := s.loadMoved(func() {
@@ -259,6 +261,7 @@ func TestJoinsAndLeavesMoveLittleLoad(t *testing.T) {
 }
 
 func TestAThousandReplicasBalance(t *testing.T) {
+	skipIfShort(t)
 	eachLoad(t, 1000, func(seed uint64) *workload { return even(seed, 200000) }, func(s scenario) {
 		_, _, size := s.plan()
 		s.Logf("the largest share is %.3f times the mean, in a plan of %d KiB", s.imbalance(), size>>10)

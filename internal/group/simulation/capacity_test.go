@@ -34,7 +34,7 @@ var (
 // eachRecipe runs a test on an empty world, with several seeds. The test starts pods through the function.
 func eachRecipe(t *testing.T, test func(s scenario, pod func(i int, more ...change) *process), recipes ...recipe) {
 	for _, r := range recipes {
-		for seed := range uint64(4) {
+		for seed := range seedCount(4) {
 			t.Run(fmt.Sprintf("%s, seed %d", r.name, *firstSeed+seed), func(t *testing.T) {
 				s := newScenario(t, *firstSeed+seed)
 				s.workload = r.workload(*firstSeed + seed)
@@ -193,6 +193,7 @@ func TestReplicaWhoseObjectsGrowGivesSomeUp(t *testing.T) {
 }
 
 func TestKilledReplicaIsNotGivenTheSameAgain(t *testing.T) {
+	skipIfShort(t)
 	eachRecipe(t, func(s scenario, pod func(int, ...change) *process) {
 		for i := range 4 {
 			// The first has half as much memory again that Go does not know of, and so is killed on a third of the objects.

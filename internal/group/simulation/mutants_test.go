@@ -56,15 +56,14 @@ var scripted = map[string]string{
 }
 
 func TestSimulationFindsPlantedBugs(t *testing.T) {
-	planted := mutants[:1]
-	if *allMutants {
-		planted = mutants
-	}
-	for _, m := range planted {
+	for i, m := range mutants {
 		t.Run(m.name, func(t *testing.T) {
 			overlay, err := mutant.Overlay(t.TempDir(), filepath.Join("..", m.file), m.old, m.new)
 			if err != nil {
 				t.Fatal(err)
+			}
+			if !*allMutants && (i > 0 || testing.Short()) {
+				t.Skip("the bug can still be planted; looking for it needs -mutants")
 			}
 			command := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-overlay", overlay, ".",
 				"-failfast", "-run", cmp.Or(scripted[m.name], "^TestFaults$"), "-faults", "100000", "-look-for", m.want.Error())

@@ -31,9 +31,24 @@ func newScenario(t *testing.T, seed uint64) scenario {
 	return s
 }
 
+// seedCount returns how many of a test's seeds to run.
+func seedCount(all int) uint64 {
+	if testing.Short() {
+		return 1
+	}
+	return uint64(max(1, all))
+}
+
+// skipIfShort is for a test that simulates hours, or a thousand replicas.
+func skipIfShort(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it takes several seconds")
+	}
+}
+
 // eachSeed runs a test on a settled group of n, with several seeds.
 func eachSeed(t *testing.T, n int, test func(scenario), changes ...func(*process, *replica.Config)) {
-	for seed := range uint64(max(1, 40/(n+4))) {
+	for seed := range seedCount(40 / (n + 4)) {
 		t.Run(fmt.Sprintf("%d replicas, seed %d", n, *firstSeed+seed), func(t *testing.T) {
 			s := newScenario(t, *firstSeed+seed)
 			for range n {
@@ -425,6 +440,7 @@ func TestFirstWaitCanBeSkipped(t *testing.T) {
 }
 
 func TestAThousandReplicas(t *testing.T) {
+	skipIfShort(t)
 	eachSeed(t, 1000, func(s scenario) {
 		s.planner().kill()
 		s.processes[500].stop()

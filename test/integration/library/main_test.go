@@ -42,6 +42,9 @@ func TestMain(m *testing.M) {
 	klog.SetLogger(logr.Discard()) // The faults that the tests cause would fill the output.
 	ctrl.SetLogger(logr.Discard())
 	utilruntime.ErrorHandlers = nil // One of them sleeps until a time on the real clock.
+	if flag.Parse(); *only == "model" {
+		os.Exit(m.Run())
+	}
 	os.Exit(Main(m, &sharedCluster))
 }
 

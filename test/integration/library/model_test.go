@@ -42,14 +42,19 @@ func inModel(t *testing.T, kind memserver.Kind, seed uint64, test func(*testing.
 	})
 }
 
-// modelled runs a test in the model of each kind of server or, with -real, on the real one.
+// modelled runs a test in the model of each kind of server, or with -short of a stock one. With -real it runs on the
+// real server.
 func modelled(t *testing.T, test func(*testing.T)) {
 	if *forReal {
 		t.Parallel()
 		test(t)
 		return
 	}
-	for _, kind := range []memserver.Kind{memserver.Patched, memserver.Stock} {
+	kinds := []memserver.Kind{memserver.Stock, memserver.Patched}
+	if testing.Short() {
+		kinds = kinds[:1]
+	}
+	for _, kind := range kinds {
 		t.Run(string(kind), func(t *testing.T) { inModel(t, kind, *Seed, test) })
 	}
 }

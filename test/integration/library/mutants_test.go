@@ -20,7 +20,7 @@ var mutants = []struct {
 }{
 	{"a forwarded request loses its delay", "internal/queue/guard/requests.go", "l.Due = r.due", "", errMissing},
 	{"a forwarded request loses its priority", "internal/queue/guard/requests.go",
-		"\tPriority: r.priority, Backoff: r.backoff,\n", "\tBackoff: r.backoff,\n", errPriority},
+		"\tPriority: r.priority, Backoff: r.backoff, Gained", "\tBackoff: r.backoff, Gained", errPriority},
 	{"a gain's request takes the place of a delayed one", "internal/queue/guard/guard.go",
 		"g.config.Merges && !ready.gained", "g.config.Merges", errMissing},
 	{"unserved requests are not handed over", "internal/queue/guard/handoff.go", "g.set.post(letters...)", "_ = letters",
@@ -46,12 +46,12 @@ var mutants = []struct {
 }
 
 func TestDifferentialTestFindsPlantedBugs(t *testing.T) {
-	if !*withMutants {
-		t.Skip("needs -mutants")
-	}
 	for _, m := range mutants {
 		t.Run(m.name, func(t *testing.T) {
 			overlay := Must(mutant.Overlay(t.TempDir(), filepath.Join(Root(), m.file), m.old, m.new))(t)
+			if !*withMutants {
+				t.Skip("the bug can still be planted; looking for it needs -mutants")
+			}
 			output, _ := exec.CommandContext(t.Context(), "go", "test", "-vet=off", "-ldflags", "-s -w", "-overlay", overlay,
 				".", "-run", "^TestReplicasReconcileAs", "-failfast", "-wirings", "60", "-look-for", m.want.Error(),
 			).CombinedOutput() // It is meant to fail.
