@@ -69,7 +69,7 @@ func (c *Cache) CatchUpForHandover(ctx context.Context) error {
 		if !p.HasHandlers() {
 			return nil
 		}
-		return feed.UnlessBroken(p.Feed.CatchUp(ctx, c.untilBroken))
+		return feed.UnlessBroken(p.Feed.CatchUp(ctx, feed.UntilRefused))
 	})
 }
 

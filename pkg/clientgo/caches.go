@@ -111,11 +111,17 @@ func (c *caches) WaitForSync(ctx context.Context, ranges shard.Set) error {
 	return err
 }
 
-func (c *caches) CatchUp(ctx context.Context, _ shard.Set) error { return c.CatchUpForHandover(ctx) }
+func (c *caches) CatchUp(ctx context.Context, _ shard.Set) error {
+	return c.catchUp(ctx, c.untilBroken)
+}
 
 func (c *caches) CatchUpForHandover(ctx context.Context) error {
+	return c.catchUp(ctx, feed.UntilRefused)
+}
+
+func (c *caches) catchUp(ctx context.Context, patience feed.Patience) error {
 	return c.each(ctx, func(ctx context.Context, i *informer) error {
-		return feed.UnlessBroken(i.Feed.CatchUp(ctx, c.untilBroken))
+		return feed.UnlessBroken(i.Feed.CatchUp(ctx, patience))
 	})
 }
 

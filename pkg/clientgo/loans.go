@@ -44,19 +44,24 @@ func (i *informer) awaitWholeLoans() {
 		}
 	}
 	for _, done := range caughtUp {
-		<-done
+		select {
+		case <-done:
+		case <-i.replica.caches.guards.Hurried():
+		}
 	}
 }
 
-// gathering is how long a round waits for more callers. It bounds the requests that catching up makes.
-const gathering = 100 * time.Millisecond
+// spacing is the least time between the beginnings of two rounds. It bounds the requests that catching up makes.
+const spacing = time.Second
 
 // rounds makes one call at a time, for all who have asked before it began.
 type rounds struct {
-	mu sync.Mutex // guards the fields below; no other lock is taken under it
+	mu sync.Mutex // guards last and open; no other lock is taken under it
 	// last is closed when the latest round has ended. open is set until that round begins.
 	last chan struct{}
 	open bool
+	// began is when the latest call began. Only the round that is next uses it.
+	began time.Time
 }
 
 // join returns a channel that is closed once a call that has not begun yet has ended.
@@ -70,9 +75,11 @@ func (r *rounds) join(call func()) <-chan struct{} {
 	r.last, r.open = done, true
 	go func() {
 		defer close(done)
-		if time.Sleep(gathering); previous != nil {
+		if previous != nil {
 			<-previous
 		}
+		time.Sleep(time.Until(r.began.Add(spacing)))
+		r.began = time.Now()
 		r.mu.Lock()
 		r.open = false
 		r.mu.Unlock()

@@ -21,10 +21,11 @@ func (h *host) Reserve(part float64) {
 }
 
 func (h *host) collect(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, h.options.Timings.SyncTimeout)
+	defer cancel()
+	// If either wait fails, the replica has too high a reading.
 	if h.guards.AwaitHandovers(ctx) == nil {
-		ctx, cancel := context.WithTimeout(ctx, h.options.Timings.SyncTimeout)
-		defer cancel()
-		_ = h.options.Cache.WaitForSync(ctx, shard.None()) // If it fails, the replica has too high a reading.
+		_ = h.options.Cache.WaitForSync(ctx, shard.None())
 	}
 	runtime.GC()
 }

@@ -9,9 +9,12 @@ import (
 )
 
 const (
-	// finishTimeout is how long a replica that has ended waits for its last events. A handover waits for as long as it
-	// takes, and is logged after slowHandover.
-	finishTimeout, slowHandover = 5 * time.Second, time.Minute
+	// finishTimeout is how long a replica that has ended waits for its last events, and hurryAfter when it asks for them
+	// to be held back no more.
+	finishTimeout, hurryAfter = 5 * time.Second, 3 * time.Second
+	// catchUpTimeout bounds a handover's wait for the cache, which holds the lost ranges meanwhile. The wait for handlers
+	// has no bound, since their queues hold the same objects.
+	catchUpTimeout = 2 * time.Minute
 	// A shared request for another replica's object is parked in case that replica has failed. It is forgotten once the
 	// group has had a worker for every range sharedLeases Lease durations later, and after sharedLifetime in any case.
 	sharedLeases, sharedLifetime = 2, time.Hour
@@ -113,10 +116,11 @@ func (s *Set) cacheLocked() {
 func (s *Set) handOver(dropped shard.Set, lingering *shard.Set) {
 	s.forward(dropped)
 	if !lingering.IsEmpty() {
-		defer time.AfterFunc(slowHandover, func() {
-			s.logger().Info("Ranges that have left are still cached, since a watch or an event handler is far behind")
-		}).Stop()
-		_ = s.catchUp(s.ctx, *lingering) // If the server cannot be reached, forward what is known.
+		ctx, cancel := context.WithTimeout(s.ctx, catchUpTimeout)
+		defer cancel()
+		if err := s.catchUp(ctx, *lingering); err != nil {
+			s.logger().Error(err, "A watch is far behind; objects deleted just before a handoff may get no reconcile")
+		}
 		s.forward(dropped)
 		s.awaitHandlers()
 		s.forward(dropped)

@@ -85,6 +85,8 @@ type Set struct {
 	stop    context.CancelFunc
 	handing sync.WaitGroup
 	handed  broadcast.Signal
+	hurried context.Context
+	hurry   context.CancelFunc
 	// started is set once Check has passed.
 	started atomic.Bool
 
@@ -102,6 +104,7 @@ func NewSet(admitter func() *ownership.Admitter, cache Cache, mail Mail) *Set {
 	s.ranges.parkedInWhole = shard.All()
 	s.SetLogger(klog.Background())
 	s.ctx, s.stop = context.WithCancel(context.Background())
+	s.hurried, s.hurry = context.WithCancel(s.ctx)
 	if host, ok := cache.(Host); ok {
 		s.host = host
 		host.AttachGuards(s)
@@ -118,6 +121,7 @@ func (s *Set) logger() klog.Logger { return *s.log.Load() }
 func (s *Set) Finish() {
 	defer time.AfterFunc(finishTimeout, s.stop).Stop()
 	defer s.stop()
+	time.AfterFunc(hurryAfter, s.hurry)
 	s.SetRanges(shard.None())
 	s.handing.Wait()
 	for _, g := range s.members() {
@@ -125,6 +129,9 @@ func (s *Set) Finish() {
 	}
 	s.forward(shard.All())
 }
+
+// Hurried is closed when a replica that has ended is about to stop waiting for its handlers.
+func (s *Set) Hurried() <-chan struct{} { return s.hurried.Done() }
 
 func (s *Set) add(g member) {
 	s.mu.Lock()

@@ -2,6 +2,7 @@ package feed
 
 import (
 	"errors"
+	"math"
 	"net/http"
 	"time"
 
@@ -28,6 +29,9 @@ func UntilBroken(outage time.Duration) Patience {
 		return !IsRefusal(trouble.Err) || trouble.Steady < Lasting
 	}
 }
+
+// UntilRefused is UntilBroken for a wait that holds no work up, and so can outlast any failure of the server.
+var UntilRefused = UntilBroken(math.MaxInt64)
 
 // UnlessBroken returns nil in place of the error of a Patience that has run out.
 func UnlessBroken(err error) error {

@@ -201,24 +201,41 @@ func TestDeletionThatAHandlerIsLateToSeeIsReconciled(t *testing.T) {
 		s.deleteParents()
 		s.awaitNoParents(s.nodes[0])
 		s.scale(2)
-		time.Sleep(2 * time.Minute) // The old owner has forwarded what it knew of, and has logged that it waits.
+		time.Sleep(3 * time.Minute) // The old owner has long since forwarded what it knew of.
 		release()
 		seen.await(s, parents, "gone=true")
 	})
 }
 
+// The old owner has not heard of the deletions when it lets go, and the new owner never saw the objects.
 func TestDeletionThatAWatchIsLateToBringIsReconciled(t *testing.T) {
-	onBothModels(t, func(s *scene) {
-		var seen tally
-		s.wire = func(n *node) error { return n.controlNotingGone(&seen) }
-		s.createParents("p")
-		s.scale(1)
-		seen.await(s, parents, "gone=false")
-		s.nodes[0].net.setLag(20*time.Second, "configmaps")
-		s.deleteParents()
-		s.scale(2)
-		seen.await(s, parents, "gone=true")
-	})
+	for name, holdUp := range map[string]func(*network){
+		"it lags": func(n *network) { n.setLag(20*time.Second, "configmaps") },
+		"the server is busy": func(n *network) {
+			until := time.Now().Add(20 * time.Second)
+			n.setIntercept(func(r *http.Request) (*http.Response, error) {
+				if strings.HasSuffix(r.URL.Path, "/configmaps") && time.Now().Before(until) {
+					return failure(http.StatusTooManyRequests, ""), nil
+				}
+				return nil, nil
+			})
+			n.disconnectFrom("/configmaps")
+		},
+	} {
+		t.Run(name, func(t *testing.T) { onBothModels(t, func(s *scene) { s.deleteBeforeAHandoff(holdUp) }) })
+	}
+}
+
+func (s *scene) deleteBeforeAHandoff(holdUp func(*network)) {
+	var seen tally
+	s.wire = func(n *node) error { return n.controlNotingGone(&seen) }
+	s.createParents("p")
+	s.scale(1)
+	seen.await(s, parents, "gone=false")
+	holdUp(s.nodes[0].net)
+	s.deleteParents()
+	s.scale(2)
+	seen.await(s, parents, "gone=true")
 }
 
 // The old owner has let go, and the next stops while it is still catching up. Only that one hears of the deletions.

@@ -210,19 +210,8 @@ func TestDeletionSurvivesAHandoff(t *testing.T) {
 	}
 }
 
-// The old owner has not heard of the deletions when it lets go, and the new owner never saw the objects.
 func TestDeletionJustBeforeAHandoffIsReconciled(t *testing.T) {
-	onBoth(t, func(s *scene) {
-		var seen tally
-		s.wire = func(n *node) error { return n.controlNotingGone(&seen) }
-		s.createParents("p")
-		s.scale(1)
-		seen.await(s, parents, "gone=false")
-		s.nodes[0].net.setLag(2*time.Second, "configmaps")
-		s.deleteParents()
-		s.scale(2)
-		seen.await(s, parents, "gone=true")
-	})
+	onBoth(t, func(s *scene) { s.deleteBeforeAHandoff(func(n *network) { n.setLag(2*time.Second, "configmaps") }) })
 }
 
 func TestPredicatesThatFilterObjectsApplyToGainedOnes(t *testing.T) {
