@@ -3,7 +3,8 @@
 .PHONY: controllers-workspace controllers stock-controllers state-metrics demo-controllers test-controllers test-controllers-upstream
 
 WORKSPACE := $(CURDIR)/_output/controllers.work
-IN_WORKSPACE := $(TREE_GO) GOWORK=$(WORKSPACE)
+# The tag chooses the calls of those constructors that differ between releases.
+IN_WORKSPACE := $(TREE_GO) GOWORK=$(WORKSPACE) GOFLAGS='$(GOFLAGS) -tags=kubernetes.$(KUBERNETES)'
 controller-manager = $(IN_WORKSPACE) $(CROSS) go build -C controllers \
 	-ldflags "$(call server-ldflags,+kubeshard.$(RELEASE),) $(2)" -o $(1) ./cmd/kubeshard-controller-manager
 

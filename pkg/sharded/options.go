@@ -117,7 +117,8 @@ func (o *Options) complete(managerOptions manager.Options) error {
 	o.Namespace = cmp.Or(o.Namespace, managerOptions.LeaderElectionNamespace)
 	if o.Namespace == "" {
 		if o.Namespace, err = pod.Namespace(); err != nil {
-			return fmt.Errorf("outside a pod, set sharded.Options.Namespace for the group's Leases: %w", err)
+			return fmt.Errorf(
+				"outside a pod, set the manager's LeaderElectionNamespace, or sharded.Options.Namespace, for the Leases: %w", err)
 		}
 	}
 	return nil

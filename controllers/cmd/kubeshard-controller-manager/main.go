@@ -6,13 +6,14 @@ import (
 	"errors"
 	"net/http"
 	"os"
+	"os/signal"
 	"sync/atomic"
+	"syscall"
 	"time"
 	_ "time/tzdata" // A CronJob may name a time zone, and the image has none.
 
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	genericserver "k8s.io/apiserver/pkg/server"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/component-base/cli"
 	"k8s.io/component-base/metrics/legacyregistry"
@@ -41,7 +42,9 @@ Switch those five off in kube-controller-manager:
 	o := newOptions(cmd.Flags())
 	cmd.RunE = func(*cobra.Command, []string) error {
 		verflag.PrintAndExitIfRequested()
-		return run(genericserver.SetupSignalContext(), o)
+		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+		context.AfterFunc(ctx, stop) // A second signal ends the process at once.
+		return run(ctx, o)
 	}
 	os.Exit(cli.Run(cmd))
 }

@@ -11,14 +11,10 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
-	utilfeature "k8s.io/apiserver/pkg/util/feature"
-	schedulinginformers "k8s.io/client-go/informers/scheduling/v1beta1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 	"k8s.io/kubernetes/pkg/controller/cronjob"
-	"k8s.io/kubernetes/pkg/controller/deployment"
 	"k8s.io/kubernetes/pkg/controller/job"
-	"k8s.io/kubernetes/pkg/controller/replicaset"
 	"k8s.io/kubernetes/pkg/controller/statefulset"
 	statefulsetmetrics "k8s.io/kubernetes/pkg/controller/statefulset/metrics"
 	"k8s.io/kubernetes/pkg/features"
@@ -76,20 +72,21 @@ func forgetting(forget func(types.NamespacedName)) coordinator.QueueOptions[stri
 }
 
 func newDeployment(r *Replica, c *client) (runFunc, error) {
-	apps := r.factory.Apps().V1()
-	controller, err := deployment.NewDeploymentController(r.working, apps.Deployments(), apps.ReplicaSets(),
-		r.factory.Core().V1().Pods(), c)
+	controller, err := r.deploymentController(c)
 	if err != nil {
 		return nil, err
 	}
-	guard(r, c, "deployment", apps.Deployments().Informer(), controller.Queue(), coordinator.NamedItems[string]())
+	guard(r, c, "deployment", r.factory.Apps().V1().Deployments().Informer(), controller.Queue(),
+		coordinator.NamedItems[string]())
 	return controller.Run, nil
 }
 
 func newReplicaSet(r *Replica, c *client) (runFunc, error) {
 	sets := r.factory.Apps().V1().ReplicaSets()
-	controller := replicaset.NewReplicaSetController(r.working, sets, r.factory.Core().V1().Pods(), c,
-		replicaset.BurstReplicas)
+	controller, err := r.replicaSetController(c)
+	if err != nil {
+		return nil, err
+	}
 	queue, expectations, ownWrites := controller.Memory()
 	guard(r, c, "replicaset", sets.Informer(), queue, forgetting(func(name types.NamespacedName) {
 		expectations.DeleteExpectations(klog.FromContext(r.working), name.String())
@@ -130,14 +127,9 @@ func newCronJob(r *Replica, c *client) (runFunc, error) {
 }
 
 func newJob(r *Replica, c *client) (runFunc, error) {
-	var workloadInformer schedulinginformers.WorkloadInformer
-	var podGroupInformer schedulinginformers.PodGroupInformer
-	if utilfeature.DefaultFeatureGate.Enabled(features.WorkloadWithJob) {
-		if err := r.shardAll(workloads, podGroups); err != nil {
-			return nil, err
-		}
-		scheduling := r.factory.Scheduling().V1beta1()
-		workloadInformer, podGroupInformer = scheduling.Workloads(), scheduling.PodGroups()
+	workloadInformer, podGroupInformer, err := r.scheduling(features.WorkloadWithJob)
+	if err != nil {
+		return nil, err
 	}
 	podInformer, jobInformer := r.factory.Core().V1().Pods(), r.factory.Batch().V1().Jobs()
 	controller, err := job.NewController(r.working, c, podInformer, jobInformer, workloadInformer, podGroupInformer)

@@ -6,6 +6,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	utilfeature "k8s.io/apiserver/pkg/util/feature"
+	schedulinginformers "k8s.io/client-go/informers/scheduling/v1beta1"
+	"k8s.io/component-base/featuregate"
 
 	"github.com/kubeshard/kubeshard/pkg/informer"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -51,6 +54,17 @@ func (r *Replica) shardAll(resources ...schema.GroupVersionResource) error {
 		}
 	}
 	return nil
+}
+
+// scheduling returns the informers that a controller needs if a gate is on, and otherwise nil for both.
+func (r *Replica) scheduling(gate featuregate.Feature) (
+	schedulinginformers.WorkloadInformer, schedulinginformers.PodGroupInformer, error,
+) {
+	if !utilfeature.DefaultFeatureGate.Enabled(gate) {
+		return nil, nil, nil
+	}
+	group := r.factory.Scheduling().V1beta1()
+	return group.Workloads(), group.PodGroups(), r.shardAll(workloads, podGroups)
 }
 
 // resourcesOf names what some controllers cache, for `kubectl shard which`.

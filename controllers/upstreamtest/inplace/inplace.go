@@ -55,18 +55,6 @@ func newController(name workloads.Controller, client kubernetes.Interface, infor
 	return &Controller{name, config}
 }
 
-// NewDeploymentController has upstream's signature.
-func NewDeploymentController(
-	_ context.Context, deployments, sets, pods Informer, client kubernetes.Interface,
-) (*Controller, error) {
-	return newController(workloads.Deployment, client, deployments, sets, pods), nil
-}
-
-// NewReplicaSetController has upstream's signature.
-func NewReplicaSetController(_ context.Context, sets, pods Informer, client kubernetes.Interface, _ int) *Controller {
-	return newController(workloads.ReplicaSet, client, sets, pods)
-}
-
 // NewStatefulSetController has upstream's signature.
 func NewStatefulSetController(
 	_ context.Context, pods, sets, claims, revisions Informer, client kubernetes.Interface,

@@ -82,8 +82,11 @@ func (a *app) drain(ctx context.Context, name string, o drainOptions) error {
 		if err != nil {
 			return false, err
 		}
-		if progress := plain(fmt.Sprintf("%s is %s, and owns %s",
-			now.Identity, now.State, percent(now.Owns.Share))); progress != shown {
+		progress := plain(fmt.Sprintf("%s is %s, and owns %s", now.Identity, now.State, percent(now.Owns.Share)))
+		if now.Objects != nil && *now.Objects > 0 {
+			progress += fmt.Sprintf(" of the hashes, with %d objects", *now.Objects) // A tiny share can hold many.
+		}
+		if progress != shown {
 			shown = progress
 			fmt.Fprintln(a.err, progress)
 		}
