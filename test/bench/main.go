@@ -74,7 +74,7 @@ func main() {
 	flag.IntVar(&c.pods, "pods", 50000, "the size of the collection")
 	flag.IntVar(&c.runs, "runs", 3, "the runs that each median is taken over")
 	flag.BoolVar(&c.updateDocs, "update-docs", false, "write the results into docs/ and the README")
-	flag.BoolVar(&c.profiles, "profile", false, "also write the server's CPU profiles in the suites sync and writes to _output/bench")
+	flag.BoolVar(&c.profiles, "profile", false, "also write the server's CPU profiles to _output/bench")
 	only := flag.String("only", strings.Join(names, ","), "the suites to run")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
