@@ -37,7 +37,7 @@ EXAMPLE_LDFLAGS := -ldflags '-s -w -X main.version=$(RELEASE)'
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
 .PHONY: help build server server-v1.38 plugin clients replica stock stock-v1.38 kubectl envtest install dist dist-plugin up demo \
-	test test-library test-unit test-server test-server-unit test-integration test-upstream test-stock test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-memory test-series \
+	test test-library test-unit test-server test-server-unit test-integration upstream-env test-upstream test-stock test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-memory test-series \
 	fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
 
 help: ## List the targets
@@ -163,9 +163,15 @@ test-autoscaler: build stock-controllers ## The example's autoscaler, with Kuber
 test-memory: build ## Replicas under real memory limits (needs Linux, and the right to make cgroups)
 	go test -C test -vet=off -count=1 -parallel 2 -timeout 20m -v ./robustness -run ^TestMemory -cgroups $(ARGS)
 
-test-upstream: envtest ## Upstream's own tests of what we patch
+# Upstream's integration tests need etcd. Built with -trimpath, their server finds its certificates through TEST_SRCDIR.
+SRCDIR := $(CURDIR)/_output/srcdir$(SUFFIX)
+UPSTREAM_ENV := TEST_SRCDIR=$(SRCDIR) TEST_WORKSPACE=. PATH="$(CURDIR)/_output/envtest:$$PATH"
+upstream-env: envtest
+	mkdir -p $(SRCDIR)/k8s.io && ln -sfn $(CURDIR)/$(TREE) $(SRCDIR)/k8s.io/kubernetes
+
+test-upstream: upstream-env ## Upstream's own tests of what we patch
 	$(IN_TREE) go test -vet=off -timeout 30m $$(cd $(CURDIR) && $(FORK) packages patched)
-	$(IN_TREE) PATH="$(CURDIR)/_output/envtest:$$PATH" go test -vet=off -timeout 30m -run Shard ./test/integration/apiserver
+	$(IN_TREE) $(UPSTREAM_ENV) go test -vet=off -timeout 30m -run Shard ./test/integration/apiserver
 
 SERIES_PACKAGES ?= ./cmd/kube-apiserver
 test-series: fork ## Compile the exported series at each patch, with its tests

@@ -34,9 +34,7 @@ test-controllers: build controllers stock-controllers state-metrics ## Those con
 
 UPSTREAM_SUITES := deployment replicaset statefulset job cronjob
 ADAPTED := $(CURDIR)/_output/adapted
-# Built with -trimpath, upstream's test server finds its certificates through TEST_SRCDIR and TEST_WORKSPACE.
-test-controllers-upstream: controllers-workspace envtest ## Upstream's integration tests of those controllers, on ours
+test-controllers-upstream: controllers-workspace upstream-env ## Upstream's integration tests of those controllers, on ours
 	$(IN_WORKSPACE) go run -C controllers ./upstreamtest/adapt $(ADAPTED) $(UPSTREAM_SUITES:%=$(CURDIR)/$(TREE)/test/integration/%)
-	mkdir -p $(ADAPTED)/k8s.io && ln -sfn $(CURDIR)/$(TREE) $(ADAPTED)/k8s.io/kubernetes
-	$(IN_WORKSPACE) TEST_SRCDIR=$(ADAPTED) TEST_WORKSPACE=. PATH="$(CURDIR)/_output/envtest:$$PATH" go test -C $(TREE) -vet=off -timeout 60m \
+	$(IN_WORKSPACE) $(UPSTREAM_ENV) go test -C $(TREE) -vet=off -timeout 60m \
 		-overlay $(ADAPTED)/overlay.json $(UPSTREAM_SUITES:%=./test/integration/%) $(ARGS)
