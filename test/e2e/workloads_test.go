@@ -71,7 +71,7 @@ func installBeforeThePodNetwork(t *testing.T) {
 		}
 		return nil
 	})
-	inNode("mv /etc/cni/aside/* /etc/cni/net.d; rmdir /etc/cni/aside")
+	inNode("cp /etc/cni/aside/* /etc/cni/net.d; rm -r /etc/cni/aside") // containerd notices a write, and no move.
 }
 
 func podTemplate(restart corev1.RestartPolicy, args ...string) corev1.PodTemplateSpec {
