@@ -90,8 +90,8 @@ var syncLimits = map[string]float64{
 	"custom resources 64": 0.25, "custom resources 1024": 0.5, "pods 64": 0.7, "pods 1024": 1,
 }
 
-// encodingsKeptFor is the longest that our server keeps the encoding of a custom resource that nobody reads.
-const encodingsKeptFor = time.Minute
+// restTime is longer than our server keeps an encoding that nobody reads, and than any server keeps an ended watch.
+const restTime = 65 * time.Second
 
 func syncSuite(ctx context.Context, c config) (*report, error) {
 	result := newReport("objects", "method", "shards", "stock, unsharded", "the index alone", "with our encoder",
@@ -107,12 +107,12 @@ func syncSuite(ctx context.Context, c config) (*report, error) {
 			return err
 		}
 		for _, methods := range [][2]method{{recordPages, podPages}, {recordWatchList, podWatchList}} {
-			err := c.addSyncs(ctx, result, methods[0], theirs, indexOnly, mine)
-			forgotten := time.After(encodingsKeptFor)
-			if err := errors.Join(err, c.addSyncs(ctx, result, methods[1], theirs, indexOnly, mine)); err != nil {
-				return err
+			for _, m := range methods {
+				if err := c.addSyncs(ctx, result, m, theirs, indexOnly, mine); err != nil {
+					return err
+				}
 			}
-			<-forgotten // The next first read is then cold, and the heap at rest.
+			time.Sleep(restTime) // The next first read is then cold, and the heap at rest.
 		}
 		stockHeap, stockErr := theirs.LiveHeap(ctx)
 		heap, err := mine.LiveHeap(ctx)
