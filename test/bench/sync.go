@@ -25,23 +25,27 @@ func (s *sweep) run(ctx context.Context, objects int) error {
 	if err := s.CollectGarbage(ctx); err != nil {
 		return err
 	}
-	var fetched atomic.Int64
 	began := time.Now()
-	cpu, err := s.cpuDuring(func() error {
-		return workload.Parallel(ctx, 4, max(1, s.shards), func(ctx context.Context, i int) error {
-			client, err := s.under(s.conditions)
-			if err != nil {
-				return err
-			}
-			n, err := s.fetch(ctx, client, s.selector(i))
-			fetched.Add(int64(n))
+	cpu, err := s.cpuDuring(func() error { return s.fetchAll(ctx, objects) })
+	s.cpu, s.wall = append(s.cpu, cpu), append(s.wall, time.Since(began).Seconds())
+	return err
+}
+
+// fetchAll fetches every shard, and fails unless together they hold that many objects.
+func (s *sweep) fetchAll(ctx context.Context, objects int) error {
+	var fetched atomic.Int64
+	err := workload.Parallel(ctx, 4, max(1, s.shards), func(ctx context.Context, i int) error {
+		client, err := s.under(s.conditions)
+		if err != nil {
 			return err
-		})
+		}
+		n, err := s.fetch(ctx, client, s.selector(i))
+		fetched.Add(int64(n))
+		return err
 	})
 	if err == nil && int(fetched.Load()) != objects {
 		err = fmt.Errorf("%s of %d shards fetched %d of %d %s", s.name, s.shards, fetched.Load(), objects, s.kind)
 	}
-	s.cpu, s.wall = append(s.cpu, cpu), append(s.wall, time.Since(began).Seconds())
 	return err
 }
 
@@ -149,12 +153,8 @@ func (c config) addSyncs(ctx context.Context, result *report, m method, theirs, 
 	for i := 2; i < len(sweeps); i += 2 {
 		s := sweeps[i]
 		add(sweeps[i-1], s, fmt.Sprint(s.shards), syncLimits[fmt.Sprint(m.kind, " ", s.shards)])
-		if err := s.profile(ctx, fmt.Sprint(s.kind, " ", s.name, " ", s.shards), func() error {
-			return workload.Parallel(ctx, 4, s.shards, func(ctx context.Context, i int) error {
-				_, err := s.fetch(ctx, s.server, s.selector(i))
-				return err
-			})
-		}); err != nil {
+		name := fmt.Sprint(s.kind, " ", s.name, " ", s.shards)
+		if err := s.profile(ctx, name, func() error { return s.fetchAll(ctx, c.pods) }); err != nil {
 			return err
 		}
 	}
