@@ -14,6 +14,7 @@ package guard
 import (
 	"context"
 	"iter"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -135,12 +136,11 @@ func (g *Guard[T]) Admit(item T) bool {
 		return false
 	}
 	g.mu.Lock()
-	ctx := context.Background()
-	if r, _ := g.ready.Get(item); r.gained {
-		ctx = ownership.Unmeasured(ctx) // Counting a handoff's work as load could cause another handoff.
+	ctx, taken := context.Background(), g.takeDueLocked(item, name)
+	if !slices.ContainsFunc(taken, request.isLoad) {
+		ctx = ownership.Unmeasured(ctx)
 	}
 	ctx, done, owned := g.set.admitter().Begin(ctx, where.point)
-	taken := g.takeDueLocked(item, name)
 	if owned {
 		g.working[item] = work{ctx, done, where.point}
 	}
@@ -156,7 +156,7 @@ func (g *Guard[T]) Admit(item T) bool {
 }
 
 // noteTaken reports whether an item that has left the queue stands for a request. One that the guard has never seen
-// does: the program has added it to the inner queue itself.
+// does: the program may have added it to the inner queue itself.
 func (g *Guard[T]) noteTaken(item T, where place) (isPending bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -165,7 +165,7 @@ func (g *Guard[T]) noteTaken(item T, where place) (isPending bool) {
 	_, isWithdrawn := g.withdrawn.Get(item)
 	g.withdrawn.Delete(item)
 	if !isReady && !isDelayed && !isWithdrawn {
-		g.ready.Set(item, request{place: where, due: time.Now()})
+		g.ready.Set(item, request{place: where, presumed: true, due: time.Now()})
 	}
 	return isReady || isDelayed || !isWithdrawn
 }

@@ -49,10 +49,16 @@ type request struct {
 	backoff bool
 	// queued is set once the request is in the queue, and gained if it is there because some replica gained a range.
 	queued, gained bool
-	priority       int
+	// presumed is set if the guard has only found the item in the queue, and has not seen the request.
+	presumed bool
+	priority int
 	// due is when the request was made, if it has no delay.
 	due time.Time
 }
+
+// isLoad reports whether the work for a request counts as load. Counting a handoff's work could cause another handoff,
+// and a presumed request may be such work: an item that is added just as it leaves the queue comes out a second time.
+func (r request) isLoad() bool { return !r.gained && !r.presumed }
 
 // heldRequest waits on a timer of ours and not in the queue. There, the request that a gain makes would take its place,
 // and nothing would happen when it is due.
@@ -65,6 +71,7 @@ type heldRequest struct {
 func (r request) join(earlier request) request {
 	r.priority, r.queued = max(r.priority, earlier.priority), r.queued || earlier.queued
 	r.shared, r.initial = r.shared && earlier.shared, r.initial && earlier.initial
+	r.presumed = r.presumed && earlier.presumed
 	r.local, r.gained, r.backoff = r.local || earlier.local, r.gained || earlier.gained, r.backoff && earlier.backoff
 	// A shared request is kept for a time after it was last made. Any other keeps the earlier of the due times.
 	if earlier.due.Before(r.due) && (!r.shared || r.due.After(time.Now())) {
@@ -186,7 +193,7 @@ func (g *Guard[T]) holdLocked(item T, name cache.ObjectName, r request) {
 func (g *Guard[T]) letterOf(name cache.ObjectName, r request) mailbox.Letter {
 	l := mailbox.Letter{
 		Queue: g.config.Name, Namespace: name.Namespace, Name: name.Name, Point: r.point, Unlocated: !r.located,
-		Priority: r.priority, Backoff: r.backoff, Gained: r.gained,
+		Priority: r.priority, Backoff: r.backoff, Gained: !r.isLoad(),
 		Siblings: g.set.siblingsOf(g.describe()),
 	}
 	if r.due.After(time.Now()) {

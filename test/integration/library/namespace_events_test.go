@@ -210,9 +210,6 @@ func TestRequestsThatAGainForwardsAreNotLoad(t *testing.T) {
 			t.create(controlledBy(&parent, &corev1.ServiceAccount{ObjectMeta: t.in(namespace, "child", "")}))
 		}
 		t.wire = func(n *node) error {
-			// The requests come during the first reconcile. One that came just as its item left the queue would cause a
-			// further reconcile, which the guard could not tell from one that the program had asked for.
-			n.net.setLag(500*time.Millisecond, "leases")
 			return sharded.NewControllerManagedBy(n).For(&corev1.Namespace{}).Owns(&corev1.ServiceAccount{}).
 				Complete(reconcilerOf(func(ctx context.Context, r reconcile.Request) error {
 					if r.Name == t.shared {
