@@ -24,7 +24,10 @@ export CGO_ENABLED := 0
 
 # The race detector needs a C compiler. Without one the same tests run plainly.
 RACE ?= $(shell command -v "$$(go env CC)" >/dev/null && echo 1)
-RACE_TEST := $(if $(RACE),CGO_ENABLED=1 go test -race,go test) -vet=off -timeout 3m
+RACE_TEST := $(if $(RACE),CGO_ENABLED=1 go test -race,go test) -vet=off -timeout 20m
+
+# Tests on fake time only compute, so they give way to those that have a Lease to renew.
+YIELDING := GOGC=400 nice
 
 # Our tests in upstream's packages are named TestShard…
 OWN_PACKAGES = $$(cd $(CURDIR) && $(FORK) packages own)
@@ -35,10 +38,14 @@ server-ldflags = $$($(FORK) ldflags '$(1)' "$(2)")
 EXAMPLE_LDFLAGS := -ldflags '-s -w -X main.version=$(RELEASE)'
 
 .DEFAULT_GOAL := build
+# Targets run one at a time, except those that are given to TOGETHER.
+TOGETHER = $(MAKE) --no-print-directory -j PARALLEL=1
+ifndef PARALLEL
 .NOTPARALLEL:
+endif
 .PHONY: help build server server-v1.38 plugin clients replica stock stock-v1.38 kubectl envtest install dist dist-plugin up demo \
 	test test-library test-unit test-server test-server-unit test-integration upstream-env test-upstream test-stock test-robustness test-simulation test-compat test-tools test-alerts test-autoscaler test-memory test-series \
-	fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
+	on-servers library-on-servers on-model short-on-model short-unit fuzz bench verify lint vet apidiff example fork assemble refresh reset export rebase generate clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -105,15 +112,23 @@ up: build ## Run a local control plane until Ctrl-C; ARGS go to kubeshard-up
 demo: build ## Show sharding at work, and verify the result
 	@$(BIN)/kubeshard-up demo $(ARGS)
 
-test: test-unit test-integration ## Unit and integration tests
+test: build replica ## Unit and integration tests
+	@$(TOGETHER) on-servers library-on-servers on-model test-unit
 
 test-library: ## The library's unit and in-memory tests, shortened; they need no Kubernetes tree and no server
-	go test -C test -vet=off -short ./integration/library -only model -wirings 2 $(ARGS) & model=$$!; \
-		go test -vet=off -short ./internal/... ./pkg/... $(ARGS); unit=$$?; wait $$model && exit $$unit
+	@$(TOGETHER) short-on-model short-unit
 
+short-on-model:
+	$(YIELDING) go test -C test -vet=off -short ./integration/library -only model -wirings 2 $(ARGS)
+
+short-unit:
+	$(YIELDING) go test -vet=off -short ./internal/... ./pkg/... $(ARGS)
+
+# These take long under the race detector, and the code that they test starts no goroutine.
+SEQUENTIAL := ./internal/group/assignment ./internal/group/simulation ./hack/fork
 test-unit: controllers-workspace test-server-unit
-	$(RACE_TEST) $$(go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /simulation$$)
-	go test -vet=off ./internal/group/simulation
+	$(RACE_TEST) $$(go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v $(SEQUENTIAL:.%=-e %$$))
+	$(YIELDING) go test -vet=off -timeout 20m $(SEQUENTIAL)
 	go test -C cmd/kubectl-shard -vet=off ./...
 	go test -C devcluster -vet=off ./...
 	$(IN_WORKSPACE) go test -C controllers -vet=off ./...
@@ -124,11 +139,20 @@ test-server-unit: assemble
 test-server: server test-server-unit ## The part of make test that is about the server
 	go test -C test -vet=off -count=1 -parallel 4 -timeout 20m ./integration/apiserver $(ARGS)
 
-# One package at a time: the tests of Leases need their share of the processor.
-# On fake time, Go 1.26's race detector can crash unless it has one processor (go.dev/issue/78156).
 test-integration: build replica
-	go test -C test -vet=off -count=1 -p 1 -parallel 4 -timeout 20m ./... $(ARGS)
-	cd test && $(RACE_TEST) -count=1 -cpu 1 -timeout 10m ./integration/library -run ReplicasReconcile -seed 9 -wirings 4 $(ARGS)
+	@$(TOGETHER) on-servers library-on-servers on-model
+
+INTEGRATION := go test -C test -vet=off -count=1 -parallel 4 -timeout 20m
+on-servers:
+	$(INTEGRATION) -p 2 $$(go list -C test ./... | grep -v /library$$) $(ARGS)
+
+library-on-servers:
+	$(INTEGRATION) ./integration/library -only server $(ARGS)
+
+# On fake time, Go 1.26's race detector can crash unless it has one processor (go.dev/issue/78156).
+on-model:
+	$(YIELDING) $(INTEGRATION) ./integration/library -only model $(ARGS)
+	cd test && $(RACE_TEST) -exec nice -count=1 -cpu 1 ./integration/library -run ReplicasReconcile -seed 9 -wirings 4 $(ARGS)
 
 test-stock: build stock-v1.38 ## The library on the stock server of v1.38, and the model beside that server
 	go test -C test -vet=off -count=1 ./integration/model -stock

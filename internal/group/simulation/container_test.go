@@ -27,7 +27,7 @@ type container struct {
 	// whole is the part of the limit that types take which are cached whole.
 	whole float64
 	// loaded is by the index of a key.
-	loaded  map[int]float64
+	loaded  []float64
 	filling bool
 	// onKill is the kubelet.
 	onKill func()
@@ -37,7 +37,7 @@ type container struct {
 func holding(part float64) func(*process, *replica.Config) {
 	return func(p *process, _ *replica.Config) {
 		p.workload.each(shard.All(), func(i int) { p.limit += part * p.workload.size(i) / (memory.Ceiling - idleMemory) })
-		p.loaded = map[int]float64{}
+		p.loaded = make([]float64, len(p.workload.points))
 	}
 }
 
@@ -67,9 +67,9 @@ func (p *process) hasLoaded(ranges shard.Set) bool {
 
 // fill drops what is no longer cached, and goes on loading the rest until it is all there or the process is killed.
 func (p *process) fill() {
-	for i := range p.loaded {
-		if !p.cached.Contains(p.workload.points[i]) {
-			delete(p.loaded, i)
+	for i, size := range p.loaded {
+		if size > 0 && !p.cached.Contains(p.workload.points[i]) {
+			p.loaded[i] = 0
 		}
 	}
 	if p.filling || p.hasLoaded(p.cached) {

@@ -87,6 +87,7 @@ func TestFlowSchemaKeepsTheLeaseWhileReconcilesQueue(t *testing.T) {
 }
 
 func TestServiceMonitorSelectsTheReplicasAndMayScrapeThem(t *testing.T) {
+	t.Parallel()
 	d := deploy(t)
 	var core []manifest.Object
 	operators := map[string]manifest.Object{}

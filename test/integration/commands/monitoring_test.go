@@ -99,13 +99,22 @@ func fetchFromReplica(t *testing.T, url, token string) (status int, body []byte)
 	selfSigned := &http.Client{
 		Transport: &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}, DisableKeepAlives: true},
 	}
-	response, err := selfSigned.Do(request)
-	Check(t, err)
-	defer response.Body.Close()
-	return response.StatusCode, Must(io.ReadAll(response.Body))(t)
+	// A replica may be at work before it listens.
+	Eventually(t, func() error {
+		response, err := selfSigned.Do(request)
+		if err != nil {
+			return err
+		}
+		defer response.Body.Close()
+		status = response.StatusCode
+		body, err = io.ReadAll(response.Body)
+		return err
+	})
+	return status, body
 }
 
 func TestMonitoringNamesOnlyWhatIsExported(t *testing.T) {
+	t.Parallel()
 	d := deploy(t)
 	freeAddress := func() string { return fmt.Sprint("127.0.0.1:", Must(controlplane.FreePort(t.Context(), 0))(t)) }
 	address, probes := freeAddress(), freeAddress()

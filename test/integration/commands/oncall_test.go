@@ -51,7 +51,7 @@ func deploy(t *testing.T, serverFlags ...string) *deployment {
 }
 
 func (d *deployment) start(name string, flags ...string) *bundles.Replica {
-	d.fleet.Args = append([]string{"--lease-duration=4s", "--skip-first-wait", "--identity", name}, flags...)
+	d.fleet.Args = append([]string{"--lease-duration=10s", "--skip-first-wait", "--identity", name}, flags...)
 	return Must(d.fleet.Add(""))(d.t)
 }
 
@@ -99,6 +99,7 @@ func (p plugin) inTerminal(line string, want ...string) string {
 }
 
 func TestPluginServesSomeoneOnCall(t *testing.T) {
+	t.Parallel()
 	const (
 		first, second = "bundle-controller-7d9c6b5f4d-x2x9k", "bundle-controller-7d9c6b5f4d-q8m4z"
 		long          = "storefront-bundle-operator-controller-manager-7d9c6b5f4d-t5w7b"
@@ -112,12 +113,18 @@ func TestPluginServesSomeoneOnCall(t *testing.T) {
 	Eventually(t, func() error { return bundles.Converged(t.Context(), d.client, "shop", deployedBundles) })
 	taker := d.start(second)
 
+	// The first reports may still count the giver's work on all objects.
+	Eventually(t, func() error {
+		for _, r := range d.settle(2).Replicas {
+			owned := strings.Fields(d.run("get -o name --replica " + r.Identity))
+			if *r.Objects != len(owned) || *r.Load < 0.1 || r.Version != version.Release || r.Filtering != "server" {
+				return fmt.Errorf("%+v has %d objects and the load %v, and get lists %d", r, *r.Objects, *r.Load, len(owned))
+			}
+		}
+		return nil
+	})
 	var all []string
 	for _, r := range d.settle(2).Replicas {
-		owned := strings.Fields(d.run("get -o name --replica " + r.Identity))
-		if *r.Objects != len(owned) || *r.Load < 0.1 || r.Version != version.Release || r.Filtering != "server" {
-			t.Errorf("%+v has %d objects and the load %v, and get lists %d", r, *r.Objects, *r.Load, len(owned))
-		}
 		mine := strings.Fields(d.run("get bundles -o name --as on-call --replica " + r.Identity))
 		d.run("which --as on-call -n shop "+mine[0], r.Identity+", of group")
 		all = append(all, mine...)
@@ -174,6 +181,7 @@ func TestPluginServesSomeoneOnCall(t *testing.T) {
 }
 
 func TestStatusSaysThatAReplicaHasLostItsRightsOnLeases(t *testing.T) {
+	t.Parallel()
 	d := deploy(t)
 	d.start("a")
 	d.settle(1)
@@ -190,6 +198,7 @@ func TestStatusSaysThatAReplicaHasLostItsRightsOnLeases(t *testing.T) {
 }
 
 func TestRefusalIsInTheLogAndAnEvent(t *testing.T) {
+	t.Parallel()
 	d := deploy(t)
 	d.start("a")
 	d.settle(1)
@@ -219,6 +228,7 @@ func (d *deployment) expectEvents(want ...string) {
 }
 
 func TestPluginShowsReplicasThatFilterAndMayWriteNoEvents(t *testing.T) {
+	t.Parallel()
 	d := deploy(t, controlplane.GateOff)
 	roles := d.client.RbacV1().Roles(bundles.LeaseNamespace)
 	role := Must(roles.Get(t.Context(), "bundle-controller-leases", metav1.GetOptions{}))(t)

@@ -263,7 +263,7 @@ func TestPluginShowsAGroup(t *testing.T) {
 	Check(t, bundles.Create(t.Context(), Must(bundles.Client(p.Config()))(t), "plugin-group", 8, 1))
 	fleet := &bundles.Fleet{
 		Binary: Binary("example-controller"),
-		Args:   []string{"--lease-duration=4s"},
+		Args:   []string{"--lease-duration=10s", "--skip-first-wait"},
 		Dir:    t.TempDir(),
 		Server: p.Server,
 	}
