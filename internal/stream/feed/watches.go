@@ -18,6 +18,8 @@ const (
 	maxRefusals = 3
 	// A watch that has lasted shortWatch is no failure, whatever ends it. A client's or a proxy's timeout may.
 	shortWatch = time.Second / 2
+	// recently is for how long a bookmark, or the lack of one, is taken to say something about the server.
+	recently = 5 * time.Minute
 )
 
 // connection is the loop's watch on the server.
@@ -30,6 +32,8 @@ type connection struct {
 	// missed counts the brief watches in a row that were needed and ended with no bookmark. The last did at missedAt.
 	missed   int
 	missedAt time.Time
+	// bookmarkAt is when the last bookmark came.
+	bookmarkAt time.Time
 
 	failures int // connections in a row that brought nothing
 	refusals int // those of them whose error may recur on a retry from the same revision
@@ -41,9 +45,9 @@ type dialled struct {
 }
 
 // lacksBookmarks reports whether the server seems to send none. One miss may be a restart, and a server may be
-// replaced.
+// replaced. One that has sent a bookmark misses others only while its cache is behind.
 func (c *connection) lacksBookmarks() bool {
-	return c.missed > 2 && time.Since(c.missedAt) < 5*time.Minute
+	return c.missed > 2 && time.Since(c.missedAt) < recently && time.Since(c.bookmarkAt) > recently
 }
 
 func (c *connection) channels() (<-chan dialled, <-chan watch.Event) {
@@ -150,7 +154,7 @@ func (l *loop) receive(ctx context.Context, event watch.Event, open bool) error 
 	case err != nil:
 	case event.Type == watch.Bookmark:
 		l.stream.NoteBookmark(ctx, accessor)
-		l.brief, l.missed, l.dirty = false, 0, true
+		l.brief, l.missed, l.bookmarkAt, l.dirty = false, 0, time.Now(), true
 	}
 	var item, previous source.Item
 	if err == nil && event.Type != watch.Bookmark {

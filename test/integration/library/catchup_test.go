@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -15,6 +17,7 @@ import (
 	"github.com/kubeshard/kubeshard/pkg/informer"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 	"github.com/kubeshard/kubeshard/pkg/sharded"
+	"github.com/kubeshard/kubeshard/test/internal/memserver"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
 )
 
@@ -55,6 +58,65 @@ func TestCatchUpNeedsNoList(t *testing.T) {
 			}
 		})
 	}
+}
+
+// quietInformer is an informer of a quiet type, whose server can be kept from sending bookmarks.
+type quietInformer struct {
+	net         *network
+	shard       *informer.Shard
+	noBookmarks atomic.Bool
+}
+
+func newQuietInformer(t *testing.T) *quietInformer {
+	q := &quietInformer{net: newNetwork(t, *usual)}
+	q.net.setIntercept(func(req *http.Request) (*http.Response, error) {
+		if query := req.URL.Query(); q.noBookmarks.Load() {
+			query.Del("allowWatchBookmarks")
+			req.URL.RawQuery = query.Encode()
+		}
+		return nil, nil
+	})
+	client := Must(kubernetes.NewForConfig(q.net.config()))(t)
+	q.shard = informer.NewShard(client.Discovery(), halves[0], informer.Options{})
+	config := configMapConfig(client, newNamespace(t, 10), shard.NamespacedName)
+	background(t, Must(informer.New(q.shard, config, 0, nil))(t).RunWithContext)
+	Check(t, q.shard.WaitForSync(t.Context(), halves[0]))
+	return q
+}
+
+// catchUp writes to another resource, and counts the lists of the catch-up that follows.
+func (q *quietInformer) catchUp(t *testing.T) (lists int) {
+	newNamespace(t, 0)
+	before := len(q.net.calls())
+	Check(t, q.shard.CatchUp(t.Context(), halves[0]))
+	for _, c := range q.net.calls()[before:] {
+		if c.query.Get("limit") == "500" {
+			lists++
+		}
+	}
+	return lists
+}
+
+func TestServerThatSendsNoBookmarksIsListedAtOnce(t *testing.T) {
+	inModel(t, memserver.Stock, *Seed, func(t *testing.T) {
+		q := newQuietInformer(t)
+		q.noBookmarks.Store(true)
+		Check(t, expect("the first catch-up's lists", q.catchUp(t), 1))
+		began := time.Now()
+		Check(t, expect("the second catch-up's lists", q.catchUp(t), 1))
+		Check(t, expect("it waited for a bookmark", time.Since(began) >= time.Second, false))
+	})
+}
+
+func TestServerThatMissesSomeBookmarksIsNotListed(t *testing.T) {
+	inModel(t, memserver.Stock, *Seed, func(t *testing.T) {
+		q := newQuietInformer(t)
+		Check(t, expect("lists", q.catchUp(t), 0))
+		q.noBookmarks.Store(true)
+		time.AfterFunc(9*time.Second, func() { q.noBookmarks.Store(false) })
+		Check(t, expect("lists during the lapse", q.catchUp(t), 0))
+		Check(t, expect("lists after it", q.catchUp(t), 0))
+	})
 }
 
 // A list cannot show an object that is gone again, while a watch that is behind the list still has its events to bring.

@@ -226,7 +226,7 @@ func (w *world) epoch(expires bool, restart func()) {
 	defer cancel()
 	Check(w.t, w.shard.WaitForSync(ctx, w.shard.Ranges()))
 	Check(w.t, w.shard.CatchUp(ctx, w.shard.Ranges()))
-	exact := !expires && restart == nil && !w.fellBack(always, w.net.calls()[firstCall:])
+	exact := !expires && restart == nil && !w.fellBack(always, firstCall)
 	w.relists = !exact
 	want := w.checkStore()
 	w.checkNotices(want, ever, always, w.changes[firstChange:], exact)
@@ -253,17 +253,17 @@ func (w *world) checkStore() (want []string) {
 	return want
 }
 
-// fellBack reports whether a kept range was listed again, and fails unless that was the last resort. A stock server's
-// cache sends a bookmark only after a read has made it catch up, and a load balancer may keep sending that read to
-// another server than the watch.
-func (w *world) fellBack(kept shard.Set, calls []call) bool {
+// fellBack reports whether a kept range was listed again from a call on, and fails unless brief watches were tried
+// first. A stock server's cache sends a bookmark only after a read has made it catch up, and a load balancer may keep
+// sending that read to another server than the watch.
+func (w *world) fellBack(kept shard.Set, firstCall int) bool {
 	briefWatches := 0
-	for _, c := range calls {
+	for i, c := range w.net.calls() {
 		if timeout := c.query.Get("timeoutSeconds"); timeout == "1" || timeout == "3" {
 			briefWatches++
 		}
 		text := c.query.Get("shardSelector")
-		if !c.isList() || text == "" || Must(shard.Parse(text))(w.t).Ranges.Intersect(kept).IsEmpty() {
+		if i < firstCall || !c.isList() || text == "" || Must(shard.Parse(text))(w.t).Ranges.Intersect(kept).IsEmpty() {
 			continue
 		}
 		if len(w.net.servers) == 1 || briefWatches < 3 {
