@@ -18,8 +18,8 @@ FORK := $(TREE_GO) $(TOOLS)/fork $(KUBERNETES)
 IN_TREE := cd $(TREE) && $(TREE_GO)
 RELEASED := _output/released/$(RELEASED_COMMIT)
 
-# With -trimpath, every checkout shares one build cache.
-export GOFLAGS := $(shell go env GOFLAGS) -trimpath -buildvcs=false
+# With -trimpath, every checkout shares one build cache. The linker drops DWARF, which takes a tenth of the compiler's time.
+export GOFLAGS := $(shell go env GOFLAGS) -trimpath -buildvcs=false -gcflags=all=-dwarf=false
 export CGO_ENABLED := 0
 
 # The race detector needs a C compiler. Without one the same tests run plainly.
