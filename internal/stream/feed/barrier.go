@@ -21,6 +21,8 @@ const maxBriefWatches = 6
 type barrier struct {
 	// revision is zero if it is not known as a number.
 	revision uint64
+	// ofEvent is set if no consistent read has given the revision, so that the server's cache may have nothing later.
+	ofEvent bool
 	// gained is the ranges that are synced once the barrier is passed.
 	gained shard.Set
 	// attempts counts the brief watches that were opened for it. byList is set once a relist will pass it.
@@ -53,7 +55,7 @@ func (f *Feed) CatchUp(ctx context.Context, patience Patience) error {
 
 // Reach is CatchUp for the writes up to a revision of this resource.
 func (f *Feed) Reach(ctx context.Context, revision uint64, patience Patience) error {
-	b := &barrier{revision: revision}
+	b := &barrier{revision: revision, ofEvent: true}
 	f.add(b)
 	return f.awaitBarrier(ctx, b, patience)
 }

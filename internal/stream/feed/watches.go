@@ -71,18 +71,24 @@ func (l *loop) connect(ctx context.Context) {
 	} else if l.brief {
 		length = source.Briefest
 	}
-	again := l.brief && (l.missed > 0 || slices.ContainsFunc(l.waiting, func(b *barrier) bool { return b.attempts > 1 }))
+	mustRead := l.brief && l.cacheMayBeBehind()
 	l.dial = startTask(ctx, func(ctx context.Context) dialled {
 		if !pause(ctx, failures) {
 			return dialled{err: ctx.Err()}
 		}
-		if again {
-			// The server's cache is behind, so its bookmark was too early, or was left out for having nothing new to say.
-			// A consistent read makes a cache catch up.
-			_, _ = from.Present(ctx)
+		if mustRead {
+			_, _ = from.Present(ctx) // A consistent read makes the server's cache catch up.
 		}
 		stream, err := from.Watch(ctx, ranges, resourceVersion, length)
 		return dialled{stream, err}
+	})
+}
+
+// cacheMayBeBehind reports whether the next bookmark may be too early, or left out. A stock server leaves out one that
+// is no later than the last event of the resource, even if that event was another shard's.
+func (l *loop) cacheMayBeBehind() bool {
+	return l.missed > 0 || slices.ContainsFunc(l.waiting, func(b *barrier) bool {
+		return b.attempts > 1 || b.ofEvent && !l.Source.IsPrompt()
 	})
 }
 

@@ -35,6 +35,9 @@ const (
 	Briefest
 )
 
+// IsPrompt reports whether the server was last known to allow a Briefest watch.
+func (s *Source) IsPrompt() bool { return s.advertised.Load() }
+
 // Watch opens a Stream.
 func (s *Source) Watch(ctx context.Context, ranges shard.Set, resourceVersion string, length Length) (*Stream, error) {
 	r, err := s.plan(ctx, ranges)
@@ -47,7 +50,7 @@ func (s *Source) Watch(ctx context.Context, ranges shard.Set, resourceVersion st
 	}
 	if length == Briefest {
 		// Even a watch of the whole hash space needs a selector to be answered promptly.
-		if sharded, err := s.planSelector(ctx, ranges); err == nil && !sharded.local && s.advertised.Load() {
+		if sharded, err := s.planSelector(ctx, ranges); err == nil && !sharded.local && s.IsPrompt() {
 			r, timeout = sharded, promptTimeout
 		}
 	}

@@ -177,3 +177,22 @@ func TestForwardedRequestCausesNoListOfAQuietType(t *testing.T) {
 		}
 	})
 }
+
+// The last event of the type is one that the receiver never gets. A stock server's cache has nothing later to show.
+func TestForwardedRequestIsPromptAfterAnEventOfAnotherShard(t *testing.T) {
+	onShardedTenancy(t, func(t *tenancy) {
+		events := channels{}
+		t.useCA(live, watchSecrets, func(n *node, b *sharded.Builder) { events.source(n, mapping("", adding{}))(b) })
+		t.settle(2)
+		for i, sender := range t.nodes {
+			t.create(&corev1.Secret{ObjectMeta: t.in(t.tenantOf(sender), "unused", "")})
+			time.Sleep(settleTime)
+			sent := time.Now()
+			events.send(sender, &corev1.ConfigMap{ObjectMeta: t.in(t.tenantOf(t.nodes[1-i]), "absent", "")})
+			t.awaitUsers(tenants+i+1, "1")
+			if took := time.Since(sent); took > mailTime {
+				t.Errorf("the request took %v", took)
+			}
+		}
+	})
+}
