@@ -158,7 +158,8 @@ func (in *Intake) Shrunk(use memory.Use) {
 
 func (in *Intake) scaled(use float64) float64 { return use / math.Pow(afterKill, float64(in.kills)) }
 
-// Advance makes every decision that is possible now. synced is the ranges that the cache holds in full.
+// Advance makes every decision that is possible now. synced is the ranges that the cache is known to hold in full. It
+// starts empty under each new Lease, although the cache still holds what was taken.
 func (in *Intake) Advance(now time.Time, use memory.Use, synced shard.Set) {
 	in.unbounded = in.unbounded && use.Live > nearlyFull-relief
 	if use.Live == 0 || in.unbounded {
@@ -171,7 +172,7 @@ func (in *Intake) Advance(now time.Time, use memory.Use, synced shard.Set) {
 	case in.need != Nothing:
 		return
 	case !in.failed.IsEmpty():
-		in.conclude(now, live, synced.IsEmpty())
+		in.conclude(now, live, synced.Union(in.taken).IsEmpty())
 	case in.step.IsEmpty():
 		in.watch(now, live, collected)
 	case live > memory.Ceiling:

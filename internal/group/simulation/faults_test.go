@@ -282,7 +282,9 @@ func TestFaults(t *testing.T) {
 			}
 		})
 	}
-	workers.Wait()
+	if workers.Wait(); t.Failed() {
+		return
+	}
 	slices.Sort(recoveries)
 	t.Logf("%d faults and %d forwarded requests; an episode's longest recovery: median %v, worst %v",
 		episodes*rounds*faultsInRound, letters.Load(), recoveries[episodes/2], recoveries[episodes-1])
