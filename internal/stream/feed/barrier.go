@@ -6,6 +6,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"k8s.io/klog/v2"
+
 	"github.com/kubeshard/kubeshard/internal/stream/source"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
@@ -140,12 +142,13 @@ func (l *loop) takePassed() (passed []*barrier) {
 
 // hurry moves the watch on towards the barriers that wait. It leaves a brief watch alone until that has had its
 // bookmark, or a stream of new barriers would keep any from being passed.
-func (l *loop) hurry() {
+func (l *loop) hurry(ctx context.Context) {
 	if len(l.waiting) == 0 || !l.resumable || l.brief {
 		return
 	}
 	hopeless := func(b *barrier) bool { return b.revision == 0 || b.attempts >= maxBriefWatches }
 	if !l.hasHistory() || l.lacksBookmarks() || slices.ContainsFunc(l.waiting, hopeless) {
+		klog.FromContext(ctx).V(1).Info("Listing again to catch up, for want of a bookmark", "resource", l.Source.Resource)
 		l.startOver()
 		return
 	}

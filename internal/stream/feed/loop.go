@@ -46,7 +46,7 @@ func (f *Feed) Run(ctx context.Context, sink Sink) error {
 	err := l.takeRequests(ctx)
 	for err == nil {
 		if err = l.settle(ctx); err == nil {
-			l.hurry()
+			l.hurry(ctx)
 			l.connect(ctx)
 			l.startFetch(ctx)
 			err = l.step(ctx)

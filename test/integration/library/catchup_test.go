@@ -65,6 +65,7 @@ type quietInformer struct {
 	net         *network
 	shard       *informer.Shard
 	noBookmarks atomic.Bool
+	logs        tally
 }
 
 func newQuietInformer(t *testing.T) *quietInformer {
@@ -79,7 +80,7 @@ func newQuietInformer(t *testing.T) *quietInformer {
 	client := Must(kubernetes.NewForConfig(q.net.config()))(t)
 	q.shard = informer.NewShard(client.Discovery(), halves[0], informer.Options{})
 	config := configMapConfig(client, newNamespace(t, 10), shard.NamespacedName)
-	background(t, Must(informer.New(q.shard, config, 0, nil))(t).RunWithContext)
+	background(t, q.logs.logging(Must(informer.New(q.shard, config, 0, nil))(t).RunWithContext))
 	Check(t, q.shard.WaitForSync(t.Context(), halves[0]))
 	return q
 }
@@ -105,6 +106,8 @@ func TestServerThatSendsNoBookmarksIsListedAtOnce(t *testing.T) {
 		began := time.Now()
 		Check(t, expect("the second catch-up's lists", q.catchUp(t), 1))
 		Check(t, expect("it waited for a bookmark", time.Since(began) >= time.Second, false))
+		_, logged := q.logs.with("for want of a bookmark", "configmaps")
+		Check(t, expect("the lists that were logged", logged, 2))
 	})
 }
 

@@ -84,6 +84,7 @@ type world struct {
 	shard    *informer.Shard
 	informer *informer.Informer
 	seen     *recorder
+	logs     tally
 	expire   atomic.Bool
 	// relists is set in an epoch that may relist. As in any informer, a name that was reused then shows as an update.
 	relists bool
@@ -145,7 +146,7 @@ func (w *world) run(key shard.Key, restarts bool) {
 	w.informer = Must(informer.New(w.shard, configMapConfig(client, w.ns, key), 0, nil))(t)
 	Check(t, w.informer.SetWatchErrorHandler(func(*cache.Reflector, error) {}))
 	w.seen = record(t, w.informer)
-	stop := background(t, w.informer.RunWithContext)
+	stop := background(t, w.logs.logging(w.informer.RunWithContext))
 	for i := range *epochs {
 		var restart func()
 		if restarts && i%6 == 1 {
@@ -206,6 +207,7 @@ func (w *world) epoch(expires bool, restart func()) {
 	kept := w.shard.Ranges().Intersect(w.randomRanges())
 	ever, always := w.shard.Ranges(), w.shard.Ranges()
 	firstChange, firstCall := len(w.changes), len(w.net.calls())
+	w.logs.reset()
 	for step := range 60 {
 		switch action := w.rng.IntN(20); {
 		case step == 30 && restart != nil:
@@ -253,24 +255,22 @@ func (w *world) checkStore() (want []string) {
 	return want
 }
 
-// fellBack reports whether a kept range was listed again from a call on, and fails unless brief watches were tried
-// first. A stock server's cache sends a bookmark only after a read has made it catch up, and a load balancer may keep
-// sending that read to another server than the watch.
+// fellBack reports whether the informer has said in this epoch that it listed again for want of a bookmark. Only a load
+// balancer excuses that: a stock server's cache sends one after a read has made it catch up, and that read may keep
+// going to another server than the watch. Nothing else may list a kept range.
 func (w *world) fellBack(kept shard.Set, firstCall int) bool {
-	briefWatches := 0
-	for i, c := range w.net.calls() {
-		if timeout := c.query.Get("timeoutSeconds"); timeout == "1" || timeout == "3" {
-			briefWatches++
+	if _, times := w.logs.with("for want of a bookmark"); times > 0 {
+		if len(w.net.servers) == 1 {
+			w.t.Fatal("the shard was listed again for want of a bookmark")
 		}
-		text := c.query.Get("shardSelector")
-		if i < firstCall || !c.isList() || text == "" || Must(shard.Parse(text))(w.t).Ranges.Intersect(kept).IsEmpty() {
-			continue
-		}
-		if len(w.net.servers) == 1 || briefWatches < 3 {
-			w.t.Fatalf("a kept range was listed again, after %d brief watches: %s", briefWatches, text)
-		}
-		w.t.Logf("a kept range was listed again after %d brief watches", briefWatches)
+		w.t.Logf("the shard was listed again %d times for want of a bookmark", times)
 		return true
+	}
+	for _, c := range w.net.calls()[firstCall:] {
+		text := c.query.Get("shardSelector")
+		if c.isList() && text != "" && !Must(shard.Parse(text))(w.t).Ranges.Intersect(kept).IsEmpty() {
+			w.t.Fatalf("a kept range was listed again: %s", text)
+		}
 	}
 	return false
 }

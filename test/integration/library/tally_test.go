@@ -1,6 +1,7 @@
 package library
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"slices"
@@ -25,6 +26,12 @@ func (t *tally) add(parts ...string) { t.change(1, parts...) }
 // logger counts the lines that are logged.
 func (t *tally) logger() logr.Logger {
 	return funcr.New(func(_, line string) { t.add(line) }, funcr.Options{})
+}
+
+// logging makes a function log to the tally, up to verbosity 1.
+func (t *tally) logging(run func(context.Context)) func(context.Context) {
+	logger := funcr.New(func(_, line string) { t.add(line) }, funcr.Options{Verbosity: 1})
+	return func(ctx context.Context) { run(logr.NewContext(ctx, logger)) }
 }
 
 func (t *tally) change(by int, parts ...string) int {
