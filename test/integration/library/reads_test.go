@@ -19,6 +19,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
+	"github.com/kubeshard/kubeshard/pkg/coordinator"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 	"github.com/kubeshard/kubeshard/pkg/sharded"
 	. "github.com/kubeshard/kubeshard/test/internal/testenv"
@@ -174,6 +175,8 @@ func byControllerUID(obj client.Object) []string {
 
 func TestCommonReadsCostNothing(t *testing.T) {
 	onBothWithKeys(t, func(s *scene) {
+		// A busy machine misses a short Lease's renewals, and a replica that joins again has reason to read.
+		s.options.Timings = coordinator.Timings{RenewPeriod: quick.RenewPeriod, SkipFirstWait: true}
 		s.options.Fallback = sharded.FallbackNone
 		var seen tally
 		var all []*corev1.ConfigMap
