@@ -2,7 +2,6 @@ package library
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"strings"
@@ -13,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kubeshard/kubeshard/pkg/informer"
 	"github.com/kubeshard/kubeshard/pkg/shard"
@@ -164,19 +164,31 @@ func TestObjectThatCameAndWentHasPassedWhenTheWaitEnds(t *testing.T) {
 	}
 }
 
+// settleForwarding starts two replicas that use the CA. The function that it returns makes the first or the second
+// forward a request to the other, which must serve it in time. Call it for each once, in that order.
+func (t *tenancy) settleForwarding(reader func(*node) client.Reader) (forwardFrom func(sender int)) {
+	events := channels{}
+	t.useCA(reader, watchSecrets, func(n *node, b *sharded.Builder) { events.source(n, mapping("", adding{}))(b) })
+	t.settle(2)
+	return func(sender int) {
+		sent := time.Now()
+		events.send(t.nodes[sender], &corev1.ConfigMap{ObjectMeta: t.in(t.tenantOf(t.nodes[1-sender]), "absent", "")})
+		t.awaitUsers(tenants+sender+1, "1")
+		if took := time.Since(sent); took >= mailTime {
+			t.Fatalf("the request took %v", took)
+		}
+	}
+}
+
 // The sender's list is at a later revision than the server's cache of a quiet type, which then sends no bookmark.
 func TestForwardedRequestCausesNoListOfAQuietType(t *testing.T) {
 	onShardedTenancy(t, func(t *tenancy) {
-		events := channels{}
-		t.useCA(cached, watchSecrets, func(n *node, b *sharded.Builder) { events.source(n, mapping("", adding{}))(b) })
-		t.settle(2)
-		for i, sender := range t.nodes {
+		forwardFrom := t.settleForwarding(cached)
+		for i := range t.nodes {
 			receiver := t.nodes[1-i]
-			before, sent := receiver.reads("secrets"), time.Now()
-			events.send(sender, &corev1.ConfigMap{ObjectMeta: t.in(t.tenantOf(receiver), "absent", "")})
-			t.awaitUsers(tenants+i+1, "1")
-			Check(t, errors.Join(expect("lists", receiver.reads("secrets"), before),
-				expect("in time", time.Since(sent) < mailTime, true)))
+			before := receiver.reads("secrets")
+			forwardFrom(i)
+			Check(t, expect("lists", receiver.reads("secrets"), before))
 		}
 	})
 }
@@ -184,18 +196,11 @@ func TestForwardedRequestCausesNoListOfAQuietType(t *testing.T) {
 // The last event of the type is one that the receiver never gets. A stock server's cache has nothing later to show.
 func TestForwardedRequestIsPromptAfterAnEventOfAnotherShard(t *testing.T) {
 	onShardedTenancy(t, func(t *tenancy) {
-		events := channels{}
-		t.useCA(live, watchSecrets, func(n *node, b *sharded.Builder) { events.source(n, mapping("", adding{}))(b) })
-		t.settle(2)
+		forwardFrom := t.settleForwarding(live)
 		for i, sender := range t.nodes {
 			t.create(&corev1.Secret{ObjectMeta: t.in(t.tenantOf(sender), "unused", "")})
 			time.Sleep(settleTime)
-			sent := time.Now()
-			events.send(sender, &corev1.ConfigMap{ObjectMeta: t.in(t.tenantOf(t.nodes[1-i]), "absent", "")})
-			t.awaitUsers(tenants+i+1, "1")
-			if took := time.Since(sent); took > mailTime {
-				t.Errorf("the request took %v", took)
-			}
+			forwardFrom(i)
 		}
 	})
 }
