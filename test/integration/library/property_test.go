@@ -260,8 +260,12 @@ func (w *world) checkStore() (want []string) {
 // going to another server than the watch. Nothing else may list a kept range.
 func (w *world) fellBack(kept shard.Set, firstCall int) bool {
 	if _, times := w.logs.with("for want of a bookmark"); times > 0 {
-		if len(w.net.servers) == 1 {
-			w.t.Fatal("the shard was listed again for want of a bookmark")
+		briefWatches := slices.DeleteFunc(slices.Clone(w.net.calls()), func(c call) bool {
+			timeout := c.query.Get("timeoutSeconds")
+			return timeout != "1" && timeout != "3"
+		})
+		if len(w.net.servers) == 1 || len(briefWatches) < 3 {
+			w.t.Fatalf("the shard was listed again for want of a bookmark, after %d brief watches", len(briefWatches))
 		}
 		w.t.Logf("the shard was listed again %d times for want of a bookmark", times)
 		return true
