@@ -107,6 +107,9 @@ type Order struct {
 	// Prepare is the share that a new group's first plan is likely to give. The member may cache it, but not claim it.
 	// Kills then comes from the same draft.
 	Prepare Ranges `json:"prepare,omitzero"`
+	// Keep is the ranges that the plan has taken away after the member claimed them. Their last owner may have let go
+	// already, so the member goes on to work on them until their next owner claims them.
+	Keep Ranges `json:"keep,omitzero"`
 	// Give is the ranges that the member should stop working on, usually because their next owner is ready for them.
 	Give Ranges `json:"give,omitzero"`
 	// Clear is the ranges that the member may start on: no other member claimed them at some moment when this member's

@@ -155,14 +155,15 @@ func (c *Snapshot) OrderFor(name string) (order leases.Order) {
 		order.Give.Set = working // There is nobody to wait for.
 	} else {
 		order.Give.Set = working.Difference(share.Slots.Set).Intersect(c.awaited)
+		order.Keep.Set = p.Record.Idle.Intersect(p.Record.Target.Set).Difference(share.Slots.Set).Difference(c.awaited)
 	}
-	switch waiting := p.Record.Idle.Intersect(share.Slots.Set); {
+	switch waiting := p.Record.Idle.Intersect(share.Slots.Set).Union(order.Keep.Set); {
 	case waiting.IsEmpty():
 	case c.Unknown:
 		order.WaitsFor = "a replica whose Lease is missing or damaged, until it expires"
 	default:
 		order.Clear.Set, order.AsOf = waiting.Difference(c.contested), leases.Revision(p.Lease)
-		order.WaitsFor = c.nameHolders(waiting, p)
+		order.WaitsFor = c.nameHolders(waiting.Difference(order.Keep.Set), p)
 	}
 	return order
 }
@@ -188,7 +189,8 @@ func (c *Snapshot) Orders() map[string]leases.Order {
 	orders := map[string]leases.Order{}
 	for name, p := range c.Members {
 		order := c.OrderFor(name)
-		acknowledged := order.Share.Equal(p.Record.Target.Set) && (order.Standby != "") == p.Record.Standby
+		acknowledged := order.Share.Union(order.Keep.Set).Equal(p.Record.Target.Set) &&
+			(order.Standby != "") == p.Record.Standby
 		if order.Plan != 0 && !acknowledged || order.Refused || !order.Give.IsEmpty() || !order.Clear.IsEmpty() ||
 			order.WaitsFor != "" {
 			orders[name] = order

@@ -117,7 +117,7 @@ func hasNewOrder(orders, published map[string]leases.Order) bool {
 	for name, order := range orders {
 		last, found := published[name]
 		if !found || !order.Share.Equal(last.Share.Set) || order.Standby != last.Standby || order.Refused != last.Refused ||
-			!last.Give.Covers(order.Give.Set) || !last.Clear.Covers(order.Clear.Set) ||
+			!order.Keep.Equal(last.Keep.Set) || !last.Give.Covers(order.Give.Set) || !last.Clear.Covers(order.Clear.Set) ||
 			!order.Prepare.Equal(last.Prepare.Set) || (order.Plan == 0) != (last.Plan == 0) {
 			return true
 		}

@@ -31,7 +31,7 @@ func (r *Replica) obey(order leases.Order) {
 			r.rememberShare(s.holdings.Target())
 		}
 		s.plan, s.standby = order.Plan, order.Standby
-		r.offer(order.Share.Set, order.Kills)
+		r.offer(order.Share.Union(order.Keep.Intersect(r.promised())), order.Kills)
 	} else if s.plan == 0 && !order.Prepare.IsEmpty() {
 		s.preparing = true
 		r.offer(order.Prepare.Set, order.Kills)
@@ -41,11 +41,17 @@ func (r *Replica) obey(order leases.Order) {
 	r.noteWaiting(order.WaitsFor)
 }
 
-// offer gives the Intake a share. A replica that is stopping takes none.
+// promised returns the ranges that the replica claims and has yet to start on.
+func (r *Replica) promised() shard.Set {
+	h := &r.session.holdings
+	return h.ToClaim(r.room.Trying()).Difference(h.Active()).Difference(h.Leaving())
+}
+
+// offer gives the Intake a share. A replica that is stopping takes only what it has promised.
 func (r *Replica) offer(share shard.Set, kills int) {
 	h := &r.session.holdings
 	if r.stopping() {
-		share = shard.None()
+		share = share.Intersect(r.promised())
 	}
 	r.room.Offer(share, h.Active(), kills)
 	h.SetTarget(r.room.Taken())
@@ -71,11 +77,12 @@ func (r *Replica) stopWork(ranges shard.Set, cancelAt time.Time) {
 func (r *Replica) release() {
 	s := r.session
 	if r.stopping() {
-		r.offer(shard.None(), 0)
 		// Even if no successor is ready, stop starting work before the deadline, so that work in flight can finish.
 		if lastCall := r.leaveBy.Add(-r.ShutdownTimeout / 4); r.now.Before(lastCall) {
+			r.offer(r.room.Offered(), 0)
 			r.wakeAt(lastCall)
 		} else {
+			r.offer(shard.None(), 0)
 			r.stopWork(s.holdings.Active(), r.leaveBy)
 		}
 		r.wakeAt(r.leaveBy)
