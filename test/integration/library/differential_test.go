@@ -96,7 +96,7 @@ func newRun(t *testing.T, rng *rand.Rand, w wiring) *run {
 	// These do not exist, since an initial list would take the place of their alarms.
 	for _, parent := range r.parents[1:4] {
 		r.alarms[parent] = time.Now().Add(time.Minute + time.Duration(rng.Int64N(int64(runTime-time.Minute))))
-		r.actions[parent] = []action{{kind: "an alarm", at: r.alarms[parent]}}
+		r.actions[parent] = []action{{kind: "an alarm", at: r.alarms[parent], repeated: true}}
 	}
 	for _, s := range []*scene{r.control, r.subject} {
 		w.configure(s)
@@ -306,7 +306,7 @@ func (r *run) act() {
 		a.outlivesOwner = true
 		r.put(parent, &corev1.ServiceAccount{}, "account-")
 	case a.kind == "secret":
-		a.outlivesOwner = true
+		a.outlivesOwner, a.repeated = true, r.Guarded
 		r.put(parent, &corev1.Secret{}, "secret-")
 	case a.kind == "late":
 		a.forwarded, a.outlivesOwner = true, true
@@ -324,7 +324,7 @@ func (r *run) act() {
 		r.put(parent, &corev1.ConfigMap{}, "")
 	}
 	if r.ByNamespace && (a.kind == "account" || a.kind == "secret") {
-		a.forwarded = true
+		a.forwarded, a.home = true, r.namespaceOf(parent, a.kind+"-")
 	}
 	r.actions[parent] = append(r.actions[parent], a)
 }
@@ -347,7 +347,8 @@ func (r *run) disturb() {
 		s.start()
 	case kind == "crash" && isCalm:
 		victim := pick(r.rng, mortal...)
-		u.orphans, u.safe = r.shareOf(victim), r.shareOf(slices.DeleteFunc(slices.Clone(s.nodes), victim.is)...)
+		others := slices.DeleteFunc(slices.Clone(s.nodes), victim.is)
+		u.orphans, u.safe, u.safeHomes = r.shareOf(victim), r.shareOf(others...), r.namespacesOf(others)
 		s.crash(victim)
 	default:
 		leaver := pick(r.rng, mortal...)
@@ -368,6 +369,18 @@ func (r *run) shareOf(nodes ...*node) (parents []reconcile.Request) {
 		}
 	}
 	return parents
+}
+
+// namespacesOf goes by the ledgers, since each namespace has one.
+func (r *run) namespacesOf(nodes []*node) (namespaces []string) {
+	for _, n := range nodes {
+		var list corev1.ServiceAccountList
+		Check(r.subject, n.GetCache().List(sharded.ShardOnly(r.subject.Context()), &list))
+		for _, account := range list.Items {
+			namespaces = append(namespaces, account.Namespace)
+		}
+	}
+	return namespaces
 }
 
 func (r *run) play() {

@@ -32,8 +32,8 @@ const (
 	// the group is changing, and by crashTime if its owner has died.
 	promptTime, mailTime   = time.Second / 2, 3500 * time.Millisecond
 	handoffTime, crashTime = 8 * time.Second, 30 * time.Second
-	// When several replicas stop, a part of their shares waits restartTime for replacements.
-	restartTime = 10 * time.Second
+	// loanTime is how long a stock server may take to send the bookmark that a loan waits for.
+	loanTime = 2 * time.Second
 	// For repeatTime, a replica that gains an object may serve a request again that its last owner has served.
 	repeatTime = time.Minute
 )
@@ -62,13 +62,19 @@ type action struct {
 	at   time.Time
 	// forwarded is set if only one replica hears of it, and outlivesOwner if some other replica than the owner does.
 	forwarded, outlivesOwner bool
+	// repeated is set if every replica hears of it, and none is told that the others do. So each forwards the request.
+	repeated bool
+	// home, if set, is the namespace whose owner alone is sure to hear of it.
+	home string
 }
 
-// An upset happens to the group. For a crash, orphans are the victim's objects and safe those of the others.
+// An upset happens to the group. For a crash, orphans are the victim's objects and safe those of the others. If
+// replicas own namespaces, the others have safeHomes.
 type upset struct {
 	kind          string
 	at            time.Time
 	orphans, safe []reconcile.Request
+	safeHomes     []string
 }
 
 func (u upset) isJoin() bool { return u.kind == "join" }
@@ -149,14 +155,15 @@ func (r *run) allowance(want *visit) (late time.Duration, mayBeLost bool) {
 	if cause.forwarded {
 		late += mailTime + r.Lag
 	}
+	// It may be queued behind a reconcile that waits for a namespace which it has just borrowed.
+	if r.ByNamespace && slices.ContainsFunc(r.visits[false], func(v *visit) bool {
+		return v.parent == want.parent && v.at.Before(want.at) && v.readAt.After(want.at)
+	}) {
+		late += loanTime
+	}
 	// A newcomer may be made to stand by for a while, in case it replaces another.
 	if len(r.upsetIn(cause.at.Add(-crashTime), want.at.Add(late))) > 0 {
 		late += handoffTime + 4*r.Lag
-	}
-	leaves := slices.DeleteFunc(r.upsetIn(want.at.Add(-2*restartTime), want.at.Add(late)),
-		func(u upset) bool { return u.kind != "leave" })
-	if len(leaves) > 1 {
-		late += restartTime
 	}
 	from := cause.at.Add(-crashTime)
 	if cause.kind == "an alarm" {
@@ -179,13 +186,25 @@ func (r *run) allowance(want *visit) (late time.Duration, mayBeLost bool) {
 	return late, mayBeLost
 }
 
+// homeHasDied reports whether a crash kept the one replica that was to hear of an action from doing so. An initial list
+// then stands in for the event, with its own time and priority, as it does when a plain manager has crashed.
+func (r *run) homeHasDied(a action) bool {
+	return a.home != "" && slices.ContainsFunc(r.upsetIn(a.at.Add(-crashTime), a.at), func(u upset) bool {
+		return u.kind == "crash" && !slices.Contains(u.safeHomes, a.home)
+	})
+}
+
 // checkServed finds each of the plain manager's reconciles among those of the replicas: no earlier, with no lower a
 // priority, and with the same view of the family.
 func (r *run) checkServed(control, subject []*visit) error {
 	for _, want := range control {
 		late, mayBeLost := r.allowance(want)
+		earliest, priority := want.at.Add(-promptTime), want.priority
+		if cause := r.causeOf(want); r.homeHasDied(cause) {
+			earliest, priority = cause.at, handler.LowPriority
+		}
 		matches := slices.DeleteFunc(slices.Clone(subject), func(v *visit) bool {
-			return v.at.Before(want.at.Add(-promptTime)) || v.at.After(want.at.Add(late))
+			return v.at.Before(earliest) || v.at.After(want.at.Add(late))
 		})
 		switch {
 		case mayBeLost, want.at.Before(r.began.Add(crashTime)) && len(subject) > 0: // A new group waits for a Lease's time.
@@ -195,7 +214,7 @@ func (r *run) checkServed(control, subject []*visit) error {
 			return r.fault(errFalseRead, want.at)
 		case matches[0].by != matches[len(matches)-1].by && matches[0].priority == handler.LowPriority:
 			// The request may have come just as a gain's had left the queue, and so have been served with it.
-		case !slices.ContainsFunc(matches, func(v *visit) bool { return v.priority >= want.priority }):
+		case !slices.ContainsFunc(matches, func(v *visit) bool { return v.priority >= priority }):
 			return r.fault(errPriority, want.at)
 		}
 	}
@@ -222,6 +241,9 @@ func (r *run) checkCauses(control, subject []*visit) error {
 		var matches, repeats bool
 		for _, want := range control {
 			late, _ := r.allowance(want)
+			if r.causeOf(want).repeated {
+				late += mailTime + r.Lag
+			}
 			after := v.at.Sub(want.at)
 			matches = matches || after >= -promptTime && after <= late
 			repeats = repeats || after >= -longestDelay && after <= repeatTime+crashTime
