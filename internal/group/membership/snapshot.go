@@ -40,8 +40,10 @@ type Snapshot struct {
 	NextExpiry time.Time
 
 	// contested is the ranges that two or more members claim. awaited is the ranges that any other holder should give
-	// up: those that their planned owner already claims, and those that the plan withholds from everyone.
+	// up: those that their planned owner claims and knows to be its own, and those that the plan withholds from everyone.
 	contested, awaited shard.Set
+	// kept holds the Order.Keep of some givers.
+	kept map[string]shard.Set
 	// givers are the members that claim more than the plan gives them.
 	givers []*Peer
 	// staying counts the members that are not stopping.
@@ -75,6 +77,7 @@ func Take(view *View, observer Observer) *Snapshot {
 		}
 	}
 	c.compareClaims()
+	c.chooseKeepers()
 	return c
 }
 
@@ -117,8 +120,9 @@ func (c *Snapshot) compareClaims() {
 	var claims, awaited, contested []shard.Range
 	for name, p := range c.Members {
 		claims = append(claims, p.Record.Claims.Ranges()...)
-		awaited = append(awaited, p.Record.Claims.Intersect(c.Planned()[name].Slots.Set).Ranges()...)
-		if !c.Planned()[name].Slots.Covers(p.Record.Claims.Set) {
+		share := c.Planned()[name].Slots
+		awaited = append(awaited, p.Record.Claims.Intersect(share.Set).Intersect(p.Record.Target.Set).Ranges()...)
+		if !share.Covers(p.Record.Claims.Set) {
 			c.givers = append(c.givers, p)
 		}
 		if p.Record.Standing != leases.Stopping && !p.Provisional {
@@ -139,6 +143,20 @@ func (c *Snapshot) compareClaims() {
 	c.awaited, c.contested = shard.NewSet(awaited...), shard.NewSet(contested...)
 }
 
+// chooseKeepers lets only the newest of its claimants keep a range, since two would wait for each other. A member that
+// the plan does not list keeps nothing: it could be cleared beside one whose Lease was lost with the plan.
+func (c *Snapshot) chooseKeepers() {
+	c.kept = map[string]shard.Set{}
+	taken := c.awaited
+	for _, p := range slices.Backward(slices.SortedFunc(slices.Values(c.givers), (*Peer).Compare)) {
+		share, planned := c.Planned()[p.Lease.Name]
+		kept := p.Record.Idle.Intersect(p.Record.Target.Set).Difference(share.Slots.Set)
+		if planned && c.staying > 0 && !kept.IsEmpty() {
+			c.kept[p.Lease.Name], taken = kept.Difference(taken), taken.Union(kept)
+		}
+	}
+}
+
 // OrderFor returns the order for a member.
 func (c *Snapshot) OrderFor(name string) (order leases.Order) {
 	p := c.Members[name]
@@ -150,12 +168,13 @@ func (c *Snapshot) OrderFor(name string) (order leases.Order) {
 			Kills: share.Kills,
 		}
 	}
+	order.Keep.Set = c.kept[name]
 	working := claims.Difference(p.Record.Idle.Set)
 	if c.staying == 0 {
 		order.Give.Set = working // There is nobody to wait for.
 	} else {
-		order.Give.Set = working.Difference(share.Slots.Set).Intersect(c.awaited)
-		order.Keep.Set = p.Record.Idle.Intersect(p.Record.Target.Set).Difference(share.Slots.Set).Difference(c.awaited)
+		// A claim within the Target is thus never one that an earlier order is about to end.
+		order.Give.Set = working.Difference(share.Slots.Set).Difference(p.Record.Target.Set).Intersect(c.awaited)
 	}
 	switch waiting := p.Record.Idle.Intersect(share.Slots.Set).Union(order.Keep.Set); {
 	case waiting.IsEmpty():

@@ -30,8 +30,8 @@ func (r *Replica) obey(order leases.Order) {
 		if order.Share.IsEmpty() {
 			r.rememberShare(s.holdings.Target())
 		}
-		s.plan, s.standby = order.Plan, order.Standby
-		r.offer(order.Share.Union(order.Keep.Intersect(r.promised())), order.Kills)
+		s.plan, s.standby, s.kept = order.Plan, order.Standby, order.Keep.Intersect(r.promised())
+		r.offer(order.Share.Union(s.kept), order.Kills)
 	} else if s.plan == 0 && !order.Prepare.IsEmpty() {
 		s.preparing = true
 		r.offer(order.Prepare.Set, order.Kills)

@@ -112,7 +112,7 @@ func (r *Replica) judgeHealth() {
 	if r.now.Sub(h.reserveUntil) > relapseMemory*r.LeaseDuration && !h.sick && r.trouble() == nil {
 		h.relapses = 0
 	}
-	trouble, hasShare := r.trouble(), !r.session.holdings.Target().IsEmpty()
+	trouble, hasShare := r.trouble(), !r.session.kept.Covers(r.session.holdings.Target())
 	switch {
 	case trouble != nil && !h.sick:
 		h.sick, h.heldShare = true, hasShare

@@ -134,7 +134,7 @@ func (r *Replica) record() leases.Member {
 func isUrgent(stored, wanted leases.Member) bool {
 	return !stored.Claims.Equal(wanted.Claims.Set) || !stored.Idle.Equal(wanted.Idle.Set) ||
 		stored.State != wanted.State || stored.Standing != wanted.Standing || stored.Replaces != wanted.Replaces ||
-		!stored.Preparing && wanted.Preparing ||
+		!stored.Preparing && wanted.Preparing || !stored.Target.Equal(wanted.Target.Set) ||
 		stored.Full != wanted.Full || !wanted.Full && !stored.NoRoom.Equal(wanted.NoRoom.Set)
 }
 

@@ -59,6 +59,8 @@ type session struct {
 	// plan is the revision of the latest plan that we have had an order from, and standby is that order's Standby.
 	plan    uint64
 	standby string
+	// kept is the part of the target that is from that order's Keep, and so is no share.
+	kept shard.Set
 	// preparing is set once an order has said what to cache before the first plan.
 	preparing bool
 	waiting   waitNote

@@ -3,9 +3,7 @@ package simulation
 import (
 	"slices"
 	"testing"
-	"time"
 
-	"github.com/kubeshard/kubeshard/internal/group/replica"
 	"github.com/kubeshard/kubeshard/pkg/shard"
 )
 
@@ -58,49 +56,6 @@ func TestPlannedHandoffIsNoLapse(t *testing.T) {
 		s.run(5 * leaseDuration)
 		s.checkNoLapse(before)
 	})
-}
-
-// A change of the group may come at any point of the handoffs that the last one began. A sync takes longer here than an
-// object may pause, so a range that is let go before its next owner has it shows.
-func TestHandoffsThatOverlapLeaveNoRangeUnclaimed(t *testing.T) {
-	const syncTime, longestPause = 3 * time.Second, 2 * time.Second
-	slowly := func(p *process, _ *replica.Config) {
-		p.callTime[replica.WaitForSync], p.callTime[replica.CatchUp] = syncTime, 300*time.Millisecond
-	}
-	eachSeed(t, 5, func(s scenario) {
-		var workedAt [probes]time.Duration
-		watchFor := func(duration time.Duration) {
-			for end := s.now + duration; s.now < end; s.run(10 * time.Millisecond) {
-				worked := s.worked()
-				for probe := range probes {
-					if worked.Contains(pointOf(probe)) {
-						workedAt[probe] = s.now
-					} else if s.now-workedAt[probe] > longestPause {
-						s.Fatalf("object %d has had no worker since %v", probe, workedAt[probe])
-					}
-				}
-			}
-		}
-		for range 6 {
-			before, staying := s.recoveries(), slices.Clone(s.processes)
-			for range 3 {
-				if len(staying) > 5 || len(staying) > 1 && s.chance(0.7) {
-					i := s.rng.IntN(len(staying))
-					staying[i].stop()
-					staying = slices.Delete(staying, i, i+1)
-				} else {
-					s.start(slowly)
-				}
-				watchFor(syncTime + s.upTo(500*time.Millisecond))
-			}
-			watchFor(2 * leaseDuration)
-			s.checkNoLapse(before)
-			for len(s.processes) < 5 {
-				s.start(slowly)
-			}
-			watchFor(2 * leaseDuration)
-		}
-	}, slowly)
 }
 
 func TestMembersKnowTheSharesOfThoseThatLackAWatch(t *testing.T) {

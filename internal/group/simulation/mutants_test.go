@@ -25,6 +25,8 @@ var mutants = []struct {
 	{"other members' claims are overlooked", "membership/snapshot.go", "waiting.Difference(c.contested)",
 		"waiting", errTwoOwners},
 	{"a new plan does not wait", "replica/firstplan.go", "if c.AsOf.Before(end) {", "if false {", errTwoOwners},
+	{"a range is kept without a plan", "membership/snapshot.go", "planned && c.staying > 0",
+		"(planned || true) && c.staying > 0", errTwoOwners},
 	{"a silent member is given half its time", "membership/snapshot.go", "p.SeenAt.Add(c.durationOf(p))",
 		"p.SeenAt.Add(c.durationOf(p)/2)", errTwoOwners},
 	{"the deadline counts from the answer", "replica/lease.go", "s.admitter.Extend(sent.sentAt.Add(",
@@ -52,6 +54,7 @@ var mutants = []struct {
 // scripted names the scenario that finds a bug which random faults are unlikely to reach.
 var scripted = map[string]string{
 	"a Create is retried under one name":  "TestLateCreateHidesNoClaim",
+	"a range is kept without a plan":      "TestKeptRangeIsNotClearedWithoutAPlan",
 	"the deadline counts from the answer": "TestLateAnswerBuysNoTime",
 }
 

@@ -204,7 +204,7 @@ func (r *run) checkServed(control, subject []*visit) error {
 			earliest, priority = cause.at, handler.LowPriority
 		}
 		matches := slices.DeleteFunc(slices.Clone(subject), func(v *visit) bool {
-			return v.at.Before(earliest) || v.at.After(want.at.Add(late))
+			return v.readAt.Before(earliest) || v.at.After(want.at.Add(late))
 		})
 		switch {
 		case mayBeLost, want.at.Before(r.began.Add(crashTime)) && len(subject) > 0: // A new group waits for a Lease's time.
