@@ -25,11 +25,12 @@ type pending[T comparable] struct {
 	request
 }
 
-func record[T comparable](into *shrink.Map[T, request], item T, r request) {
+func record[T comparable](into *shrink.Map[T, request], item T, r request) (joined request) {
 	if earlier, found := into.Get(item); found {
 		r = r.join(earlier)
 	}
 	into.Set(item, r)
+	return r
 }
 
 // gained enqueues the requests that were parked in newly owned ranges.

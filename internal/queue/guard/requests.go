@@ -156,7 +156,7 @@ func (g *Guard[T]) route(item T, name cache.ObjectName, r request) {
 		}
 		record(&g.delayed, item, r)
 	case enqueue, park && delay == 0:
-		record(&g.ready, item, r)
+		r.priority = record(&g.ready, item, r).priority // An earlier request may still be parked.
 	case park:
 		g.holdLocked(item, name, r)
 	case !r.shared:

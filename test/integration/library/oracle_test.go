@@ -12,6 +12,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/kubeshard/kubeshard/pkg/shard"
+	"github.com/kubeshard/kubeshard/test/internal/memserver"
 )
 
 // The faults that the differential test finds.
@@ -34,6 +35,9 @@ const (
 	handoffTime, crashTime = 8 * time.Second, 30 * time.Second
 	// loanTime is how long a stock server may take to send the bookmark that a loan waits for.
 	loanTime = 2 * time.Second
+	// A stock server leaves that bookmark out if the last write anywhere was another shard's object of the type. A
+	// forwarded request's watch is opened after barrierDelay, and again after missedBookmark.
+	barrierDelay, missedBookmark = time.Second / 4, 3 * time.Second
 	// For repeatTime, a replica that gains an object may serve a request again that its last owner has served.
 	repeatTime = time.Minute
 )
@@ -137,6 +141,25 @@ func (r *run) upsetIn(from, to time.Time) []upset {
 	return slices.DeleteFunc(slices.Clone(r.upsets), func(u upset) bool { return u.at.Before(from) || u.at.After(to) })
 }
 
+// hasWriteIn reports whether an object was written after one time, and no later than another.
+func (r *run) hasWriteIn(from, to time.Time) bool {
+	isIn := func(at time.Time) bool { return at.After(from) && !at.After(to) }
+	for _, states := range r.truth {
+		if slices.ContainsFunc(states, func(s state) bool { return isIn(s.since) }) {
+			return true
+		}
+	}
+	return slices.ContainsFunc(r.visits[false], func(v *visit) bool { return isIn(v.readAt) }) // It signs the ledger.
+}
+
+// handoffsLast returns for how long after an upset ranges may be changing hands.
+func (r *run) handoffsLast() time.Duration {
+	if r.LongWork {
+		return crashTime + longWork
+	}
+	return crashTime
+}
+
 // causeOf returns the latest action on a family before a time.
 func (r *run) causeOf(v *visit) (cause action) {
 	for _, a := range r.actions[v.parent] {
@@ -154,6 +177,9 @@ func (r *run) allowance(want *visit) (late time.Duration, mayBeLost bool) {
 	late = promptTime + 2*r.Lag // A watch that is opened again loses what was on its way.
 	if cause.forwarded {
 		late += mailTime + r.Lag
+		if r.Server == memserver.Stock && r.hasWriteIn(cause.at, cause.at.Add(barrierDelay)) {
+			late += missedBookmark
+		}
 	}
 	// It may be queued behind a reconcile that waits for a namespace which it has just borrowed.
 	if r.ByNamespace && slices.ContainsFunc(r.visits[false], func(v *visit) bool {
@@ -162,7 +188,7 @@ func (r *run) allowance(want *visit) (late time.Duration, mayBeLost bool) {
 		late += loanTime
 	}
 	// A newcomer may be made to stand by for a while, in case it replaces another.
-	if len(r.upsetIn(cause.at.Add(-crashTime), want.at.Add(late))) > 0 {
+	if len(r.upsetIn(cause.at.Add(-r.handoffsLast()), want.at.Add(late))) > 0 {
 		late += handoffTime + 4*r.Lag
 	}
 	from := cause.at.Add(-crashTime)
@@ -248,11 +274,7 @@ func (r *run) checkCauses(control, subject []*visit) error {
 			matches = matches || after >= -promptTime && after <= late
 			repeats = repeats || after >= -longestDelay && after <= repeatTime+crashTime
 		}
-		since := crashTime + handoffTime
-		if r.LongWork {
-			since += longWork
-		}
-		gained := len(r.upsetIn(v.at.Add(-since), v.at)) > 0
+		gained := len(r.upsetIn(v.at.Add(-r.handoffsLast()-handoffTime), v.at)) > 0
 		if !matches && (!gained || r.OwnQueue && v.priority > handler.LowPriority && !repeats) {
 			return r.fault(errUnasked, v.at)
 		}
