@@ -134,6 +134,8 @@ type watch struct {
 	open       bool
 	stopped    bool
 	lastDue    time.Duration
+	// underWay keeps the events in order, which their timers do not if a pause is made longer.
+	underWay []func(now time.Time)
 }
 
 func (w *watch) selects(lease *coordinationv1.Lease) bool {
@@ -150,9 +152,12 @@ func (w *watch) send(deliver func(now time.Time)) {
 	w.server.delivered++
 	connection := w.connection
 	w.lastDue = max(w.lastDue, w.now+w.latency()+w.watchLag)
+	w.underWay = append(w.underWay, deliver)
 	w.whenAwake(w.lastDue-w.now, func() {
 		if w.connection == connection {
-			deliver(w.Now())
+			next := w.underWay[0]
+			w.underWay = w.underWay[1:]
+			next(w.Now())
 			w.wake()
 		}
 	})
@@ -160,7 +165,7 @@ func (w *watch) send(deliver func(now time.Time)) {
 
 func (w *watch) reconnect() {
 	w.connection++
-	w.open, w.lastDue = false, 0
+	w.open, w.lastDue, w.underWay = false, 0, nil
 	connection := w.connection
 	w.after(w.latency(), func() { w.list(connection) })
 }
