@@ -193,13 +193,20 @@ func (w *world) heal() {
 	w.server.releaseHeld(0.5) // The others arrive in a later round.
 }
 
-// ensureWorker starts a process if all are stopping, or are in a pool, or if the plan says that they have no room.
+// ensureWorker starts a process if all are stopping, or are in a pool, or if the plan says that they have no room. One
+// that is drained takes nothing for the others' want of room.
 func (w *world) ensureWorker() {
 	if !slices.ContainsFunc(w.processes, func(p *process) bool {
-		return !p.stopping && (p.balance == nil || p.balance.Pool == "") && (p.limit == 0 || p.Status().NoRoom == 0)
+		hasRoom := p.Status().NoRoom == 0 || p.limit == 0 && !w.isDrained(p)
+		return !p.stopping && (p.balance == nil || p.balance.Pool == "") && hasRoom
 	}) {
 		w.start()
 	}
+}
+
+func (w *world) isDrained(p *process) bool {
+	lease := w.server.leases[w.leaseOf(p)]
+	return lease != nil && lease.Annotations[leases.DrainAnnotation] != ""
 }
 
 // episode returns the longest time that a recovery took.

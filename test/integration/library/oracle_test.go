@@ -33,8 +33,8 @@ const (
 	// the group is changing, and by crashTime if its owner has died.
 	promptTime, mailTime   = time.Second / 2, 3500 * time.Millisecond
 	handoffTime, crashTime = 8 * time.Second, 30 * time.Second
-	// loanTime is how long a stock server may take to send the bookmark that a loan waits for.
-	loanTime = 2 * time.Second
+	// bookmarkTime is how long a stock server may take to send the bookmark that a loan or a gain waits for.
+	bookmarkTime = 2 * time.Second
 	// A stock server leaves that bookmark out if the last write anywhere was another shard's object of the type. A
 	// forwarded request's watch is opened after barrierDelay, and again after missedBookmark.
 	barrierDelay, missedBookmark = time.Second / 4, 3 * time.Second
@@ -185,10 +185,15 @@ func (r *run) allowance(want *visit) (late time.Duration, mayBeLost bool) {
 	if r.ByNamespace && slices.ContainsFunc(r.visits[false], func(v *visit) bool {
 		return v.parent == want.parent && v.at.Before(want.at) && v.readAt.After(want.at)
 	}) {
-		late += loanTime
+		late += bookmarkTime
 	}
-	// A newcomer may be made to stand by for a while, in case it replaces another.
-	if len(r.upsetIn(cause.at.Add(-r.handoffsLast()), want.at.Add(late))) > 0 {
+	// A newcomer may be made to stand by for a while, in case it replaces another. A move is noted only once the next
+	// owner has synced, and a predicate that reads the gained objects holds its watch up before that.
+	end := want.at.Add(late)
+	if r.ByNamespace && r.SlowPredicate {
+		end = end.Add(bookmarkTime)
+	}
+	if len(r.upsetIn(cause.at.Add(-r.handoffsLast()), end)) > 0 {
 		late += handoffTime + 4*r.Lag
 	}
 	from := cause.at.Add(-crashTime)
