@@ -143,16 +143,23 @@ func (g *Guard[T]) Admit(item T) bool {
 	ctx, done, owned := g.set.admitter().Begin(ctx, where.point)
 	if owned {
 		g.working[item] = work{ctx, done, where.point}
+		g.mu.Unlock()
+		return true
 	}
-	g.mu.Unlock()
-	if !owned {
-		g.config.Forget(item) // Should the object come back, it starts without its old back-off.
-		for _, r := range taken {
-			r.place, r.backoff = where, false
-			g.route(item, name, r)
+	// The requests go back under the same lock, so that a handover cannot miss them.
+	var again []Request
+	for _, r := range taken {
+		r.backoff = false
+		if how, enqueue := g.routeLocked(item, name, r.movedTo(where)); enqueue {
+			again = append(again, how)
 		}
 	}
-	return owned
+	g.mu.Unlock()
+	g.config.Forget(item) // Should the object come back, it starts without its old back-off.
+	for _, how := range again {
+		g.config.Enqueue(item, how)
+	}
+	return false
 }
 
 // noteTaken reports whether an item that has left the queue stands for a request. One that the guard has never seen

@@ -60,6 +60,15 @@ type request struct {
 // and a presumed request may be such work: an item that is added just as it leaves the queue comes out a second time.
 func (r request) isLoad() bool { return !r.gained && !r.presumed }
 
+// movedTo returns the request at another place. What was known of its old owner says nothing of the new one.
+func (r request) movedTo(where place) request {
+	if r.located && r.point != where.point {
+		r.shared, r.initial = false, false
+	}
+	r.place = where
+	return r
+}
+
 // heldRequest waits on a timer of ours and not in the queue. There, the request that a gain makes would take its place,
 // and nothing would happen when it is due.
 type heldRequest struct {
@@ -140,12 +149,21 @@ func (g *Guard[T]) route(item T, name cache.ObjectName, r request) {
 		}
 		r.backoff = false
 	}
-	delay := max(time.Until(r.due), 0)
-	// Holding mu, either we see that the range is owned, or the request is parked before the gain looks for it.
 	g.mu.Lock()
+	how, enqueue := g.routeLocked(item, name, r)
+	g.mu.Unlock()
+	if enqueue {
+		g.config.Enqueue(item, how)
+	}
+}
+
+// routeLocked leaves it to the caller to enqueue the item. Holding mu, either we see that the range is owned, or the
+// request is parked before the gain looks for it.
+func (g *Guard[T]) routeLocked(item T, name cache.ObjectName, r request) (how Request, enqueue bool) {
+	delay := max(time.Until(r.due), 0)
 	owned := g.set.Owns(r.point)
 	mustFind := !r.located && g.config.Find != nil
-	enqueue := owned && r.located || mustFind && (owned || !r.shared)
+	enqueue = owned && r.located || mustFind && (owned || !r.shared)
 	park := r.shared && (r.located || mustFind) || r.located && !r.local && g.set.wants(r.point)
 	switch r.queued = enqueue; {
 	case g.closed:
@@ -162,10 +180,7 @@ func (g *Guard[T]) route(item T, name cache.ObjectName, r request) {
 	case !r.shared:
 		g.set.post(g.letterOf(name, r))
 	}
-	g.mu.Unlock()
-	if enqueue {
-		g.config.Enqueue(item, Request{Delay: delay, Backoff: r.backoff, Priority: r.priority})
-	}
+	return Request{Delay: delay, Backoff: r.backoff, Priority: r.priority}, enqueue
 }
 
 // holdLocked routes a request again when it is due.

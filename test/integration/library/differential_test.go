@@ -105,7 +105,9 @@ func newRun(t *testing.T, rng *rand.Rand, w wiring) *run {
 		}
 		s.connect = func(n *node, _ *rest.Config) {
 			if !s.plain {
-				n.net.setLag(pick(rng, 0, w.Lag), "configmaps", "secrets", "serviceaccounts")
+				// A handoff waits for sharded types, so the ledgers can be stale only where they alone lag.
+				lagging := []string{"serviceaccounts", "configmaps", "secrets"}[:1+2*(n.id%2)]
+				n.net.setLag(pick(rng, 0, w.Lag), lagging...)
 			}
 			n.net.setIntercept(r.refuseBroken(time.Now()))
 		}

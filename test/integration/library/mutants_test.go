@@ -39,7 +39,7 @@ var mutants = []struct {
 		"max(r.needed, r.scope.gained)", "r.needed", errStaleRead},
 	{"a Get trusts the shard for any name", "internal/objectcache/reads.go",
 		"case where.IsIn(before.synced) && before.asOf >= r.needed:", "case before.asOf >= r.needed:", errFalseRead},
-	{"an event's home forwards nothing", "internal/queue/guard/requests.go", "r.shared, r.initial = false, false", "",
+	{"an event's home forwards nothing", "internal/queue/guard/requests.go", "origin.SharedAt != nil &&", "false &&",
 		errMissing},
 	{"a range is released with work in flight", "internal/group/replica/handoff.go",
 		"s.holdings.Release(s.admitter.Busy())", "s.holdings.Release(shard.None())", errOverlap},

@@ -233,6 +233,7 @@ func (r *run) checkServed(control, subject []*visit) error {
 		earliest, priority := want.at.Add(-promptTime), want.priority
 		if cause := r.causeOf(want); r.homeHasDied(cause) {
 			earliest, priority = cause.at, handler.LowPriority
+			mayBeLost = mayBeLost || want.reads[want.parent.Name] == absent // No initial list has it.
 		}
 		matches := slices.DeleteFunc(slices.Clone(subject), func(v *visit) bool {
 			return v.readAt.Before(earliest) || v.at.After(want.at.Add(late))
