@@ -125,10 +125,11 @@ func (r *run) noteMove() {
 	}
 }
 
-// refuseBroken takes the rights to Events from the replicas that started before a certain time, from then on.
+// refuseBroken takes the rights to Events from the replicas that are at work by a certain time, from then on. One that
+// is still standing by would never start, as under leader election.
 func (r *run) refuseBroken(started time.Time) interceptor {
 	return func(request *http.Request) (*http.Response, error) {
-		if at := r.began.Add(runTime / 2); r.BreaksInformer && started.Before(at) && time.Now().After(at) {
+		if at := r.began.Add(runTime / 2); r.BreaksInformer && at.Sub(started) > crashTime && time.Now().After(at) {
 			return refuse("/v1/events")(request)
 		}
 		return nil, nil

@@ -195,6 +195,9 @@ func (r *run) allowance(want *visit) (late time.Duration, mayBeLost bool) {
 	}
 	if len(r.upsetIn(cause.at.Add(-r.handoffsLast()), end)) > 0 {
 		late += handoffTime + 4*r.Lag
+		if r.Server == memserver.Stock { // Each further upset opens the watch again, and the wait for a bookmark starts over.
+			late += (bookmarkTime + r.Lag) * time.Duration(len(r.upsetIn(cause.at, want.at.Add(late))))
+		}
 	}
 	from := cause.at.Add(-crashTime)
 	if cause.kind == "an alarm" {
