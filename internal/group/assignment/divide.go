@@ -60,7 +60,9 @@ func (p *planning) dividePool(seats []*seat, space shard.Set) (unplaced shard.Se
 		}
 	}
 	needed = needed || !sharesOf(bins).Equal(placeable)
-	if needed || slices.ContainsFunc(seats, (*seat).isBounded) {
+	isBounded := slices.ContainsFunc(seats, (*seat).isBounded)
+	needed = needed || !p.balanced && !isBounded && isUneven(bins)
+	if needed || isBounded {
 		p.bound(seats, bins)
 		needed = needed || slices.ContainsFunc(bins, (*bin).exceedsBound)
 	}

@@ -3,11 +3,27 @@ package assignment
 import (
 	"cmp"
 	"slices"
+
+	"github.com/kubeshard/kubeshard/internal/group/slots"
 )
 
 // tolerance is how far a share of slots may be from the mean, as a fraction of it. The slack lets most members keep
 // their shares when one joins or leaves.
 const tolerance = 0.08
+
+// No packing leaves a share of slots beyond these multiples of the mean, by more than one slot.
+const leastEven, mostEven = 0.85, 1.1
+
+// isUneven reports whether shares of slots need packing although the members have not changed. That happens when they
+// start from the claims, because the plan was lost during a handoff.
+func isUneven(bins []*bin) bool {
+	const slot = 1.0 / slots.Count
+	mean := 1 / float64(len(bins))
+	return slices.ContainsFunc(bins, func(b *bin) bool {
+		share := b.share.Fraction()
+		return share < leastEven*mean-slot || share > mostEven*mean+slot
+	})
+}
 
 func compareRatios(a, ofA, b, ofB float64) int { return cmp.Compare(a/ofA, b/ofB) }
 

@@ -17,6 +17,7 @@ var (
 	errToken      = errors.New("a token that did not rise")
 	errStaleStart = errors.New("a stale start")
 	errNoWorker   = errors.New("no worker")
+	errUneven     = errors.New("uneven shares")
 	errExit       = errors.New("a wrong exit")
 )
 

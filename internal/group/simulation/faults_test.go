@@ -258,6 +258,16 @@ func episode(w *world) (longest time.Duration, err error) {
 	if errors.Is(err, errTimedOut) {
 		err = w.checkMail()
 	}
+	if err != nil || len(w.workload.points) > 0 {
+		return longest, err
+	}
+	_, err = w.runUntil(recoveryBound, func() bool {
+		w.ensureWorker()
+		return w.isEven(slices.DeleteFunc(slices.Clone(w.processes), func(p *process) bool { return p.owned().IsEmpty() })...)
+	})
+	if errors.Is(err, errTimedOut) {
+		err = fmt.Errorf("%w, %v after the recovery", errUneven, recoveryBound)
+	}
 	return longest, err
 }
 
