@@ -160,7 +160,10 @@ func TestReplicasWhoseCachesDifferLeaveNoObjectWithoutAWorker(t *testing.T) {
 
 func TestGetOfANameThatNoObjectCanHaveIsNotFound(t *testing.T) {
 	onBothModels(t, func(s *scene) {
-		s.managerOptions.Cache.DefaultNamespaces = nil
+		// Secrets are cached in all namespaces. Other tests' ConfigMaps are not to be reconciled.
+		s.managerOptions.Cache = cache.Options{ByObject: map[client.Object]cache.ByObject{
+			&corev1.ConfigMap{}: {Namespaces: s.managerOptions.Cache.DefaultNamespaces},
+		}}
 		s.reconcileAll(&tally{})
 		for _, key := range []client.ObjectKey{s.key(""), s.key("a/b"), s.key("50%"), s.key(".."), {Name: "x"}} {
 			if err := s.nodes[0].GetClient().Get(s.Context(), key, &corev1.Secret{}); !apierrors.IsNotFound(err) {

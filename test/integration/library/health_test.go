@@ -175,7 +175,7 @@ func TestRollingUpdateAddsAController(t *testing.T) {
 	}
 	controllers(&corev1.ConfigMap{}, &corev1.Secret{})
 	s.start()
-	seen.await(t, parents, "secret")
+	Poll(t, 20*time.Millisecond, 2*time.Minute, seen.has(parents, "secret")) // The old ones wait four Lease durations.
 	awaitState(t, s.namespace, groupstatus.Standby, "it does not work on secrets")
 	s.start()
 	s.scale(2)
