@@ -95,6 +95,9 @@ func (w wiring) configure(s *scene) {
 	}
 	s.managerOptions.Cache.DefaultNamespaces = nil
 	s.managerOptions.Controller.MaxConcurrentReconciles = families
+	if w.LongWork { // That work ignores its context, and may begin in a replica that is stopping.
+		s.managerOptions.GracefulShutdownTimeout = new(2 * longWork)
+	}
 	if w.Transform {
 		s.managerOptions.Cache.DefaultTransform = func(obj any) (any, error) {
 			obj.(client.Object).SetUID("")
