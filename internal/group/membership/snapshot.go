@@ -151,7 +151,7 @@ func (c *Snapshot) chooseKeepers() {
 	for _, p := range slices.Backward(slices.SortedFunc(slices.Values(c.givers), (*Peer).Compare)) {
 		share, planned := c.Planned()[p.Lease.Name]
 		kept := p.Record.Idle.Intersect(p.Record.Target.Set).Difference(share.Slots.Set)
-		if planned && c.staying > 0 && !kept.IsEmpty() {
+		if planned && !kept.IsEmpty() {
 			c.kept[p.Lease.Name], taken = kept.Difference(taken), taken.Union(kept)
 		}
 	}
@@ -168,12 +168,12 @@ func (c *Snapshot) OrderFor(name string) (order leases.Order) {
 			Kills: share.Kills,
 		}
 	}
-	order.Keep.Set = c.kept[name]
 	working := claims.Difference(p.Record.Idle.Set)
 	if c.staying == 0 {
 		order.Give.Set = working // There is nobody to wait for.
 	} else {
-		// A claim within the Target is thus never one that an earlier order is about to end.
+		order.Keep.Set = c.kept[name]
+		// Give leaves out the Target, so that a claim within it is never one that an earlier order is about to end.
 		order.Give.Set = working.Difference(share.Slots.Set).Difference(p.Record.Target.Set).Intersect(c.awaited)
 	}
 	switch waiting := p.Record.Idle.Intersect(share.Slots.Set).Union(order.Keep.Set); {
