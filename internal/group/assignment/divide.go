@@ -60,11 +60,10 @@ func (p *planning) dividePool(seats []*seat, space shard.Set) (unplaced shard.Se
 		}
 	}
 	needed = needed || !sharesOf(bins).Equal(placeable)
-	isBounded := slices.ContainsFunc(seats, (*seat).isBounded)
-	needed = needed || !p.balanced && !isBounded && isUneven(bins)
-	if needed || isBounded {
+	if needed || !p.balanced || slices.ContainsFunc(seats, (*seat).isBounded) {
 		p.bound(seats, bins)
-		needed = needed || slices.ContainsFunc(bins, (*bin).exceedsBound)
+		needed = needed || slices.ContainsFunc(bins, (*bin).exceedsBound) ||
+			!p.balanced && isUneven(bins, p.loads().of(shard.All()))
 	}
 	// Relieve overload only once the plan has stood for a Lease duration, so that moveBudget limits the rate of moves.
 	isCalm := !needed || !p.previous.Shortage.IsZero()

@@ -88,10 +88,7 @@ func limitWeights(bins []*bin, total float64) {
 	byBound := slices.SortedStableFunc(slices.Values(bins), func(x, y *bin) int {
 		return compareRatios(bound(x), x.weight, bound(y), y.weight)
 	})
-	weights := 0.0
-	for _, b := range bins {
-		weights += b.weight
-	}
+	weights := weightOf(bins)
 	for i, b := range byBound {
 		if level := total / weights; bound(b) >= level*b.weight {
 			for _, small := range byBound[:i] {
