@@ -16,7 +16,9 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/event"
@@ -351,7 +353,10 @@ func (r *run) disturb() {
 	case kind == "crash" && isCalm:
 		victim := pick(r.rng, mortal...)
 		others := slices.DeleteFunc(slices.Clone(s.nodes), victim.is)
-		u.orphans, u.safe, u.safeHomes = r.shareOf(victim), r.shareOf(others...), r.namespacesOf(others)
+		u.orphans, u.safe = r.shareOf(&corev1.ConfigMapList{}, victim), r.shareOf(&corev1.ConfigMapList{}, others...)
+		for _, ledger := range r.shareOf(&corev1.ServiceAccountList{}, others...) { // Each namespace has one.
+			u.safeHomes = append(u.safeHomes, ledger.Namespace)
+		}
 		s.crash(victim)
 	default:
 		leaver := pick(r.rng, mortal...)
@@ -363,27 +368,16 @@ func (r *run) disturb() {
 
 func (n *node) is(other *node) bool { return n == other }
 
-func (r *run) shareOf(nodes ...*node) (parents []reconcile.Request) {
+// shareOf names the objects of the list's type that these nodes own.
+func (r *run) shareOf(list client.ObjectList, nodes ...*node) (names []reconcile.Request) {
 	for _, n := range nodes {
-		var list corev1.ConfigMapList
-		Check(r.subject, n.GetCache().List(sharded.ShardOnly(r.subject.Context()), &list))
-		for _, parent := range list.Items {
-			parents = append(parents, requestFor(parent.Namespace, parent.Name)...)
-		}
+		Check(r.subject, n.GetCache().List(sharded.ShardOnly(r.subject.Context()), list))
+		Check(r.subject, meta.EachListItem(list, func(item runtime.Object) error {
+			names = append(names, reconcile.Request{NamespacedName: client.ObjectKeyFromObject(item.(client.Object))})
+			return nil
+		}))
 	}
-	return parents
-}
-
-// namespacesOf goes by the ledgers, since each namespace has one.
-func (r *run) namespacesOf(nodes []*node) (namespaces []string) {
-	for _, n := range nodes {
-		var list corev1.ServiceAccountList
-		Check(r.subject, n.GetCache().List(sharded.ShardOnly(r.subject.Context()), &list))
-		for _, account := range list.Items {
-			namespaces = append(namespaces, account.Namespace)
-		}
-	}
-	return namespaces
+	return names
 }
 
 func (r *run) play() {
