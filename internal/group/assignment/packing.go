@@ -28,6 +28,10 @@ const (
 // heavy key value may exceed it.
 const moveBudget = 0.25
 
+// leastGain is the part of a heavy piece's load by which moving it must relieve a member. Otherwise noise would decide
+// where it goes, and key values that do not divide evenly would be passed around for ever.
+const leastGain = 0.25
+
 // maxPieces bounds how finely load is cut for the sake of a member with a small weight.
 const maxPieces = 20000
 
@@ -63,6 +67,8 @@ type placed struct {
 	piece
 	bin *bin // nil while it is free
 }
+
+func anyPiece(*placed) bool { return true }
 
 // packing is the working state of pack.
 type packing struct {
@@ -209,15 +215,15 @@ func (k *packing) sheddingOrder(b *bin) []*placed {
 }
 
 // freeDownTo takes pieces away from a bin until its load is about goal, and returns the load that it took. It takes
-// only pieces that are lighter than limit.
-func (k *packing) freeDownTo(b *bin, goal, limit float64) (freed float64) {
+// only pieces that may move.
+func (k *packing) freeDownTo(b *bin, goal float64, mayMove func(*placed) bool) (freed float64) {
 	order := k.sheddingOrder(b)
 	// Choose the heavy pieces that must go first, since that may make it unnecessary to move any light ones.
 	kept := 0.0
 	for _, p := range slices.Backward(order) {
 		switch {
 		case !k.isHeavy(p):
-		case p.load < limit && kept > 0 && kept+p.load > max(goal, full*k.level*b.weight):
+		case kept > 0 && kept+p.load > max(goal, full*k.level*b.weight) && mayMove(p):
 			k.give(p, nil)
 			freed += p.load
 		default:
@@ -225,7 +231,7 @@ func (k *packing) freeDownTo(b *bin, goal, limit float64) (freed float64) {
 		}
 	}
 	for _, p := range order {
-		if p.bin == b && !k.isHeavy(p) && p.load < limit && b.load-p.load/2 > goal && len(b.pieces) > 1 {
+		if p.bin == b && !k.isHeavy(p) && b.load-p.load/2 > goal && len(b.pieces) > 1 && mayMove(p) {
 			k.give(p, nil)
 			freed += p.load
 		}
@@ -237,15 +243,21 @@ func (k *packing) shed(b *bin) {
 	if k.budget <= 0 {
 		return
 	}
+	steady := min(b.load, b.summary.Least) / b.weight
+	relieves := func(p *placed) bool {
+		return !k.isHeavy(p) || slices.ContainsFunc(k.receivers(p), func(to *bin) bool {
+			return to != b && (k.loadWith(p, to)+leastGain*p.load)/to.weight <= steady
+		})
+	}
 	// A key value that alone overloads a member of small weight is freed, so that a larger member can take it.
 	largest := slices.MaxFunc(k.bins, func(x, y *bin) int { return cmp.Compare(x.weight, y.weight) }).weight
 	for _, p := range slices.Clone(b.pieces) {
-		if b.weight < largest && k.isHeavy(p) && p.load > overloaded*k.level*b.weight {
+		if b.weight < largest && k.isHeavy(p) && p.load > overloaded*k.level*b.weight && relieves(p) {
 			k.give(p, nil)
 			k.budget -= p.load
 		}
 	}
-	k.budget -= k.freeDownTo(b, max(k.level*b.weight, b.load-k.budget), math.Inf(1))
+	k.budget -= k.freeDownTo(b, max(k.level*b.weight, b.load-k.budget), relieves)
 }
 
 // freeAbove takes pieces away from a bin until it is within its bound, first those that exceed that alone.
@@ -286,7 +298,7 @@ func (k *packing) freeForNewcomers() {
 		// In a large group each member is barely above the level. Taking a little more from each means that fewer are
 		// affected.
 		goal := min(k.level*b.weight, b.load-(full-1)*k.level*b.weight)
-		lacking -= k.freeDownTo(b, max(goal, b.load-lacking), math.Inf(1))
+		lacking -= k.freeDownTo(b, max(goal, b.load-lacking), anyPiece)
 	}
 }
 
@@ -297,6 +309,22 @@ func (k *packing) receivers(p *placed) []*bin {
 		return able
 	}
 	return slices.DeleteFunc(able, func(b *bin) bool { return !b.settled })
+}
+
+// displaces reports whether it is worth moving another piece to make room for a heavy one.
+func (k *packing) displaces(p, other *placed) bool {
+	return !k.isHeavy(other) || other.load < (1-leastGain)*p.load
+}
+
+// loadWith returns the least load that a bin would have with a heavy piece, after making room for it.
+func (k *packing) loadWith(p *placed, b *bin) float64 {
+	load := p.load
+	for i := 0; b.heavyLoad >= (1-leastGain)*p.load && i < len(b.pieces); i++ {
+		if !k.displaces(p, b.pieces[i]) {
+			load += b.pieces[i].load
+		}
+	}
+	return load
 }
 
 // placeHeavy assigns the unassigned heavy pieces, heaviest first, each to the bin that it overfills least. Lighter
@@ -312,23 +340,14 @@ func (k *packing) placeHeavy() {
 		if len(receivers) == 0 {
 			continue
 		}
-		// excess is the load for each unit of weight that a bin would have from this piece and from those that are too
-		// heavy to make room for it. All values up to full count as equal.
-		excess := func(b *bin) float64 {
-			fixed := p.load
-			for i := 0; b.heavyLoad >= p.load && i < len(b.pieces); i++ {
-				if b.pieces[i].load >= p.load {
-					fixed += b.pieces[i].load
-				}
-			}
-			return max(fixed/b.weight, full*k.level)
-		}
+		// All values up to full count as equal.
+		excess := func(b *bin) float64 { return max(k.loadWith(p, b)/b.weight, full*k.level) }
 		to := slices.MinFunc(receivers, func(x, y *bin) int {
 			return cmp.Or(cmp.Compare(excess(x), excess(y)), cmp.Compare((x.load+p.load)/x.weight, (y.load+p.load)/y.weight))
 		})
 		k.give(p, to)
 		if to.fill() > full*k.level {
-			k.freeDownTo(to, k.level*to.weight, p.load)
+			k.freeDownTo(to, k.level*to.weight, func(other *placed) bool { return k.displaces(p, other) })
 		}
 	}
 }

@@ -213,6 +213,52 @@ func TestSteadyOrNoisyLoadMovesNothing(t *testing.T) {
 	}
 }
 
+// Some replicas must have one key more than the rest, and passing that key around would relieve nobody.
+func TestKeysThatDoNotDivideEvenlyStayPut(t *testing.T) {
+	for _, size := range []struct{ replicas, keys int }{{16, 100}, {4, 9}, {3, 4}} {
+		for _, noise := range []float64{0.01, 0.1} {
+			t.Run(fmt.Sprintf("%d keys, noise %v", size.keys, noise), func(t *testing.T) {
+				eachLoad(t, size.replicas, func(seed uint64) *workload {
+					l := newWorkload(keyspace.XXH64, fmt.Sprint("s", seed, "-"), size.keys, func(int) float64 { return 100 })
+					l.noise = noise
+					return l
+				}, func(s scenario) {
+					before := s.server.planWrites
+					moved := s.loadMoved(func() { s.run(10 * time.Minute) })
+					if plans := s.server.planWrites - before; moved > 0 || plans > 0 {
+						s.Errorf("%.0f%% of the load moved in ten minutes, and %d plans were written", 100*moved, plans)
+					}
+					most := math.Ceil(float64(size.keys) / float64(size.replicas))
+					s.expectBalance(1.001 * most * float64(size.replicas) / float64(size.keys))
+				})
+			})
+		}
+	}
+}
+
+func TestAFewKeysOfAnySizesComeToRest(t *testing.T) {
+	skipIfShort(t)
+	const seeds = 24
+	var moved, imbalance float64
+	for seed := range uint64(seeds) {
+		s := scenario{t, newWorld(*firstSeed + seed)}
+		n, spread := 2+s.rng.IntN(9), []float64{0.05, 0.3, 1}[seed%3]
+		s.workload = newWorkload(keyspace.XXH64, fmt.Sprint("s", seed, "-"), n+1+s.rng.IntN(8*n), func(int) float64 {
+			return 200 * math.Exp(spread*s.rng.NormFloat64())
+		})
+		s.workload.noise = 0.03
+		for range n {
+			s.start(balancing())
+		}
+		s.run(5 * time.Minute)
+		moved += s.loadMoved(func() { s.run(10 * time.Minute) }) / seeds
+		imbalance += s.imbalance() / seeds
+	}
+	if moved > 0.02 || imbalance > 1.15 {
+		t.Errorf("on average %.3f of the load moved, and the largest load is %.3f times the best", moved, imbalance)
+	}
+}
+
 // Half of the keys peak when the others are quiet. A day takes two hours here.
 func TestDailyWaves(t *testing.T) {
 	skipIfShort(t)
