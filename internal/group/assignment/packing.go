@@ -118,7 +118,7 @@ func (k *packing) cut(space shard.Set, loads loadMap) {
 	var coarse []placed
 	var edges []uint64
 	var keys, weights []float64
-	var total, capacity float64
+	var total float64
 	for _, b := range k.bins {
 		for _, p := range loads.within(b.share) {
 			coarse = append(coarse, placed{p, b})
@@ -138,10 +138,10 @@ func (k *packing) cut(space shard.Set, loads loadMap) {
 	}
 	limitWeights(k.bins, total)
 	for _, b := range k.bins {
-		weights, capacity = append(weights, b.weight), capacity+b.weight
+		weights = append(weights, b.weight)
 	}
 	k.level, k.budget = levelOf(total, keys, weights), moveBudget*total
-	k.unit = k.level * capacity / float64(len(k.bins))
+	k.unit = k.level * weightOf(k.bins) / float64(len(k.bins))
 	k.grain = min(fine*k.unit, max(k.level*slices.Min(weights)/2, total/maxPieces))
 	for _, b := range k.bins {
 		k.grain = min(k.grain, max(fine*b.limit(), total/maxPieces))
@@ -214,8 +214,8 @@ func (k *packing) sheddingOrder(b *bin) []*placed {
 	})
 }
 
-// freeDownTo takes pieces away from a bin until its load is about goal, and returns the load that it took. It takes
-// only pieces that may move.
+// freeDownTo takes pieces away from a bin until its load is about goal, and returns the load that it took. Of the
+// heavy pieces, it takes only those that may move.
 func (k *packing) freeDownTo(b *bin, goal float64, mayMove func(*placed) bool) (freed float64) {
 	order := k.sheddingOrder(b)
 	// Choose the heavy pieces that must go first, since that may make it unnecessary to move any light ones.
@@ -231,7 +231,7 @@ func (k *packing) freeDownTo(b *bin, goal float64, mayMove func(*placed) bool) (
 		}
 	}
 	for _, p := range order {
-		if p.bin == b && !k.isHeavy(p) && b.load-p.load/2 > goal && len(b.pieces) > 1 && mayMove(p) {
+		if p.bin == b && !k.isHeavy(p) && b.load-p.load/2 > goal && len(b.pieces) > 1 {
 			k.give(p, nil)
 			freed += p.load
 		}
@@ -245,7 +245,7 @@ func (k *packing) shed(b *bin) {
 	}
 	steady := min(b.load, b.summary.Least) / b.weight
 	relieves := func(p *placed) bool {
-		return !k.isHeavy(p) || slices.ContainsFunc(k.receivers(p), func(to *bin) bool {
+		return slices.ContainsFunc(k.receivers(p), func(to *bin) bool {
 			return to != b && (k.loadWith(p, to)+leastGain*p.load)/to.weight <= steady
 		})
 	}
